@@ -1,0 +1,81 @@
+"""Fetch and read the public recordings. data/README.md lists their sources and licences.
+
+A file is downloaded once into the user's cache, from a pinned commit, and checked against its SHA-256.
+If PTPE_FILTER_DATA names a folder, files are read from there and nothing is downloaded.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pooch
+from scipy.io import loadmat
+
+HOST = "https://raw.githubusercontent.com"
+PENDULUM = "dynamicslab/MultiArm-Pendulum/e99a7e13fe2adc8fc647321a156b6cb59a48a698/ParameterEstimation/DoublePendulum"
+BLUETOOTH = "philotuxo/Position-Annotated-BLE-RSSI-Dataset/77474b69dc7d73fc5b07b74d7b4b65f3235a663e"
+REMOTE_FOLDERS = {".mat": PENDULUM, ".mbd": f"{BLUETOOTH}/trk", ".dev": f"{BLUETOOTH}/cnf"}
+CHECKSUMS = Path(__file__).with_name("recordings.sha256")
+
+
+def fetch(name):
+    """The local path of a recording such as "bluetooth/tetam.dev". Exits with instructions if it cannot be had."""
+    relative = Path(name)
+    url = f"{HOST}/{REMOTE_FOLDERS[relative.suffix]}/{relative.name}"
+    if folder := os.environ.get("PTPE_FILTER_DATA"):
+        path = Path(folder).expanduser() / relative
+        if not path.is_file():
+            raise SystemExit(
+                f"The folder that PTPE_FILTER_DATA names lacks a recording. Save\n  {url}\nas\n  {path}\n"
+                "or unset PTPE_FILTER_DATA to have it downloaded."
+            )
+        return path
+
+    checksums = {file: checksum for checksum, file in map(str.split, CHECKSUMS.read_text().splitlines())}
+    path = pooch.os_cache("ptpe_filter") / relative
+    try:
+        pooch.retrieve(url, f"sha256:{checksums[name]}", fname=path.name, path=path.parent, progressbar=True)
+    except (OSError, ValueError) as error:  # network errors are OSErrors; a wrong checksum is a ValueError
+        raise SystemExit(
+            f"The download failed: {error}\nSave\n  {url}\nas\n  {path}\n"
+            f"or set PTPE_FILTER_DATA to a folder that holds {name}."
+        ) from error
+    return path
+
+
+def pendulum_pieces():
+    """The free swing as consecutive pieces of shape (samples, 4), 1 ms apart.
+
+    Columns are the two arms' angles from hanging down (rad), then their rates (rad/s).
+    """
+    file = loadmat(fetch("double_pendulum/DoublePendulumDataForParameterEstimation.mat"))
+    return [piece.T - [np.pi, np.pi, 0, 0] for piece in (*file["Y_id"].flat, *file["Y_vad"].flat)]
+
+
+def bluetooth_receivers():
+    """Each receiver's address and its (x, y) position in metres."""
+    first_line = fetch("bluetooth/tetam.dev").read_text().splitlines()[0]
+    receivers = json.loads(first_line.removeprefix("Dongles:"))
+    return {address: position[:2] for address, (position, *_) in receivers.items()}
+
+
+def bluetooth_walk(name, receivers, step):
+    """One walk on a grid of `step` seconds: camera positions (T, 2) in metres and RSSI (T, receivers) in dBm.
+
+    A receiver's packets within one step are averaged. Where it heard none, its RSSI is NaN.
+    """
+    path = fetch(f"bluetooth/{name}_all_sensors.mbd")
+    columns = [("time", float), ("receiver", "U12"), ("rssi", float), ("x", float), ("y", float)]
+    packets = np.sort(np.loadtxt(path, columns, delimiter=",", usecols=(0, 1, 3, 4, 5), ndmin=1), order="time")
+    packets = packets[packets["rssi"] < 0]  # a few readings are impossible, up to +42 dBm
+    seconds = packets["time"] - packets["time"][0]
+
+    cell = (seconds // step).astype(int), [list(receivers).index(address) for address in packets["receiver"]]
+    total, count = np.zeros((2, cell[0][-1] + 1, len(receivers)))
+    np.add.at(total, cell, packets["rssi"])
+    np.add.at(count, cell, 1)
+    rssi = total / np.where(count > 0, count, np.nan)
+
+    middles = (np.arange(len(rssi)) + 0.5) * step
+    return np.column_stack([np.interp(middles, seconds, packets[axis]) for axis in "xy"]), rssi
