@@ -12,7 +12,7 @@ from scipy.special import erfcx, expit, ndtr
 PACKAGE = Path(__file__).parent.parent / "ptpe_filter"
 X = np.linspace(0, 40, 4001)[:, None]
 TERMS = 8
-MILLS_KNEE, MILLS_REACH = 4.0, 12.0
+MILLS_KNEE = 5.0
 
 
 def density(variances):
@@ -80,15 +80,14 @@ def write_mixtures():
 
 def write_mills():
     """Phi(-t) / pdf(t) = u p(2 u - 1), with u = knee / (knee + t)."""
-    low = MILLS_KNEE / (MILLS_KNEE + MILLS_REACH)
-    u = low + (1 - low) * (1 + np.cos(np.linspace(0, np.pi, 400))) / 2
+    u = (1 + np.cos(np.linspace(0, np.pi, 400, endpoint=False))) / 2
     ratio = np.sqrt(np.pi / 2) * erfcx((MILLS_KNEE / u - MILLS_KNEE) / np.sqrt(2))
     text = (
         "/* Phi(-t) / pdf(t) = u p(2 u - 1) with u = MILLS_KNEE / (MILLS_KNEE + t); highest power of p first.\n"
         " * Written by scripts/fit_tables.py. */\n"
         f"#define MILLS_KNEE {MILLS_KNEE}\n"
     )
-    for condition, degree in (("#if PTPE_FLOAT", 7), ("#else", 14)):
+    for condition, degree in (("#if PTPE_FLOAT", 9), ("#else", 16)):
         p = np.polyfit(2 * u - 1, ratio / u, degree)
         print(f"Mills ratio, degree {degree}:", np.abs(np.polyval(p, 2 * u - 1) * u / ratio - 1).max())
         text += f"{condition}\nstatic const real MILLS[] = {{\n"

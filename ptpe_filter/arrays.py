@@ -1,0 +1,145 @@
+"""Users' arrays in and out: conversion, shapes, and the checks on covariances."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .errors import require_memory
+
+ArrayLike = Any  # a tensor, a NumPy array, a number, or nested lists of them
+Array = Any  # a NumPy array or a tensor, following the data
+
+
+class Kind(NamedTuple):
+    """The type of the data, which the results follow."""
+
+    numpy: bool
+    dtype: torch.dtype = torch.float64
+    device: torch.device = torch.device("cpu")
+
+    @classmethod
+    def of(cls, value: ArrayLike, name: str) -> "Kind":
+        while isinstance(value, list | tuple) and value:
+            value = next((item for item in value if item is not None), None)
+        if not isinstance(value, Tensor):
+            return cls(True)
+        if value.is_floating_point() and value.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"{name} must be float32 or float64, got {value.dtype}")
+        return cls(False, value.dtype if value.is_floating_point() else torch.float64, value.device)
+
+    @property
+    def like(self) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    def take(self, value: ArrayLike, name: str) -> Tensor:
+        """`value` as a tensor of this kind. It may share the caller's memory."""
+        return as_tensor(value, name).to(self.device, self.dtype)
+
+    def give(self, tensor: Tensor) -> Array:
+        return tensor.detach().numpy()[()] if self.numpy else tensor
+
+
+def as_tensor(value: ArrayLike, name: str) -> Tensor:
+    """A real tensor, which may share the caller's memory. None and masked entries become NaN."""
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise TypeError(f"{name} must be real, got {value.dtype}")
+        return value if value.is_floating_point() else value.double()
+    try:
+        if isinstance(value, list | tuple) and any(
+            isinstance(v, Tensor | np.ma.MaskedArray) or v is None for v in value
+        ):
+            return _stack([None if item is None else as_tensor(item, name) for item in value])
+        masked = np.ma.getmask(value)
+        array = np.asarray(value)
+        if array.dtype.kind not in "fiubO":
+            raise TypeError(f"{array.dtype} values")
+        if array.dtype.kind == "O" and hasattr(value, "to_numpy"):  # pandas, with its own missing value
+            array = value.to_numpy(dtype=float, na_value=np.nan)
+        array = array.astype(np.float64, copy=not array.flags.writeable or any(s < 0 or s % 8 for s in array.strides))
+    except (TypeError, ValueError, RuntimeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} must be a regular array of real numbers: {error}") from None
+    return torch.from_numpy(array if masked is np.ma.nomask else np.where(masked, np.nan, array))
+
+
+def _stack(items: Sequence[Tensor | None]) -> Tensor:
+    first = next((item for item in items if item is not None), torch.tensor(0.0, dtype=torch.float64))
+    return torch.stack([torch.full_like(first, torch.nan) if item is None else item.to(first) for item in items])
+
+
+def _first(bad: Any) -> str:
+    index = tuple(int(i) for i in np.argwhere(np.asarray(bad))[0])
+    return f" at index {index[0] if len(index) == 1 else index}" if index else ""
+
+
+def require_finite(tensor: Tensor, name: str, *, missing: bool = False) -> Tensor:
+    """With `missing`, NaN is allowed."""
+    bad = tensor.isinf() if missing else ~tensor.isfinite()
+    if bad.any():
+        allowed = "finite, or NaN where missing" if missing else "finite"
+        raise ValueError(f"{name} must be {allowed}, got {tensor[bad][0].item()}{_first(bad.cpu())}")
+    return tensor
+
+
+def covariance_matrix(value: Tensor, size: int, name: str) -> Tensor:
+    """A scalar (times the identity), a vector (the diagonal) or matrices, as matrices (..., size, size)."""
+    if value.ndim == 0 or value.shape == (size,):
+        return torch.diag_embed(value.expand(size))
+    if value.shape[-2:] != (size, size):
+        raise ValueError(
+            f"{name} must be a scalar or have shape ({size},) or (..., {size}, {size}), got {tuple(value.shape)}"
+        )
+    return value
+
+
+def check_covariance(value: Tensor, name: str) -> None:
+    """Raise unless `value` is finite, symmetric and positive semi-definite, up to rounding in each entry's own scale."""
+    cov = value.detach().cpu().numpy().astype(np.float64, copy=False)
+    if not np.isfinite(cov).all():
+        require_finite(value, name)
+    if cov.ndim > 1 and cov.shape[-1] != cov.shape[-2]:
+        raise ValueError(f"{name} has two or more axes, so it must hold square matrices, got shape {cov.shape}")
+    variances = cov if cov.ndim < 2 else cov.diagonal(0, -2, -1)
+    # Arithmetic on covariances leaves a variance that should be zero a little either side of it.
+    noise = 4 * torch.finfo(value.dtype).eps * variances.max(-1, keepdims=True, initial=0) if cov.ndim > 1 else 0
+    if (negative := variances < -noise).any():
+        raise ValueError(f"{name} has the negative variance {variances[negative][0]:g}{_first(negative)}")
+    if cov.ndim < 2 or np.count_nonzero(cov) == np.count_nonzero(variances):
+        return
+    size, tolerance = cov.shape[-1], 1e-4 if value.dtype == torch.float32 else 1e-6
+    scale = np.sqrt(np.where(variances > noise, variances, noise / tolerance + 1e-300))
+    correlation = cov / scale[..., None] / scale[..., None, :]
+    if (uneven := np.abs(correlation - correlation.swapaxes(-1, -2)) > tolerance).any():
+        raise ValueError(f"{name} must be symmetric, and differs from its transpose{_first(uneven)}")
+    if (indefinite := np.linalg.eigvalsh(correlation)[..., 0] < -tolerance * size).any():
+        raise ValueError(f"{name} must be positive semi-definite, and has a negative eigenvalue{_first(indefinite)}")
+
+
+def as_covariance(value: ArrayLike, size: int, name: str, kind: Kind) -> Tensor:
+    """Checked matrices (..., size, size)."""
+    tensor = as_tensor(value, name)
+    require_memory(8 * size * size, f"{name}, for {size:,} variables,")
+    matrix = covariance_matrix(tensor, size, name)
+    check_covariance(tensor, name)
+    if tensor.ndim > 1:
+        matrix = torch.lerp(matrix, matrix.mT, 0.5)
+    matrix = matrix.to(kind.device, kind.dtype)
+    return require_finite(matrix, f"{name}, in {kind.dtype},") if kind.dtype != tensor.dtype else matrix
+
+
+def broadcast_batches(shapes: dict[str, Sequence[int]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*map(tuple, shapes.values()))
+    except ValueError:
+        found = ", ".join(f"{name} has {tuple(shape)}" for name, shape in shapes.items() if shape)
+        raise ValueError(f"the leading axes must broadcast: {found}") from None
+
+
+def flatten_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:
+    """Broadcast all but the last `trailing` axes to `batch` and merge them, without a copy where one track serves all."""
+    tail = tensor.shape[tensor.ndim - trailing :]
+    return tensor.expand((*batch, *tail)).reshape(int(np.prod(batch)), *tail)

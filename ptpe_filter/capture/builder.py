@@ -1,0 +1,271 @@
+"""Build a Program from tensor-like handles. A `Value` is a tensor of value ids, so reshaping one costs nothing."""
+
+import bisect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import require_memory
+from .program import Level, Op, Program, Span
+from .recipe import LIKE, Journal
+from .tape import Ref, Unsupported
+
+_BYTES_PER_VALUE = 64  # while capturing
+
+
+class _Arithmetic:
+    builder: "Builder"
+
+    def __add__(self, other: "Operand") -> Any:
+        return self.builder.add(self, other, 1)
+
+    def __sub__(self, other: "Operand") -> Any:
+        return self.builder.add(self, other, -1)
+
+    def __rsub__(self, other: "Operand") -> Any:
+        return self.builder.add(other, self, -1)
+
+    def __mul__(self, other: "Operand") -> Any:
+        return self.builder.multiply(self, other)
+
+    def __truediv__(self, other: "Operand") -> Any:
+        return self * other**-1 if other != 0 else self * math.inf
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pow__(self, exponent: float) -> Any:
+        return self.builder.power(self, exponent)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(_Arithmetic):
+    """A tensor that depends on the weights alone."""
+
+    builder: "Builder"
+    ref: Ref
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.builder.journal.values[self.ref.slot].shape
+
+    def map(self, function: Callable[..., Tensor], *others: Any) -> "Constant":
+        args = (other.ref if isinstance(other, Constant) else other for other in others)
+        return Constant(self.builder, self.builder.journal.derive(function, self.ref, *args))
+
+
+@dataclass(frozen=True, eq=False)
+class Value(_Arithmetic):
+    """A tensor that depends on the inputs."""
+
+    builder: "Builder"
+    ids: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.ids.shape
+
+    def map(self, move: Callable[..., Tensor], *args: Any) -> "Value":
+        """Apply a function that only moves elements about."""
+        return Value(self.builder, move(self.ids, *args))
+
+    def __getitem__(self, index: Any) -> "Value":
+        return Value(self.builder, self.ids[index])
+
+    def reshape(self, *shape: int) -> "Value":
+        return Value(self.builder, self.ids.reshape(shape))
+
+    def unit(self, name: str, *params: float, constants: Sequence[Constant] = ()) -> "Value":
+        return self.builder.emit("unit", self.shape, [self], params, constants, unit=name)
+
+
+Operand = Any  # a Value, a Constant or a number
+
+
+class Builder:
+    def __init__(self, journal: Journal, state_size: int) -> None:
+        self.journal = journal
+        self.ops = [Op("state", state_size, Level.LINEAR)]
+        self._constants: list[Ref] = []
+        self._starts = [0, state_size]  # the first id of each block, and the next free one
+        # Values of the form coefficient * base ** exponent, by id: (coefficient's id or None, base's id, exponent).
+        self._monomials: dict[int, tuple[int | None, int, int]] = {}
+        self.state = Value(self, torch.arange(state_size))
+
+    def literal(self, data: Any) -> Constant:
+        tensor = torch.as_tensor(data, dtype=torch.float64)
+        return Constant(self, self.journal.derive(tensor.to, LIKE))
+
+    def value(self, operand: Operand, shape: Sequence[int] | None = None) -> Value:
+        """`operand` as a Value, broadcast to `shape`."""
+        if isinstance(operand, Value):
+            return operand if shape is None else operand.map(Tensor.expand, tuple(shape))
+        constant = operand if isinstance(operand, Constant) else self.literal(operand)
+        shape = tuple(constant.shape if shape is None else shape)
+        return self.emit("constant", shape, [], constants=[constant.map(lambda c: c.expand(shape).reshape(-1))])
+
+    def _blocks(self, ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, ids, side="right") - 1
+
+    def level(self, operand: Operand) -> Level:
+        if not isinstance(operand, Value):
+            return Level.KNOWN
+        blocks = np.unique(self._blocks(operand.ids.numpy().ravel()))
+        return max((self.ops[block].level for block in blocks), default=Level.KNOWN)
+
+    def _span(self, value: Value) -> Span:
+        """Where `value` lies, after a gather if its ids are not consecutive."""
+        ids = value.ids.numpy().ravel()
+        block = bisect.bisect_right(self._starts, ids[0]) - 1
+        if ids[-1] < self._starts[block + 1] and (len(ids) == 1 or (ids[1:] - ids[:-1] == 1).all()):
+            return Span(block, int(ids[0]) - self._starts[block], len(ids))
+        blocks, index, spans = self._blocks(ids), np.empty_like(ids), list[Span]()
+        for block in np.unique(blocks).tolist():
+            mine = blocks == block
+            first, last = int(ids[mine].min()), int(ids[mine].max())
+            index[mine] = ids[mine] - first + sum(span.size for span in spans)
+            spans.append(Span(block, first - self._starts[block], last - first + 1))
+        positions = torch.from_numpy(index)
+        constant = Constant(self, self.journal.derive(lambda like: positions.to(like.device), LIKE))
+        return self._append("gather", len(ids), spans, (), [constant])
+
+    def _append(
+        self,
+        kind: str,
+        size: int,
+        spans: Sequence[Span],
+        params: Sequence[float],
+        constants: Sequence[Constant],
+        unit: str = "",
+    ) -> Span:
+        levels = [self.ops[span.block].level for span in spans]
+        level = Level.KNOWN if kind in ("mean", "bearing") else max(levels, default=Level.KNOWN)
+        if level and (kind == "unit" or (kind == "product" and all(levels))):
+            level = Level.NONLINEAR
+        positions = tuple(range(len(self._constants), len(self._constants) + len(constants)))
+        self._constants += [constant.ref for constant in constants]
+        self.ops.append(Op(kind, size, level, tuple(spans), tuple(map(float, params)), positions, unit))
+        self._starts.append(self._starts[-1] + size)
+        return Span(len(self.ops) - 1, 0, size)
+
+    def emit(
+        self,
+        kind: str,
+        shape: Sequence[int],
+        inputs: Sequence[Value],
+        params: Sequence[float] = (),
+        constants: Sequence[Constant] = (),
+        unit: str = "",
+    ) -> Value:
+        """Append an operation whose result has the given shape."""
+        size = math.prod(shape)
+        if not size:
+            return Value(self, torch.zeros(tuple(shape), dtype=torch.int64))
+        if not all(value.ids.numel() for value in inputs):
+            return self.value(0.0, shape)  # an empty sum
+        if (count := self._starts[-1] + size) > 1e5:
+            require_memory(count * _BYTES_PER_VALUE, f"a function with over {count:,} values")
+        self._append(kind, size, [self._span(value) for value in inputs], params, constants, unit)
+        return Value(self, torch.arange(self._starts[-2], self._starts[-1]).reshape(tuple(shape)))
+
+    def broadcast(self, *operands: Operand) -> list[Value]:
+        shape = np.broadcast_shapes(*(getattr(operand, "shape", ()) for operand in operands))
+        return [self.value(operand, shape) for operand in operands]
+
+    def _fold(self, function: Callable[..., Tensor], a: Operand, b: Operand) -> Constant:
+        return (a if isinstance(a, Constant) else self.literal(a)).map(function, b)
+
+    def add(self, a: Operand, b: Operand, alpha: float) -> Any:
+        if not (isinstance(a, Value) or isinstance(b, Value)):
+            return self._fold(lambda a, b: a + alpha * b, a, b)
+        if b == 0 or (a == 0 and alpha == 1):
+            return a if b == 0 else b
+        a, b = self.broadcast(a, b)
+        if torch.equal(a.ids, b.ids):
+            return a * (1 + alpha)
+        return self.emit("add", a.shape, [a, b], [alpha])
+
+    def _terms(self, value: Value) -> list[tuple[int | None, int, int]]:
+        return [self._monomials.get(i) or (None, i, 1) for i in value.ids.flatten().tolist()]
+
+    def multiply(self, a: Operand, b: Operand) -> Any:
+        if not (isinstance(a, Value) or isinstance(b, Value)):
+            return self._fold(operator.mul, a, b)
+        if a == 1 or b == 1:
+            return a if b == 1 else b
+        a, b = sorted(self.broadcast(a, b), key=self.level, reverse=True)
+        if not self.level(a):
+            return self.emit("product", a.shape, [a, b])
+        terms = self._terms(a)
+        coefficient = self._coefficient(terms, a.shape)
+        if not self.level(b):
+            out = self.emit("product", a.shape, [a, b])
+            factors = (b * coefficient).ids.flatten().tolist()
+            self._remember(out, [(c, base, power) for c, (_, base, power) in zip(factors, terms, strict=True)])
+            return out
+        others = self._terms(b)
+        powers = {x[2] + y[2] if x[1] == y[1] else 0 for x, y in zip(terms, others, strict=True)}
+        if len(powers) > 1 or 0 in powers:
+            return self.emit("product", a.shape, [a, b])
+        return self._raise(terms, a.shape, powers.pop()) * (coefficient * self._coefficient(others, a.shape))
+
+    def _coefficient(self, terms: Sequence[tuple[int | None, int, int]], shape: torch.Size) -> Operand:
+        if all(term[0] is None for term in terms):
+            return 1
+        one = int(self.value(1.0).ids) if any(term[0] is None for term in terms) else 0
+        return Value(self, torch.tensor([one if term[0] is None else term[0] for term in terms]).reshape(shape))
+
+    def _remember(self, value: Value, terms: Sequence[tuple[int | None, int, int]]) -> None:
+        self._monomials.update(zip(value.ids.flatten().tolist(), terms, strict=True))
+
+    def _raise(self, terms: Sequence[tuple[int | None, int, int]], shape: torch.Size, power: int) -> Value:
+        """The bases of `terms` to a whole power: one exact unit, where repeated products would be approximate."""
+        out = Value(self, torch.tensor([term[1] for term in terms]).reshape(shape)).unit("power", power)
+        self._remember(out, [(None, term[1], power) for term in terms])
+        return out
+
+    def power(self, base: Operand, exponent: float) -> Any:
+        if isinstance(base, Constant):
+            return base.map(torch.pow, exponent)
+        if exponent in (0, 1):
+            return base if exponent else self.value(1.0, base.shape)
+        if exponent < 0 or exponent != int(exponent):
+            return base.unit("pole", exponent)
+        terms = self._terms(base)
+        if len({term[2] for term in terms}) != 1:
+            return base.unit("power", exponent)
+        return self._raise(terms, base.shape, terms[0][2] * int(exponent)) * (
+            self._coefficient(terms, base.shape) ** exponent
+        )
+
+    def dense(self, x: Value, weight: Constant, bias: Constant | None = None) -> Value:
+        """(groups, rows, in) to (groups, rows, out), by `weight` (groups, out, in) and `bias` (groups, out)."""
+        groups, rows, _ = x.shape
+        bias = bias or weight.map(lambda w: w.new_zeros(w.shape[:2]))
+        return self.emit("dense", (groups, rows, weight.shape[1]), [x], [groups, rows], [weight, bias])
+
+    def finish(self, output: Value, known_size: int) -> tuple[Program, list[Ref]]:
+        """The Program without the operations that `output` does not need, and the constants that it indexes."""
+        if not output.ids.numel():
+            raise Unsupported("its output is empty")
+        result = self._span(output)
+        live = {0, result.block}
+        for block in range(len(self.ops) - 1, 0, -1):
+            if block in live:
+                live.update(span.block for span in self.ops[block].inputs)
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+        ops, constants = [], list[Ref]()
+        for op in (self.ops[old] for old in renumbered):
+            inputs = tuple(span._replace(block=renumbered[span.block]) for span in op.inputs)
+            positions = tuple(range(len(constants), len(constants) + len(op.constants)))
+            constants += [self._constants[i] for i in op.constants]
+            ops.append(replace(op, inputs=inputs, constants=positions))
+        return Program(tuple(ops), result._replace(block=renumbered[result.block]), known_size), constants

@@ -1,0 +1,141 @@
+"""A user's function, captured: its Program where it has one, and a way to call it where it has not."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .calling import Target
+from .lowering import Lowered, lower
+from .owners import Snapshot, snapshot
+from .pointwise import evaluate
+from .probing import Prober, agree, nearby
+from .tape import Unsupported
+
+_ABSENT = object()
+
+
+class Function:
+    """Maps the uncertain input (x, hidden state, noisy inputs) and the known input to (y, new hidden state).
+
+    `program` is None where the function cannot be captured, and then `obstacle` says why.
+    """
+
+    def __init__(self, target: Target, example: Tensor) -> None:
+        """`example` is a plausible x and known inputs, joined. The function is tried near it."""
+        self.name, self._lowered = target.name, None
+        with torch.inference_mode(False), torch.no_grad():
+            self._prober = prober = Prober(target, example)
+            self.caller = prober.find_caller()
+            self.target, self.obstacle = self.caller.target, prober.obstacle
+            self._rows = nearby(self.caller, prober.example, 2)
+            (first,) = prober.run(self.caller, self._rows[:1])
+            self._tape, self.size = first.tape, first.output.shape[1]
+            try:
+                self._lowered = self._lower()
+            except Unsupported as reason:
+                self._lowered, self.obstacle = None, str(reason)
+        self.program = self._lowered.program if self._lowered else None
+        self._leaves = list(self._tape.leaves.values()) if self._tape else []
+        self.entries = prober.owners.entries(self._leaves)
+        self._weights = prober.owners.weights()
+        self._addresses = self._locate()
+
+    def _lower(self) -> Lowered | None:
+        if self._tape is None:
+            return None
+        target, inputs = self.target, self.caller.split(self._rows[:1])
+        self._lowered = lower(self._tape, inputs, 1 + len(target.hidden_shapes) + target.noisy)
+        # Check on other inputs, scalars included, that nothing was frozen into the Program.
+        rows = torch.cat([self._rows[:1], self._rows[1:] * 0.875])
+        truth = self._prober.run(self.caller, rows[:1], rows[1:])
+        state, known = rows.tensor_split([target.uncertain_size], -1)
+        ours = evaluate(self._lowered.program, self.constants(rows), state, self.complete(known))
+        for row, run in zip(ours, truth, strict=True):
+            if not agree(run.output[0], row, self._tape, 1e4, 1e-7):
+                raise Unsupported("its recorded operations do not reproduce its output")
+        return self._lowered
+
+    def _locate(self) -> list[int]:
+        return [weight.data_ptr() for weight in self._weights if weight.layout == torch.strided]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Every tensor from outside that the function is known to use."""
+        return self._leaves if self.program else self._leaves + self._weights
+
+    @property
+    def known_size(self) -> int:
+        """Of the whole known input."""
+        given = sum(map(math.prod, self.target.known[self.target.noisy :]))
+        return self.program.known_size if self.program else given
+
+    @property
+    def hosted(self) -> bool:
+        """Whether PyTorch has to compute some of the Program's known inputs."""
+        return self._lowered is not None and bool(self._lowered.prelude.results)
+
+    def is_current(self) -> bool:
+        """False once a weight was replaced or moved, a mode was switched, or a value that shaped the Program changed."""
+        if any(table.get(key, _ABSENT) is not item for table, key, item in self.entries):
+            return False
+        if self._locate() != self._addresses:
+            return False
+        if self._lowered is None or not self._lowered.guard_values:
+            return True
+        with torch.no_grad():
+            now = self._lowered.guards.run(self._rows)
+        return all(map(torch.equal, now, self._lowered.guard_values))
+
+    def is_unchanged(self) -> bool:
+        """As `is_current`, and it still runs the same operations, which also sees changed Python attributes."""
+        if self._lowered is None or self._tape is None or not self.is_current():
+            return False
+        try:
+            with torch.inference_mode(False):
+                (run,) = self._prober.run(self.caller, self._rows[:1])
+        except Exception:  # a new capture will explain it
+            return False
+        return run.tape is not None and self._tape.matches(run.tape)
+
+    def snapshots(self) -> list[Snapshot]:
+        """What the constants were computed from. Weights that the tape did not read count by their address."""
+        read = set(map(id, self._leaves))
+        others = [weight for weight in self._weights if id(weight) not in read and weight.layout == torch.strided]
+        return [*map(snapshot, self._leaves), *((weight.data_ptr, weight.data_ptr(), b"") for weight in others)]
+
+    def constants(self, like: Tensor) -> Sequence[Tensor]:
+        """The Program's constants from today's weights, in the dtype and on the device of `like`."""
+        return self._lowered.constants.run(like.new_empty(0)) if self._lowered else ()
+
+    def complete(self, known: Tensor) -> Tensor:
+        """The Program's whole known input (..., k'), from the given one (..., k)."""
+        if self._lowered is None or self._tape is None or not self.hosted:
+            return known
+        prelude, uncertain = self._lowered.prelude, self.target.uncertain_size
+        slots = [ref.slot for ref in self._tape.inputs]
+
+        def one(row: Tensor) -> Tensor:
+            inputs = self.caller.split(torch.nn.functional.pad(row, (uncertain, 0))[None])
+            results = prelude.run(known.new_empty(0), dict(zip(slots, inputs, strict=True)))
+            return torch.cat([row, *(result.reshape(-1) for result in results)])
+
+        rows = known.reshape(-1, known.shape[-1])
+        if not len(rows):
+            return known.new_empty(*known.shape[:-1], self._lowered.program.known_size)
+        try:
+            out = torch.vmap(one)(rows) if len(rows) > 1 else one(rows[0])
+        except RuntimeError:  # an operation without a batching rule
+            out = torch.stack([one(row) for row in rows])
+        return out.reshape(*known.shape[:-1], -1)
+
+    def evaluate(self, constants: Sequence[Tensor], state: Tensor, known: Tensor) -> Tensor:
+        """The output (..., m) at the points `state` (..., n), given the whole known input (..., k')."""
+        if self.program:
+            return evaluate(self.program, constants, state, known)
+        rows = torch.cat([state, known], -1)
+        out = self.caller(rows.flatten(0, -2))
+        if out.shape[-1] != self.size:
+            raise ValueError(f"{self.name} returned {out.shape[-1]} values, and {self.size} before")
+        return out.unflatten(0, rows.shape[:-1])

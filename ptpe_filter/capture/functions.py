@@ -1,0 +1,155 @@
+"""Tensor functions written as affine maps, units and products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .builder import Constant, Operand, Value
+from .tape import Unsupported
+
+
+def clamp(x: Operand, low: Operand = None, high: Operand = None) -> Value:
+    if isinstance(low, Value | Constant) or isinstance(high, Value | Constant):
+        x = x if low is None else maximum(x, low)
+        return x if high is None else minimum(x, high)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return x.unit("clamp", low, high, 0) if low < high else x.builder.value(high, x.shape)
+
+
+def ramp(x: Value, leak: float = 0) -> Value:
+    return x.unit("clamp", 0, math.inf, leak)
+
+
+def maximum(a: Operand, b: Operand, sign: int = 1) -> Value:
+    """max(a, b) = a + relu(b − a), from the more uncertain side, so that a distant bound costs no precision."""
+    if not isinstance(a, Value) or a.builder.level(a) < a.builder.level(b):
+        a, b = b, a
+    if not isinstance(b, Value | Constant):
+        return clamp(a, b) if sign > 0 else clamp(a, None, b)
+    if isinstance(b, Constant):  # an infinite bound never binds
+        b = b.map(lambda bound: bound.nan_to_num(math.nan, 1e30, -1e30))
+    return a + ramp(b - a) if sign > 0 else a - ramp(a - b)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    return maximum(a, b, -1)
+
+
+def _axes(x: Value, dims: int | Sequence[int] | None) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
+    return sorted(dim % len(x.shape) for dim in dims) if x.shape else []
+
+
+def _stacked(x: Value, dims: int | Sequence[int] | None, keepdim: bool) -> Value:
+    """`x` as (count, *reduced shape), with the axes `dims` merged in front."""
+    axes = _axes(x, dims)
+    shape = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdim or i not in axes]
+    return x.map(Tensor.movedim, axes, list(range(len(axes)))).reshape(math.prod(x.shape[i] for i in axes), *shape)
+
+
+def total(x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    x = _stacked(x, dims, keepdim)
+    return x[0] if x.shape[0] == 1 else x.builder.emit("total", x.shape[1:], [x])
+
+
+def average(x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    return total(x, dims, keepdim) / math.prod(x.shape[i] for i in _axes(x, dims))
+
+
+def variance(x: Value, dims: Any = None, correction: float | None = 1, keepdim: bool = False) -> Value:
+    count = math.prod(x.shape[i] for i in _axes(x, dims)) - (1 if correction is None else correction)
+    return total((x - average(x, dims, True)) ** 2, dims, keepdim) / count
+
+
+def tournament(pair: Any, x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    """Reduce by a function of two values, half of them at a time."""
+    x = _stacked(x, dims, keepdim)
+    while half := x.shape[0] // 2:
+        x = join([pair(x[:half], x[half : 2 * half]), x[2 * half :]], 0)
+    return x[0]
+
+
+def join(parts: Sequence[Operand], dim: int) -> Value:
+    builder = parts[0].builder
+    return Value(builder, torch.cat([builder.value(part).ids for part in parts], dim))
+
+
+def norm(x: Value, order: float | None = 2, dims: Any = None, keepdim: bool = False) -> Value:
+    order = 2 if order is None else order
+    if order == math.inf:
+        return tournament(maximum, ramp(x, -1), dims, keepdim)
+    if order < 1:
+        raise Unsupported(f"a norm of order {order}")
+    return total((x if order % 2 == 0 else ramp(x, -1)) ** order, dims, keepdim) ** (1 / order)
+
+
+def log(x: Value) -> Value:
+    return x.unit("pole", 0)
+
+
+def _softmax_centre(x: Value, dim: int) -> Value:
+    """Σ softmax(μ)_i x_i. Taking it away leaves the sum of exponentials without slope."""
+    mean = x.builder.emit("mean", x.shape, [x])
+    weights = (mean - tournament(maximum, mean, dim, True)).unit("exp")
+    return total(x * (weights / total(weights, dim, True)), dim, True)
+
+
+def softmax(x: Value, dim: int) -> Value:
+    if x.shape[dim] == 2:
+        return (x - x.map(Tensor.flip, dim)).unit("sigmoid")
+    weights = (x - _softmax_centre(x, dim)).unit("exp")
+    return weights / total(weights, dim, True)
+
+
+def log_sum_exp(x: Value, dim: int) -> Value:
+    """Keeps the axis `dim`."""
+    centre = _softmax_centre(x, dim)
+    return centre + log(total((x - centre).unit("exp"), dim, True))
+
+
+def atan2(y: Operand, x: Operand) -> Value:
+    """The bearing of the mean, plus the angle of the offset in axes turned to that bearing.
+
+    An arctangent spans only half a turn. The unit "behind" adds the variance of the other half, by the chance that
+    the point lies behind the origin.
+    """
+    y, x = (y if isinstance(y, Value) else x).builder.broadcast(y, x)
+    centre = y.builder.emit("bearing", y.shape, [y, x])
+    cos, sin = centre.unit("sin", 1), centre.unit("sin", 0)
+    along = x * cos + y * sin + 1e-30  # never zero, even at the origin itself
+    return centre + ((y * cos - x * sin) / along).unit("atan") + along.unit("behind")
+
+
+def linear(x: Operand, weight: Operand, bias: Operand = None) -> Value:
+    """x Wᵀ + b, as `torch.nn.functional.linear`."""
+    if isinstance(x, Value) and isinstance(weight, Constant) and len(weight.shape) == 2:
+        own = isinstance(bias, Constant) and bias.shape == weight.shape[:1]
+        rows = x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+        out = x.builder.dense(rows, weight.map(Tensor.unsqueeze, 0), bias.map(Tensor.unsqueeze, 0) if own else None)
+        out = out.reshape(*x.shape[:-1], weight.shape[0])
+        return out if own or bias is None else out + bias
+    out = matmul(x, weight.map(Tensor.t))
+    return out if bias is None else out + bias
+
+
+def matmul(a: Operand, b: Operand) -> Any:
+    if isinstance(a, Constant) and isinstance(b, Constant):
+        return a.map(torch.matmul, b)
+    if len(a.shape) == 1:
+        return matmul(a.map(Tensor.unsqueeze, 0), b).map(Tensor.squeeze, -2 if len(b.shape) > 1 else -1)
+    if len(b.shape) == 1:
+        return matmul(a, b.map(Tensor.unsqueeze, -1)).map(Tensor.squeeze, -1)
+    if isinstance(a, Constant):
+        return matmul(b.map(Tensor.transpose, -1, -2), a.map(Tensor.transpose, -1, -2)).map(Tensor.transpose, -1, -2)
+    if isinstance(b, Value):
+        return total(a[..., None] * b[..., None, :, :], -2)
+    if len(b.shape) == 2:
+        return linear(a, b.map(Tensor.t))
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rows = a.map(Tensor.expand, (*batch, -1, -1)).reshape(math.prod(batch), *a.shape[-2:])
+    weight = b.map(lambda w: w.expand(*batch, -1, -1).flatten(0, -3).mT)
+    return a.builder.dense(rows, weight).reshape(*batch, a.shape[-2], b.shape[-1])

@@ -1,0 +1,155 @@
+"""Normalisation, convolution and recurrent layers. Arguments are those of the ATen operations of the same names."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .builder import Constant, Operand, Value
+from .functions import average, join, linear, ramp
+from .tape import Unsupported
+
+
+def _scale_and_shift(x: Value, weight: Operand, bias: Operand) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _per_channel(x: Value, *parameters: Operand) -> list[Operand]:
+    return [p and p.map(Tensor.reshape, (-1, *[1] * (len(x.shape) - 2))) for p in parameters]
+
+
+def rms_norm(x: Value, shape: Sequence[int], weight: Operand, eps: float) -> Value:
+    return _scale_and_shift(x * (average(x**2, range(-len(shape), 0), True) + eps) ** -0.5, weight, None)
+
+
+def layer_norm(x: Value, shape: Sequence[int], weight: Operand, bias: Operand, eps: float, *_: Any) -> Value:
+    centred = x - average(x, range(-len(shape), 0), True)
+    return _scale_and_shift(rms_norm(centred, shape, None, eps), weight, bias)
+
+
+def group_norm(x: Value, groups: int, weight: Operand, bias: Operand, eps: float, *_: Any) -> Value:
+    grouped = x.reshape(x.shape[0], groups, -1)
+    normal = layer_norm(grouped, grouped.shape[-1:], None, None, eps).reshape(*x.shape)
+    return _scale_and_shift(normal, *_per_channel(x, weight, bias))
+
+
+def batch_norm(x: Value, weight: Operand, bias: Operand, mean: Constant, var: Constant, *settings: Any) -> Value:
+    eps = settings[2]
+    scale = (var + eps) ** -0.5 * (weight or 1)
+    return _scale_and_shift(x, *_per_channel(x, scale, (bias or 0) - mean * scale))
+
+
+def prelu(x: Value, weight: Constant) -> Value:
+    (leak,) = _per_channel(x, weight) if len(x.shape) > 1 else [weight.map(Tensor.squeeze)]
+    return x * leak + ramp(x) * (1 - leak)
+
+
+def conv1d(x: Value, weight: Constant, bias: Operand, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
+    """A gather of the windows, then one small dense map shared by all of them."""
+    if not isinstance(weight, Constant) or isinstance(bias, Value):
+        raise Unsupported("a convolution whose weights depend on the input")
+    if len(x.shape) == 2:
+        return conv1d(x[None], weight, bias, stride, padding, dilation, groups)[0]
+    reach = dilation[0] * (weight.shape[-1] - 1)
+    ends = {"same": (reach // 2, reach - reach // 2), "valid": (0, 0)}[padding] if isinstance(padding, str) else None
+    padded = torch.nn.functional.pad(x.ids, ends or (padding[0], padding[0]), value=int(x.builder.value(0.0).ids))
+    windows = padded.unfold(-1, reach + 1, stride[0])[..., :: dilation[0]]
+    batch, _, length, _ = windows.shape
+    rows = windows.unflatten(1, (groups, -1)).permute(1, 0, 3, 2, 4).reshape(groups, batch * length, -1)
+    out = x.builder.dense(
+        Value(x.builder, rows),
+        weight.map(lambda w: w.flatten(1).unflatten(0, (groups, -1))),
+        bias and bias.map(Tensor.reshape, (groups, -1)),
+    )
+    return out.reshape(groups, batch, length, -1).map(Tensor.permute, (1, 0, 3, 2)).reshape(batch, -1, length)
+
+
+State = Sequence[Value]
+Cell = Callable[[Value, State], State]
+
+
+def _joint(w_ih: Constant, w_hh: Constant, b_ih: Operand, b_hh: Operand) -> Callable[[Value, Value], Value]:
+    """The input's and the hidden state's affine maps as one."""
+    weight, bias = w_ih.map(lambda a, b: torch.cat([a, b], 1), w_hh), b_ih + b_hh if b_ih and b_hh else b_ih or b_hh
+    return lambda x, h: linear(join([x, h], -1), weight, bias)
+
+
+def _lstm(w_ih: Constant, w_hh: Constant, b_ih: Operand, b_hh: Operand, projection: Operand = None) -> Cell:
+    width = w_ih.shape[0] // 4
+
+    def reorder(rows: Tensor) -> Tensor:  # from i, f, g, o to o, i, f, g: one block of sigmoids
+        return rows.roll(width, 0)
+
+    affine = _joint(*(p and p.map(reorder) for p in (w_ih, w_hh, b_ih, b_hh)))
+
+    def cell(x: Value, state: State) -> State:
+        z = affine(x, state[0])
+        gates, candidate = z[..., : 3 * width].unit("sigmoid"), z[..., 3 * width :].unit("tanh")
+        c = gates[..., 2 * width :] * state[1] + gates[..., width : 2 * width] * candidate
+        h = gates[..., :width] * c.unit("tanh")
+        return linear(h, projection) if projection else h, c
+
+    return cell
+
+
+def _gru(w_ih: Constant, w_hh: Constant, b_ih: Operand, b_hh: Operand) -> Cell:
+    width = w_ih.shape[0] // 3
+
+    def cell(x: Value, state: State) -> State:
+        fresh, kept = linear(x, w_ih, b_ih), linear(state[0], w_hh, b_hh)
+        gates = (fresh[..., : 2 * width] + kept[..., : 2 * width]).unit("sigmoid")
+        candidate = (fresh[..., 2 * width :] + gates[..., :width] * kept[..., 2 * width :]).unit("tanh")
+        return [candidate + gates[..., width:] * (state[0] - candidate)]
+
+    return cell
+
+
+def _plain(unit: Callable[[Value], Value], *weights: Any) -> Cell:
+    affine = _joint(*weights)
+    return lambda x, state: [unit(affine(x, state[0]))]
+
+
+CELLS: dict[str, Callable[..., Cell]] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": functools.partial(_plain, lambda z: z.unit("tanh")),
+    "rnn_relu": functools.partial(_plain, ramp),
+}
+
+
+def _values(x: Operand, hidden: Any, weights: Sequence[Operand]) -> list[Value]:
+    if any(isinstance(weight, Value) for weight in weights):
+        raise Unsupported("a recurrent layer whose weights depend on the input")
+    return [x.builder.value(part) for part in (x, *(hidden if isinstance(hidden, list | tuple) else [hidden]))]
+
+
+def recurrent_cell(kind: str, x: Operand, hidden: Any, *weights: Operand) -> State:
+    x, *state = _values(x, hidden, weights)
+    return CELLS[kind](*weights)(x, state)
+
+
+def recurrent(kind: str, x: Operand, hidden: Any, weights: Sequence[Constant], *settings: Any) -> State:
+    """A stack of layers, unrolled over the sequence."""
+    if not isinstance(weights, list | tuple) or not isinstance(settings[0], bool):
+        raise Unsupported("a packed sequence")
+    has_biases, layers, _, _, both_ways, batch_first = settings
+    x, *start = _values(x, hidden, weights)
+    time, directions = int(batch_first), 1 + both_ways
+    steps = [Value(x.builder, ids) for ids in x.ids.unbind(time)]
+    count, finals = len(weights) // (layers * directions), list[State]()
+    for _ in range(layers):
+        outputs = []
+        for order in (1, -1)[:directions]:
+            own: list[Any] = list(weights[len(finals) * count :][:count])
+            cell = CELLS[kind](*(own if has_biases else [*own[:2], None, None, *own[2:]]))
+            states: list[State] = [[part[len(finals)] for part in start]]
+            for step in steps[::order]:
+                states.append(cell(step, states[-1]))
+            outputs.append([state[0] for state in states[1:]][::order])
+            finals.append(states[-1])
+        steps = [join(parts, -1) for parts in zip(*outputs, strict=True)]
+    sequence = join([step.map(Tensor.unsqueeze, time) for step in steps], time)
+    return [sequence, *(join([part[None] for part in parts], 0) for parts in zip(*finals, strict=True))]

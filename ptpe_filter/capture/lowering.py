@@ -1,0 +1,211 @@
+"""Turn a tape into a Program.
+
+Every storage that depends on the inputs has a shadow: an integer tensor of the same length, holding value ids. A
+view of the storage is the same view of the shadow, and a write is a write of ids, so aliasing needs no other care.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import tables
+from .builder import Builder, Constant, Value
+from .program import Program
+from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
+from .rules import FACTORIES, FIXED_ARGUMENTS, MOVES, RULES
+from .tape import Call, Ref, Tape, Unsupported, leaves_of, substitute
+
+_COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "sign", "argmax", "argmin"})
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    constants: Recipe  # the Program's constants, from the weights
+    guards: Recipe  # values that shaped the Program, such as indices and branch conditions
+    guard_values: Sequence[Tensor]
+    prelude: Recipe  # known values that PyTorch computes, to follow the known input
+
+
+class _Lowering:
+    def __init__(self, tape: Tape, inputs: Sequence[Tensor], uncertain: int) -> None:
+        """The first `uncertain` of the tape's inputs are uncertain, and the rest known."""
+        self.tape, self.device = tape, inputs[0].device
+        like = torch.empty(0, dtype=torch.float32 if self.device.type == "mps" else torch.float64, device=self.device)
+        self.journal = Journal(tape.leaves, written_slots(tape.calls), like)
+        self.builder = Builder(self.journal, sum(tensor.numel() for tensor in inputs[:uncertain]))
+        self.shadows: dict[int, Tensor] = {}
+        self.uncertain: set[int] = set()  # storages that cannot be replayed
+        self.guards: list[Ref] = []
+        self.hosted: dict[int, Ref] = {}  # by position in the known input
+        self.known_size = 0
+        parts = self.builder.state.ids.split([tensor.numel() for tensor in inputs[:uncertain]])
+        for ref, ids in zip(tape.inputs, parts, strict=False):
+            self.store(ref, ids.view(ref.shape))
+            self.uncertain.add(ref.storage)
+        for ref, tensor in zip(tape.inputs[uncertain:], inputs[uncertain:], strict=True):
+            self.journal.values[ref.slot] = tensor.clone()
+            self.store(ref, self.known_input(ref).ids)
+        self.given_size = self.known_size
+
+    def known_input(self, ref: Ref) -> Value:
+        self.known_size += math.prod(ref.shape)
+        return self.builder.emit("known", ref.shape, [], [self.known_size - math.prod(ref.shape)])
+
+    def view(self, ref: Ref) -> Tensor:
+        return self.shadows[ref.storage].as_strided(ref.shape, ref.stride, ref.offset)
+
+    def store(self, ref: Ref, ids: Tensor) -> None:
+        if ref.storage not in self.shadows:
+            self.shadows[ref.storage] = torch.zeros(self.tape.storage_sizes[ref.storage], dtype=torch.int64)
+        self.view(ref).copy_(ids)
+
+    def operand(self, ref: Ref) -> Value | Constant:
+        if ref.storage not in self.shadows:
+            return Constant(self.builder, self.journal.derive(working_copy, ref, LIKE))
+        ids = self.view(ref).clone()
+        if (ids < 0).any():
+            raise Unsupported("it uses the position of a maximum or minimum")
+        return Value(self.builder, ids)
+
+    def fixed(self, ref: Ref) -> Tensor:
+        """The values of a tensor that the Program's structure depends on."""
+        if ref.storage in self.shadows:
+            raise Unsupported("it indexes by values that depend on the input")
+        self.guards.append(self.journal.derive(torch.clone, ref))
+        return self.journal.values[self.guards[-1].slot].cpu().requires_grad_(self.learned(ref))
+
+    def learned(self, ref: Ref) -> bool:
+        return ref.slot in self.tape.leaves and self.tape.leaves[ref.slot].requires_grad
+
+    def step(self, call: Call) -> None:
+        if call.name in FACTORIES:
+            ref = call.args[0]
+            stand_in = self.journal.derive(lambda: torch.empty(ref.shape, dtype=ref.dtype, device=self.device))
+            call = replace(call, args=(stand_in, *call.args[1:]))
+        refs = leaves_of((call.args, call.kwargs), Ref)
+        storages = {ref.storage for ref in refs}
+        varying, uncertain = storages & self.shadows.keys(), storages & self.uncertain
+        if not call.outputs:  # Python has read values
+            if varying:
+                source = "the state" if uncertain else "a known input"
+                raise Unsupported(f"Python or NumPy code reads values of {source}, as in a branch or float()")
+            for ref in refs:
+                self.fixed(ref)
+            return
+        aliases = all(ref.storage in storages for ref in call.outputs) and not call.written
+        if varying and not aliases and not call.has_tag(torch.Tag.inplace_view):
+            if call.written and call.written.storage not in self.shadows:
+                self.promote(call.written)
+            try:
+                self.store_all(call, self.lower(call))
+            except Unsupported:
+                if uncertain:
+                    raise
+                self.host(call)
+                return
+        if uncertain:
+            self.uncertain.update(ref.storage for ref in call.outputs)
+        else:
+            self.journal.add(call)
+
+    def promote(self, ref: Ref) -> None:
+        """Give a shadow to a constant storage that is about to receive varying values."""
+        size = self.tape.storage_sizes[ref.storage]
+        whole = self.journal.derive(lambda t, like: working_copy(t.as_strided((size,), (1,), 0), like), ref, LIKE)
+        self.shadows[ref.storage] = self.builder.value(Constant(self.builder, whole)).ids
+
+    def store_all(self, call: Call, results: Any) -> None:
+        results = results if isinstance(results, list | tuple) else [results]
+        for ref, result in zip(call.outputs, results, strict=True):
+            if result is None and not {r.storage for r in leaves_of(call.args, Ref)} & self.uncertain:
+                raise Unsupported("an index")  # PyTorch finds it among known values
+            self.store(ref, torch.tensor(-1) if result is None else self.builder.value(result, ref.shape).ids)
+
+    def host(self, call: Call) -> None:
+        """Leave an operation on known inputs to PyTorch, and take its results as more known inputs."""
+        self.journal.add(call)
+        for ref in call.outputs:
+            if not ref.dtype.is_complex:
+                self.hosted[self.known_size] = self.journal.derive(working_copy, ref, LIKE)
+            self.store(ref, torch.tensor(-1) if ref.dtype.is_complex else self.known_input(ref).ids)
+
+    def lower(self, call: Call) -> Any:
+        name = call.name.removesuffix("_")
+        if name in _COMPARISONS:
+            raise Unsupported(f"it branches on the state ({name})")
+        if not call.outputs[0].dtype.is_floating_point:
+            raise Unsupported(f"{name} turns the state into {call.outputs[0].dtype}")
+        if name == "elementwise":
+            return self.tabulate(call)
+        if name == "program":
+            return call.kwargs["owner"].inline(self.builder, self.builder.value(self.operand(call.args[0])))
+        if name not in RULES and name not in MOVES:
+            if call.has_tag(torch.Tag.pointwise) and len(leaves_of((call.args, call.kwargs), Ref)) == 1:
+                return self.tabulate(call)
+            raise Unsupported(f"the operation {name} has no closed form here")
+        arguments = {key: given for key, given in call.named_arguments().items() if key != "out"}
+        if name in MOVES:
+            return self.move(call, arguments, MOVES[name])
+        fixed = arguments.get(FIXED_ARGUMENTS.get(name, ""))
+        if isinstance(fixed, Ref) and fixed.storage not in self.shadows:
+            arguments[FIXED_ARGUMENTS[name]] = self.fixed(fixed)
+        return RULES[name](*substitute(list(arguments.values()), Ref, self.operand))
+
+    def move(self, call: Call, arguments: dict[str, Any], data: Sequence[str]) -> Value:
+        if arguments.get("accumulate") or arguments.get("reduce"):
+            raise Unsupported(f"{call.name} with accumulation")
+        for key, given in arguments.items():
+            if key not in data:
+                arguments[key] = substitute(given, Ref, self.fixed)
+            elif isinstance(given, int | float):
+                arguments[key] = int(self.builder.value(given).ids)
+            else:
+                arguments[key] = substitute(given, Ref, lambda ref: self.builder.value(self.operand(ref)).ids)
+        values = list(arguments.values())
+        keywords = {key: arguments[key] for key in call.kwargs if key != "out"}
+        function = getattr(torch.ops.aten, call.name) if "out" in call.kwargs else call.function
+        return Value(self.builder, function(*values[: len(call.args)], **keywords))
+
+    def tabulate(self, call: Call) -> Value:
+        def function(z: Tensor) -> Tensor:
+            args = substitute(call.args, Ref, lambda _: z.clone())
+            result: Tensor = call.function(*args, **call.kwargs)
+            return result
+
+        name = "the registered function" if call.name == "elementwise" else call.name
+        edges = tables.choose_edges(function, name, self.device)
+        fitted = self.journal.derive(lambda like: tables.polynomials(function, edges[:-1], edges[1:]).to(like), LIKE)
+        x = self.builder.value(self.operand(leaves_of(call.args, Ref)[0]))
+        return x.unit("table", constants=[self.builder.literal(edges), Constant(self.builder, fitted)])
+
+    def finish(self) -> Lowered:
+        ids = [self.builder.value(self.operand(ref)).ids.flatten() for ref in self.tape.outputs]
+        program, constants = self.builder.finish(Value(self.builder, torch.cat(ids)), self.given_size)
+        ops, hosted, size = [], [], self.given_size
+        for op in program.ops:  # renumber the hosted values that are still needed
+            if op.kind == "known" and op.params[0] >= self.given_size:
+                hosted.append(self.hosted[int(op.params[0])])
+                op, size = replace(op, params=(float(size),)), size + op.size
+            ops.append(op)
+        recipes = [Recipe.pruned(self.journal.calls, self.tape.leaves, r) for r in (constants, self.guards, hosted)]
+        guard_values = [self.journal.values[ref.slot] for ref in self.guards]
+        return Lowered(Program(tuple(ops), program.output, size), recipes[0], recipes[1], guard_values, recipes[2])
+
+
+@torch.no_grad()
+def lower(tape: Tape, inputs: Sequence[Tensor], uncertain: int) -> Lowered:
+    """Lower a tape that ran on `inputs`, of which the first `uncertain` are uncertain. Raises `Unsupported`."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        lowering = _Lowering(tape, inputs, uncertain)
+        for call in tape.calls:
+            try:
+                lowering.step(call)
+            except Unsupported as reason:
+                raise Unsupported(f"{reason} ({call.where})") from None
+        return lowering.finish()

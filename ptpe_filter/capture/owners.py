@@ -1,0 +1,125 @@
+"""The objects behind a callable: find them, put them back as they were, and notice when their weights change."""
+
+import ctypes
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .tape import edit_count
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def reachable(source: Any, depth: int = 3) -> Iterator[Any]:
+    """Modules, tensors and callable objects that `source` is, holds or refers to by name."""
+    if isinstance(source, nn.Module | Tensor):
+        yield source
+        return
+    children: list[Any] = []
+    if isinstance(source, functools.partial):
+        children = [source.func, *source.args, *source.keywords.values()]
+    elif isinstance(source, types.MethodType):
+        yield source.__self__
+        children = (
+            [] if isinstance(source.__self__, nn.Module) else [*getattr(source.__self__, "__dict__", {}).values()]
+        )
+    elif isinstance(source, types.FunctionType):
+        children = [source.__globals__.get(name) for name in source.__code__.co_names]
+        children += [cell.cell_contents for cell in source.__closure__ or () if cell != types.CellType()]
+    elif callable(source) and hasattr(source, "__dict__") and not isinstance(source, type):
+        yield source
+        children = list(vars(source).values())
+    for child in children if depth else ():
+        yield from reachable(child, depth - 1)
+
+
+def _tables(owner: Any) -> list[dict[str, Any]]:
+    attributes = getattr(owner, "__dict__", None)
+    tables = [attributes, *(attributes.get(name) for name in _MODULE_TABLES)] if attributes else []
+    return [table for table in tables if isinstance(table, dict)]
+
+
+class Owners:
+    """The objects that a callable is known to use. More are found as it runs."""
+
+    def __init__(self, source: Any) -> None:
+        self.objects: dict[int, Any] = {}
+        self.tensors: list[Tensor] = []
+        for found in reachable(source):
+            if isinstance(found, Tensor):
+                self.tensors.append(found)
+            else:
+                self._add(found)
+
+    def _add(self, owner: Any) -> list[Any]:
+        members = owner.modules() if isinstance(owner, nn.Module) else [owner]
+        new = {id(member): member for member in members if id(member) not in self.objects}
+        self.objects.update(new)
+        return list(new.values())
+
+    def weights(self) -> list[Tensor]:
+        held = [item for owner in self.objects.values() for table in _tables(owner) for item in table.values()]
+        found = [item for item in held + self.tensors if isinstance(item, Tensor) and item.is_floating_point()]
+        return sorted(found, key=lambda tensor: not isinstance(tensor, nn.Parameter))
+
+    @contextmanager
+    def preserved(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Restore the objects' attributes on exit, and the (tensor, old value) pairs put in the yielded list."""
+        saved: list[tuple[Any, Any]] = []
+        undo: list[tuple[Tensor, Tensor]] = []
+        thread = threading.get_ident()
+
+        def save(owners: Iterable[Any]) -> None:
+            for table in (table for owner in owners for table in _tables(owner)):
+                saved.extend(
+                    (held, held.copy()) for held in (table, *table.values()) if held is table or type(held) is list
+                )
+
+        def on_call(module: nn.Module, _: Any) -> None:
+            if id(module) not in self.objects and threading.get_ident() == thread:
+                save(self._add(module))
+
+        save(self.objects.values())
+        try:
+            with nn.modules.module.register_module_forward_pre_hook(on_call):
+                yield undo
+        finally:
+            for tensor, old in reversed(undo):
+                tensor.detach().copy_(old)
+            for held, old in saved:
+                if isinstance(held, list):
+                    held[:] = old
+                else:
+                    for key in held.keys() - old.keys():
+                        del held[key]
+                    held.update(old)
+
+    def entries(self, leaves: Iterable[Tensor]) -> list[tuple[dict[str, Any], str, Any]]:
+        """(table, key, object) for each parameter, buffer, submodule, mode and used tensor, to check by identity."""
+        used, found = set(map(id, leaves)), []
+        for owner in self.objects.values():
+            for position, table in enumerate(_tables(owner)):
+                for key, item in table.items():
+                    if position or key == "training" or id(item) in used or isinstance(item, nn.Module):
+                        found.append((table, key, item))
+        return found
+
+
+Snapshot = tuple[Callable[[], int], int, bytes]
+
+
+def snapshot(tensor: Tensor) -> Snapshot:
+    """(probe, expected, content): `tensor` is unchanged while `probe() == expected` and `content` lies at that address.
+
+    Comparing the bytes also sees edits made through `.data` or NumPy, which PyTorch does not count.
+    """
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or not tensor.numel():
+        return functools.partial(edit_count, tensor), edit_count(tensor), b""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr, tensor.data_ptr(), ctypes.string_at(tensor.data_ptr(), extent * tensor.element_size())

@@ -1,0 +1,129 @@
+"""Find out how a function wants to be called, and that it is a function at all."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .calling import Caller, ForgottenHiddenState, Target
+from .owners import Owners
+from .rules import WHOLE
+from .tape import HiddenShapeError, NotAFunction, Recorder, Tape, leaves_of, substitute
+
+
+class Run(NamedTuple):
+    output: Tensor  # (batch, m + hidden size)
+    hidden: Any
+    tape: Tape | None
+
+
+def nearby(caller: Caller, example: Tensor, count: int) -> Tensor:
+    """`count` distinct rows close to `example` (x, then the known inputs), of its signs and exact in float32."""
+    size = caller.target.size
+    row = torch.cat([example[:size], example.new_zeros(caller.target.hidden_size), example[size:]])
+    share = torch.rand(count, len(row), generator=torch.Generator().manual_seed(0), dtype=row.dtype, device="cpu")
+    share[:, caller.scalar_columns()] = 0.5
+    return torch.where(row == 0, 0.02 + 0.3 * share, row * (1 - 0.3 * share)).float().to(row)
+
+
+def agree(a: Tensor, b: Tensor, tape: Tape | None, slack: float, floor: float = 1e-12) -> bool:
+    """Whether two outputs agree to `slack` times the rounding of the coarsest type that made them."""
+    types = {ref.dtype for call in tape.calls for ref in call.outputs} if tape else {torch.float32}
+    tolerance = min(0.1, max([floor, *(slack * torch.finfo(t).eps for t in types if t.is_floating_point)]))
+    scale = float(a.nan_to_num(0, 0, 0).abs().max()) if a.numel() else 0
+    return a.shape == b.shape and torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+class Prober:
+    """Runs a target without leaving a trace on it."""
+
+    def __init__(self, target: Target, example: Tensor) -> None:
+        """`example` holds x and the known inputs, joined."""
+        self.target, self.owners, self.device = target, Owners(target.source), example.device
+        self.example = example.detach().cpu().double()
+        self.taped = True
+        self.obstacle = ""  # why it cannot run on the tape
+
+    def run(self, caller: Caller, *batches: Tensor) -> list[Run]:
+        """Evaluate each batch of rows in turn, and then restore whatever the function changed."""
+        runs = []
+        with torch.no_grad(), self.owners.preserved() as undo:
+            for rows in batches:
+                inputs = caller.split(rows)
+                recorder = Recorder(WHOLE, undo) if self.taped and not caller.numpy else None
+                with recorder.recording(inputs) if recorder else nullcontext():
+                    parts, hidden = caller.invoke(inputs)
+                tape = recorder.finish(parts + leaves_of(hidden, Tensor)) if recorder else None
+                runs.append(Run(caller.join(parts, hidden, len(rows)).detach().to(rows), hidden, tape))
+        return runs
+
+    def _candidates(self) -> Iterator[Caller]:
+        weights = self.owners.weights()[:1]
+        dtypes = dict.fromkeys([*(weight.dtype for weight in weights), torch.float64, torch.float32])
+        devices = dict.fromkeys([*(weight.device for weight in weights), self.device, torch.device("cpu")])
+        for device, dtype, style in itertools.product(devices, dtypes, ("batch", "vector", "row")):
+            yield Caller(self.target, style, dtype, device)
+
+    def _attempt(self, caller: Caller) -> Caller:
+        """Raises unless `caller` works. Finds the hidden state's shapes, if they were not given."""
+        if caller.target.recurrent and caller.target.hidden is None:
+            row = nearby(caller, self.example, 1)
+            (first,) = self.run(caller, row)
+            caller = caller.with_hidden(substitute(first.hidden, Tensor, torch.zeros_like))
+            x, known = row.tensor_split([self.target.size], -1)
+            rows = torch.cat([x, x.new_zeros(1, caller.target.hidden_size), known], -1)
+            if not agree(first.output, self.run(caller, rows)[0].output[:, : first.output.shape[1]], first.tape, 100):
+                raise NotAFunction(
+                    "given None, it does not start from a hidden state of zeros, or it keeps state of its own: "
+                    "pass the initial state as Recurrent(net, hidden=...)"
+                )
+        rows = nearby(caller, self.example, min(self.target.size, 256) + 2)
+        first, last, again = self.run(caller, rows[:1], rows[-1:], rows[:1])
+        if not agree(first.output, again.output, first.tape, 4):
+            raise NotAFunction(
+                "a repeated call gives another output. If it keeps state on self, return that state and wrap it in "
+                "Recurrent; if it is random, call .eval() and put the noise in Q or R"
+            )
+        if caller.style == "batch":
+            together = self.run(caller, rows)[0].output[[0, -1]]
+            if not agree(together, torch.cat([first.output, last.output]), first.tape, 50):
+                raise ValueError("it mixes the rows of a batch")
+        return caller
+
+    def find_caller(self) -> Caller:
+        """The first way of calling that works: on the tape if possible, else plainly, else on NumPy arrays."""
+        errors: list[Exception] = []
+        crashes, name = False, self.target.name
+        on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
+        for self.taped, callers in ((True, self._candidates()), (False, self._candidates()), (False, iter(on_arrays))):
+            for caller in () if crashes and not self.taped else callers:
+                try:
+                    found = self._attempt(caller)
+                except NotAFunction as fault:
+                    raise ValueError(f"{name} cannot be filtered: {fault}") from None
+                except ForgottenHiddenState:
+                    raise ValueError(
+                        f"{name} takes and returns a hidden state: wrap it in Recurrent, or, to start from a fresh "
+                        "state at every step, pass a function that returns its first output only"
+                    ) from None
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    errors.append(error)
+                    crashes |= isinstance(error, HiddenShapeError)
+                else:
+                    if not self.taped:
+                        self.obstacle = "it needs NumPy arrays" if found.numpy else f"tracing it fails ({errors[0]})"
+                    return found
+        # The first three attempts differ in shape alone. If they fail for a wrong dtype, the later ones say more.
+        cause = next((e for e in errors if not any(w in str(e) for w in ("dtype", "scalar type"))), errors[0])
+        advice = ". If it cannot take None as its hidden state, pass Recurrent(net, hidden=...)"
+        raise ValueError(
+            f"{name} failed on an input of shape ({self.target.size},) or (batch, {self.target.size})"
+            + (f" with known inputs of shapes {list(self.target.known)}" if self.target.known else "")
+            + f": {type(cause).__name__}: {cause}"
+            + (advice if self.target.recurrent and self.target.hidden is None else "")
+        ) from cause

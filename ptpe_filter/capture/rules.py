@@ -1,0 +1,257 @@
+"""How each ATen operation becomes part of a Program. A rule takes the operation's arguments in ATen's order."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import functions as fn
+from . import layers
+from .builder import Constant, Operand, Value
+from .tape import Unsupported
+
+# Operations that only move elements about, and so run on the value ids. For each, the arguments that hold data;
+# any other tensor is an index.
+MOVES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("cat", "stack", "block_diag"), ("tensors",)),
+    **dict.fromkeys(("select_scatter", "slice_scatter", "scatter"), ("self", "src", "value")),
+    **dict.fromkeys(("masked_fill", "index_fill", "constant_pad_nd"), ("self", "value")),
+    **dict.fromkeys(
+        (
+            *("index", "index_select", "gather", "take", "masked_select", "flip", "roll", "repeat"),
+            *("reflection_pad1d", "replication_pad1d", "clone"),
+        ),
+        ("self",),
+    ),
+    "index_put": ("self", "values"),
+    "index_copy": ("self", "source"),
+}
+
+# Operations that use only the shape of their first argument.
+FACTORIES = frozenset(
+    {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+)
+
+
+def _unit(name: str, *params: float) -> Callable[..., Value]:
+    return lambda x, *_: x.unit(name, *params)
+
+
+def _divide(a: Operand, b: Operand, rounding: str | None = None) -> Value:
+    if rounding:
+        raise Unsupported("a rounded division")
+    return a * b**-1 if b != 0 else a * math.inf
+
+
+def _power(base: Operand, exponent: Operand) -> Value:
+    if isinstance(exponent, Value):
+        if isinstance(base, Value):
+            return (exponent * fn.log(base)).unit("exp")
+        return (exponent * (base.map(torch.log) if isinstance(base, Constant) else math.log(base))).unit("exp")
+    if not isinstance(exponent, Tensor):
+        return base**exponent
+    if exponent.requires_grad:
+        raise Unsupported("a learned exponent")
+    exponents = exponent.cpu()
+    shape = torch.broadcast_tensors(base.ids, exponents)[0].shape
+    ids = torch.zeros(shape, dtype=torch.int64)
+    for each in exponents.unique().tolist():
+        chosen = (exponents == each).expand(shape)
+        ids[chosen] = (base.builder.value(base, shape)[chosen] ** each).ids
+    return Value(base.builder, ids)
+
+
+def _remainder(x: Operand, period: Operand) -> Value:
+    if not isinstance(x, Value) or isinstance(period, Value):
+        raise Unsupported("a remainder by a divisor that depends on the input")
+    return (x / period).unit("wrap", 1) * period if isinstance(period, Constant) else x.unit("wrap", period)
+
+
+def _where(condition: Operand, a: Operand, b: Operand) -> Value:
+    builder = next(operand.builder for operand in (a, b, condition) if isinstance(operand, Value))
+    if isinstance(condition, Tensor):
+        return Value(builder, torch.where(condition.cpu(), builder.value(a).ids, builder.value(b).ids))
+    if not (builder.level(a) or builder.level(b)):
+        raise Unsupported("a choice between known values")  # left to PyTorch, where the unchosen one may be NaN
+    return a * condition + b * (1 - condition)
+
+
+def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    return (x * input_scale).unit("elu", alpha * input_scale) * (scale / input_scale)
+
+
+def _softplus(x: Value, beta: float, threshold: float) -> Value:
+    if threshold < 15:
+        raise Unsupported(f"softplus with a threshold of {threshold}, where it jumps")
+    return (x * beta).unit("softplus") / beta
+
+
+def _hardsigmoid(x: Value) -> Value:
+    return fn.clamp(x / 6 + 0.5, 0, 1)
+
+
+def _extreme(pair: Callable[..., Value]) -> Callable[..., Any]:
+    """`max` or `min`: of everything, of two tensors, or along an axis, where the indices are not to be had."""
+
+    def rule(x: Operand, *rest: Any) -> Any:
+        if rest and not isinstance(rest[0], int):
+            return pair(x, rest[0])
+        return [fn.tournament(pair, x, *rest), None] if rest else fn.tournament(pair, x)
+
+    return rule
+
+
+def _cast(x: Value, dtype: torch.dtype | None, *_: Any) -> Value:
+    if dtype is not None and not dtype.is_floating_point:
+        raise Unsupported(f"a cast to {dtype}")
+    return x
+
+
+def _assign(target: Operand, source: Operand, *_: Any) -> Value:
+    return target.builder.value(source, target.shape)
+
+
+def _glu(x: Value, dim: int) -> Value:
+    a, b = x.ids.chunk(2, dim)
+    return Value(x.builder, a) * Value(x.builder, b).unit("sigmoid")
+
+
+def _cross(a: Operand, b: Operand, dim: int) -> Value:
+    a, b = a.builder.broadcast(a, b)
+    return a.map(torch.roll, -1, dim) * b.map(torch.roll, 1, dim) - a.map(torch.roll, 1, dim) * b.map(
+        torch.roll, -1, dim
+    )
+
+
+def _cumsum(x: Value, dim: int, *_: Any) -> Value:
+    ones = x.builder.literal(torch.ones(x.shape[dim], x.shape[dim]).tril())
+    return fn.linear(x.map(Tensor.movedim, dim, -1), ones).map(Tensor.movedim, -1, dim)
+
+
+def _log_sum_exp(x: Value, dims: list[int], keepdim: bool) -> Value:
+    for dim in dims:
+        x = fn.log_sum_exp(x, dim)
+    return x if keepdim else x.map(Tensor.squeeze, dims)
+
+
+def _with_zeros(move: Callable[..., Tensor]) -> Callable[..., Value]:
+    """A move that fills the other places with zeros."""
+    return lambda x, *args: x.map(lambda ids: torch.where((out := move(ids + 1, *args)) > 0, out - 1, _zero(x)))
+
+
+def _zero(x: Value) -> Tensor:
+    return x.builder.value(0.0).ids
+
+
+def _add_matmul(bias: Operand, a: Operand, b: Operand, beta: float, alpha: float) -> Value:
+    return fn.matmul(a, b) * alpha + (bias * beta if beta else 0)
+
+
+def _asin(x: Value) -> Value:
+    return fn.atan2(x, (1 - x**2) ** 0.5)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b, alpha: a + b * alpha,
+    "sub": lambda a, b, alpha: a - b * alpha,
+    "rsub": lambda a, b, alpha: b - a * alpha,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "div": _divide,
+    "addcmul": lambda x, a, b, scale: x + a * b * scale,
+    "addcdiv": lambda x, a, b, scale: x + a / b * scale,
+    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "_to_copy": _cast,
+    "copy": _assign,
+    "fill": _assign,
+    "zero": lambda x: _assign(x, 0.0),
+    "where": _where,
+    "tril": _with_zeros(torch.tril),
+    "triu": _with_zeros(torch.triu),
+    "diag_embed": _with_zeros(torch.diag_embed),
+    # Matrix products and reductions
+    "linear": fn.linear,
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), fn.matmul),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _add_matmul),
+    "linalg_cross": _cross,
+    "sum": lambda x, dims=None, keepdim=False, _=None: fn.total(x, _dims(dims), keepdim),
+    "mean": lambda x, dims=None, keepdim=False, _=None: fn.average(x, _dims(dims), keepdim),
+    "prod": lambda x, dims=None, keepdim=False, _=None: fn.tournament(operator.mul, x, _dims(dims), keepdim),
+    "cumsum": _cumsum,
+    "var": fn.variance,
+    "std": lambda *args: fn.variance(*args) ** 0.5,
+    "linalg_vector_norm": lambda x, order, dims, keepdim, _: fn.norm(x, order, dims, keepdim),
+    "amax": partial(fn.tournament, fn.maximum),
+    "amin": partial(fn.tournament, fn.minimum),
+    "max": _extreme(fn.maximum),
+    "min": _extreme(fn.minimum),
+    "maximum": fn.maximum,
+    "minimum": fn.minimum,
+    # Units
+    **{name: _unit(name) for name in ("tanh", "sigmoid", "silu", "mish", "exp", "atan")},
+    "softplus": _softplus,
+    "log_sigmoid": lambda x: -(-x).unit("softplus"),
+    "gelu": lambda x, approximate: x.unit("gelu_tanh" if approximate == "tanh" else "gelu"),
+    "relu": fn.ramp,
+    "leaky_relu": fn.ramp,
+    "rrelu": lambda x, lower, upper, *_: fn.ramp(x, (lower + upper) / 2),
+    "abs": lambda x: fn.ramp(x, -1),
+    "prelu": layers.prelu,
+    "clamp": fn.clamp,
+    "hardtanh": fn.clamp,
+    "clamp_min": fn.clamp,
+    "clamp_max": lambda x, high: fn.clamp(x, None, high),
+    "softshrink": lambda x, width: x - fn.clamp(x, -width, width),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
+    "glu": _glu,
+    "sin": _unit("sin", 0),
+    "cos": _unit("sin", 1),
+    "tan": lambda x: x.unit("sin", 0) / x.unit("sin", 1),
+    "asin": _asin,
+    "acos": lambda x: math.pi / 2 - _asin(x),
+    "atanh": lambda x: (fn.log(1 + x) - fn.log(1 - x)) / 2,
+    "logit": lambda x, eps: fn.log(x := x if eps is None else fn.clamp(x, eps, 1 - eps)) - fn.log(1 - x),
+    "atan2": fn.atan2,
+    "hypot": lambda a, b: (a**2 + b**2) ** 0.5,
+    "expm1": lambda x: x.unit("exp") - 1,
+    "exp2": partial(_power, 2),
+    "log": fn.log,
+    "log1p": lambda x: fn.log(x + 1),
+    "log2": lambda x: fn.log(x) / math.log(2),
+    "log10": lambda x: fn.log(x) / math.log(10),
+    "logaddexp": lambda a, b: a + (b - a).unit("softplus"),
+    "pow": _power,
+    "sqrt": lambda x: x**0.5,
+    "rsqrt": lambda x: x**-0.5,
+    "reciprocal": lambda x: x**-1,
+    "remainder": _remainder,
+    # Layers
+    "_softmax": lambda x, dim, _: fn.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: x - fn.log_sum_exp(x, dim),
+    "logsumexp": _log_sum_exp,
+    "layer_norm": layers.layer_norm,
+    "group_norm": layers.group_norm,
+    "batch_norm": layers.batch_norm,
+    "conv1d": layers.conv1d,
+    **{kind: partial(layers.recurrent, kind) for kind in layers.CELLS},
+    **{f"{kind}_cell": partial(layers.recurrent_cell, kind) for kind in layers.CELLS},
+}
+
+# Arguments that a rule wants as plain tensors when they do not depend on the inputs.
+FIXED_ARGUMENTS = {"where": "condition", "pow": "exponent"}
+
+WHOLE = frozenset({*RULES, *MOVES} - {"var", "std", "max", "min", "where"})
+
+
+def _dims(dims: Any) -> Any:
+    """The overloads that reduce everything have a dtype where the others have their axes."""
+    return None if isinstance(dims, torch.dtype) else dims

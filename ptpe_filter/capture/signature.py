@@ -1,0 +1,77 @@
+"""Which parameter of a user's function takes `u`, `dt` and the hidden state."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+_HIDDEN_NAMES = ("hidden", "hx", "hidden_state", "state", "h", "h0", "hc", "carry", "memory")
+
+
+def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
+    """The named parameters after the first."""
+    target: Any = fn.forward if isinstance(fn, torch.nn.Module) else fn
+    if schema := getattr(target, "schema", None):  # TorchScript
+        found = [
+            Parameter(
+                a.name if a.name.isidentifier() else f"argument_{i}",
+                Parameter.KEYWORD_ONLY if a.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+                default=a.default_value if a.has_default_value() else Parameter.empty,
+            )
+            for i, a in enumerate(schema.arguments)
+            if a.name != "self"
+        ]
+    else:
+        try:
+            found = list(inspect.signature(target).parameters.values())
+        except (TypeError, ValueError):  # a built-in, such as torch.tanh
+            return []
+    return [p for p in found[1:] if p.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...] = ()
+    u: Parameter | None = None
+    dt: Parameter | None = None
+    hidden: Parameter | None = None
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], name: str, *, recurrent: bool = False) -> "Signature":
+        """`u` goes to a second required parameter or one named `u`; `dt` only to one named `dt`."""
+        parameters = _parameters(fn)
+        free = {p.name: p for p in parameters}
+        u, dt = free.pop("u", None), free.pop("dt", None)
+        # Unless the function is known to be recurrent, `state` or `h` may well be something else.
+        hidden = next((free.pop(key) for key in _HIDDEN_NAMES[: None if recurrent else 3] if key in free), None)
+        rest = list(free.values())
+        if recurrent and hidden is None:
+            if not rest:
+                raise TypeError(f"{name} is Recurrent, so it must take (x, hidden) or (x, u, hidden)")
+            after_u = (
+                u is None and len(rest) > 1 and is_required(rest[0]) and rest[1].default in (None, Parameter.empty)
+            )
+            hidden = rest.pop(int(after_u))
+        required = [p for p in rest if is_required(p)]
+        if u is None and required:
+            u = required.pop(0)
+        if required:
+            raise TypeError(f"{name} needs the argument {required[0].name!r}, but can only be given x, u and dt")
+        return cls(tuple(parameters), u, dt, hidden)
+
+    def call(self, fn: Callable[..., Any], x: Any, given: dict[str, Any]) -> Any:
+        """Call `fn`, with `given` keyed by "u", "dt" and "hidden". Arguments go by position for as long as they can."""
+        named = {getattr(self, role).name: argument for role, argument in given.items()}
+        args = [x]
+        for parameter in self.parameters:
+            if parameter.name not in named or parameter.kind == Parameter.KEYWORD_ONLY:
+                break
+            args.append(named.pop(parameter.name))
+        return fn(*args, **named)
+
+
+def is_required(parameter: Parameter | None) -> bool:
+    return parameter is not None and parameter.default is Parameter.empty

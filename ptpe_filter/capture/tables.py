@@ -1,0 +1,83 @@
+"""Piecewise polynomials that stand for an elementwise function, so that both engines can evaluate it."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tape import Unsupported
+
+Elementwise = Callable[[Tensor], Tensor]
+
+DEGREE = 11
+_REACH = 2.0**24
+_MOST_PIECES = 256  # for each doubling of the range
+_TOLERANCE = 1e-11
+
+
+@functools.cache
+def _interpolation() -> tuple[Tensor, Tensor]:
+    """Chebyshev nodes on [−1, 1], and the matrix that turns values there into coefficients, highest power first."""
+    nodes = np.cos(np.pi * (np.arange(DEGREE + 1) + 0.5) / (DEGREE + 1))
+    with torch.inference_mode(False):
+        return torch.tensor(nodes), torch.tensor(np.linalg.inv(np.vander(nodes)).T)
+
+
+def _sample(function: Elementwise, low: Tensor, high: Tensor, at: Tensor) -> Tensor:
+    points = torch.lerp(low[:, None], high[:, None], (at.to(low) + 1) / 2)
+    return function(points.reshape(-1, 1)).reshape(points.shape).to(points)
+
+
+def polynomials(function: Elementwise, low: Tensor, high: Tensor) -> Tensor:
+    """Coefficients (pieces, DEGREE + 1) of `function` on each piece, in a coordinate that runs from −1 to 1."""
+    nodes, solve = _interpolation()
+    values = _sample(function, low, high, nodes)
+    centre = values.mean(-1, keepdim=True)
+    return (values - centre) @ solve.to(low) + torch.nn.functional.pad(centre, (DEGREE, 0))
+
+
+def _pieces(function: Elementwise, low: Tensor, high: Tensor, floor: float) -> Tensor | None:
+    """Left edges of pieces that cover the intervals, halved until each fits. None if that takes too many."""
+    trial = torch.tensor([-1, -0.55, 0, 0.3, 1], dtype=low.dtype, device=low.device)
+    done: list[Tensor] = []
+    for _ in range(40):
+        truth = _sample(function, low, high, trial)
+        if not truth.isfinite().all() or len(low) + sum(map(len, done)) > _MOST_PIECES:
+            return None
+        error = polynomials(function, low, high) @ torch.vander(trial, DEGREE + 1).T - truth
+        fits = error.abs().amax(-1) <= _TOLERANCE * (truth.abs().amax(-1) + floor)
+        done.append(low[fits])
+        if fits.all():
+            return torch.cat(done)
+        low, high = low[~fits], high[~fits]
+        low, high = torch.cat([low, (low + high) / 2]), torch.cat([(low + high) / 2, high])
+    return None
+
+
+@torch.no_grad()
+def choose_edges(function: Elementwise, name: str, device: torch.device) -> Tensor:
+    """Edges of pieces that fit `function` from −reach to reach, with the reach doubled for as long as it stays tame."""
+    ends = torch.tensor([-1.0, 0.0, 1.0], dtype=torch.float64, device=device)
+    floor = float(function(ends[:, None]).abs().max())
+    found, reach = [_pieces(function, ends[:2], ends[1:], floor)], 1.0
+    while found[-1] is not None and reach < _REACH:
+        found.append(_pieces(function, ends.new_tensor([-2, 1]) * reach, ends.new_tensor([-1, 2]) * reach, floor))
+        reach *= 1 if found[-1] is None else 2
+    if reach < 8:
+        raise Unsupported(f"{name} is not smooth and finite from -8 to 8")
+    return torch.cat([*(edges for edges in found if edges is not None), ends.new_tensor([reach])]).sort().values
+
+
+def table_value_and_slope(z: Tensor, edges: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    """The value is NaN beyond the table's reach."""
+    piece = (torch.bucketize(z.detach().contiguous(), edges, right=True) - 1).clamp(0, len(coefficients) - 1)
+    scale = 2 / (edges[piece + 1] - edges[piece])
+    t = (z - edges[piece]) * scale - 1
+    value, slope = torch.zeros_like(z), torch.zeros_like(z)
+    for column in coefficients.unbind(-1):
+        slope = slope * t + value
+        value = value * t + column[piece]
+    return torch.where(z.abs() <= edges[-1], value, math.nan), slope * scale

@@ -1,0 +1,63 @@
+"""The package's warning, and the limit on memory."""
+
+import functools
+import os
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+
+
+class FallbackWarning(UserWarning):
+    """Something runs by a slower or less accurate route than was asked for. The message says why."""
+
+
+class ModelTooLargeError(MemoryError, ValueError):
+    """The work would not fit in memory."""
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside this package and PyTorch, and how far above the caller it is."""
+    frame, depth = sys._getframe(1), 0
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def warn_fallback(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=user_frame()[1] + 1)
+
+
+@functools.cache
+def _machine_memory() -> float:
+    limits = [float("inf")]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for file in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits)
+
+
+def memory_limit(device: torch.device | None = None) -> float:
+    """Bytes that one call may use: PTPE_FILTER_MEMORY_GB if set, else four fifths of the device's memory."""
+    if setting := os.environ.get("PTPE_FILTER_MEMORY_GB"):
+        try:
+            return float(setting) * 1e9
+        except ValueError:
+            raise ValueError(f"PTPE_FILTER_MEMORY_GB must be a number, got {setting!r}") from None
+    if device is not None and device.type == "cuda":
+        return 0.8 * torch.cuda.get_device_properties(device).total_memory
+    return 0.8 * _machine_memory()
+
+
+def require_memory(size: float, what: str, device: torch.device | None = None) -> None:
+    if size > (limit := memory_limit(device)):
+        raise ModelTooLargeError(
+            f"{what} would need {size / 1e9:.3g} GB of memory, and the limit is {limit / 1e9:.3g} GB "
+            "(set PTPE_FILTER_MEMORY_GB to change it)"
+        )

@@ -1,0 +1,125 @@
+"""Wrappers that turn a network into a model's `f` or `h`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from inspect import Parameter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..arrays import as_tensor, require_finite
+from ..capture.signature import Signature, is_required
+from ..capture.tape import leaves_of, substitute
+from ..transforms.methods import require_integer
+
+
+def _signature(net: Any, *, recurrent: bool = False) -> Signature:
+    if not callable(net):
+        raise TypeError(f"net must be a module or a function, got {type(net).__name__}")
+    return Signature.of(net, "net", recurrent=recurrent)
+
+
+class Recurrent(nn.Module):
+    """Marks `net(x, hidden)` or `net(x, u, hidden)`, which returns `(y, hidden)`, for use as `f` or `h`.
+
+    The hidden state joins the filter's state. It starts known, and gets no process noise.
+
+    Args:
+        net: A module or function. The hidden state is a tensor, or a tuple, list or dict of them.
+        hidden: The initial hidden state, shaped for a batch of one. Without it the state starts at zero, and `net`
+            must accept None.
+    """
+
+    def __init__(self, net: Callable[..., Any], hidden: Any = None) -> None:
+        super().__init__()
+        self.net, self.signature = net, _signature(net, recurrent=True)
+        if isinstance(hidden, list) and not leaves_of(hidden, (Tensor, np.ndarray)):
+            hidden = np.array(hidden)
+        self.hidden = substitute(hidden, (Tensor, np.ndarray, float, int), self._own)
+        self.learned_hidden = nn.ParameterList(leaves_of(self.hidden, nn.Parameter))
+
+    @staticmethod
+    def _own(part: Any) -> Tensor:
+        tensor = require_finite(as_tensor(part, "hidden"), "hidden")
+        return tensor if tensor.requires_grad else tensor.clone()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.net(*args, **kwargs)
+
+
+class Continuous(nn.Module):
+    """Dynamics from a derivative `net(x)` or `net(x, u)`, integrated over each step's `dt` by classical Runge-Kutta.
+
+    With this as `f`, the model's `Q` is the noise per unit of time: a step adds `Q dt`.
+
+    Args:
+        net: Gives dx/dt. `u` is held constant over the step.
+        substeps: How many Runge-Kutta steps make up one `dt`.
+    """
+
+    def __init__(self, net: Callable[..., Any], *, substeps: int = 1) -> None:
+        super().__init__()
+        require_integer("substeps", substeps, 1, 1000)
+        self.net, self.substeps, self._signature = net, substeps, _signature(net)
+
+    def forward(self, x: Tensor, u: Tensor | None = None, *, dt: Tensor | float) -> Tensor:
+        step = dt / self.substeps
+        for _ in range(self.substeps):
+            slopes = [self._slope(x, u)]
+            for share in (0.5, 0.5, 1):
+                slopes.append(self._slope(x + share * step * slopes[-1], u))
+            x = x + step / 6 * (slopes[0] + 2 * (slopes[1] + slopes[2]) + slopes[3])
+        return x
+
+    def _slope(self, x: Tensor, u: Tensor | None) -> Tensor:
+        if u is None and is_required(self._signature.u):
+            raise ValueError("the derivative needs u")
+        given = {"u": u} if u is not None and self._signature.u else {}
+        slope: Tensor = self._signature.call(self.net, x.clone(), given)
+        if slope.numel() != x.numel():
+            raise ValueError(f"the derivative has shape {tuple(slope.shape)}, for a state of shape {tuple(x.shape)}")
+        return slope.reshape(x.shape)
+
+
+class NARX(Recurrent):
+    """Dynamics `x[t] = net(past_x, past_u)` over windows of past values, as `f`.
+
+    The windows have shapes (batch, lags · n) and (batch, input_lags · k), oldest first; they end with `x[t − 1]` and
+    `u[t]`. A network of one argument gets them joined. Past states stay in the filter with all their correlations.
+    Before the first step, every lag holds the initial state and the first input.
+
+    Args:
+        net: Gives the next state, (batch, n).
+        lags: How many past states it sees.
+        input_lags: How many inputs it sees. With 0 it takes none.
+    """
+
+    def __init__(self, net: Callable[..., Any], *, lags: int, input_lags: int = 0) -> None:
+        require_integer("lags", lags, 1, 10_000)
+        require_integer("input_lags", input_lags, 0, 10_000)
+        super().__init__(_Window(net, (lags, input_lags) if input_lags else (lags,)))
+        u = Parameter("u", Parameter.POSITIONAL_OR_KEYWORD)
+        self.signature = replace(self.signature, u=u if input_lags else None)
+
+
+class _Window(nn.Module):
+    """Its hidden state holds the older values, and a flag that is 0 before the first step and 1 after it."""
+
+    def __init__(self, net: Callable[..., Any], lags: tuple[int, ...]) -> None:
+        super().__init__()
+        self.net, self.lags, self.apart = net, lags, _signature(net).u is not None
+
+    def forward(self, x: Tensor, u: Tensor | None = None, hidden: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        latest = [x] if u is None else [x, u]
+        first = [now.repeat(1, lags - 1) for lags, now in zip(self.lags, latest, strict=True)]
+        sizes = [part.shape[1] for part in first]
+        *kept, started = (x.new_zeros(len(x), sum(sizes) + 1) if hidden is None else hidden).split([*sizes, 1], 1)
+        windows = [
+            torch.cat([old + (1 - started) * fill, now], 1) for old, fill, now in zip(kept, first, latest, strict=True)
+        ]
+        state = torch.cat(
+            [*(w[:, now.shape[1] :] for w, now in zip(windows, latest, strict=True)), torch.ones_like(started)], 1
+        )
+        return self.net(*windows) if self.apart and u is not None else self.net(torch.cat(windows, 1)), state

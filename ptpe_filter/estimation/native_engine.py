@@ -1,0 +1,104 @@
+"""Run a job in the C core: whole tracks in one call, with threads across tracks."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import addressof
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import require_memory
+from ..native import structs
+from ..native.kernels import Kernel, core, kernel_for, thread_count
+from ..native.packing import address, flags, pack_function
+from ..transforms.methods import EKF, Method
+from .job import Job, Result
+from .stages import Stage
+
+# In rough multiplications. Below the first, threads cost more than they save. Above the second, the work leaves the
+# calling thread even on one core, so that Ctrl-C can stop it.
+_WORTH_THREADS, _LONG = 3e6, 2e9
+
+
+class NativeStage:
+    """Owns everything that `struct` points to."""
+
+    def __init__(self, stage: Stage, method: Method, kernel: Kernel) -> None:
+        width = stage.hidden_start + stage.hidden_size if stage.hidden_size else stage.state_size
+        self.parts = [pack_function(stage.function, method, kernel, width + stage.noisy_size, stage.angles)]
+        self.parts += [pack_function(stage.noise.function, EKF(), kernel, 0)] if stage.noise else []
+        self._angles = flags(stage.state_angles)
+        self.struct = structs.Stage(*(part.struct for part in self.parts), state_angles=address(self._angles))
+        for name in ("measures", "size", "state_size", "hidden_start", "hidden_size", "noisy_size", "dt_index"):
+            setattr(self.struct, name, getattr(stage, name))
+
+    @property
+    def cost(self) -> int:
+        function = self.struct.function
+        return int(5000 + (function.latent + 64) * function.slots * 8 + function.latent * function.sources**2)
+
+
+def _dense_rows(tensor: Tensor | None) -> Tensor | None:
+    """The same data (batch, T, ...), with each step's entries contiguous. Broadcast axes stay broadcast."""
+    if tensor is None or not tensor.numel():
+        return None
+    if tensor[0, 0].is_contiguous():
+        return tensor
+    distinct = tensor[tuple(slice(None if tensor.stride(axis) else 1) for axis in (0, 1))]
+    return distinct.contiguous().expand(tensor.shape)
+
+
+def _stream(tensor: Tensor | None) -> structs.Stream:
+    if tensor is None:
+        return structs.Stream()
+    return structs.Stream(tensor.data_ptr(), *(tensor.stride(axis) * tensor.element_size() for axis in (0, 1)))
+
+
+def run(job: Job) -> Result:
+    kernel, count, size = kernel_for(job.start.dtype), len(job.start), job.stages[0].state_size
+    stages = [NativeStage(stage, job.method, kernel) for stage in job.stages]
+    data = [[_dense_rows(tensor) for tensor in feed] for feed in job.feeds]
+    feeds = (structs.Feed * len(stages))(
+        *(structs.Feed(addressof(stage.struct), *map(_stream, own)) for stage, own in zip(stages, data, strict=True))
+    )
+    beliefs = job.start.clone(memory_format=torch.contiguous_format)
+    means, covs = beliefs.new_empty(count, job.steps, size), beliefs.new_empty(count, job.steps, size, size)
+    totals, lengths = np.zeros(count), None if job.lengths is None else job.lengths.numpy()
+    cost = count * job.steps * sum(stage.cost for stage in stages)
+    shares = max(1, min(count, thread_count())) if cost > _WORTH_THREADS else 1
+    # Threads take runs of tracks of about equal total length.
+    ends = np.cumsum(np.ones(count) if lengths is None else lengths + 1)
+    bounds = [0, *np.searchsorted(ends, ends[-1:] * np.arange(1, shares) / shares, side="right").tolist(), count]
+    pointers = (
+        addressof(feeds),
+        address(lengths),
+        beliefs.data_ptr(),
+        means.data_ptr(),
+        covs.data_ptr(),
+        address(totals),
+    )
+    pieces = [
+        structs.Job(*pointers, bounds[i], bounds[i + 1], job.steps, len(stages), beliefs.shape[-1], job.smooth)
+        for i in range(shares)
+    ]
+    work = core.job_work(kernel.address, addressof(pieces[0]))
+    require_memory(shares * work, f"{'smoothing' if job.smooth else 'filtering'} {job.steps:,} steps of this model")
+
+    def run_piece(piece: ctypes.Structure) -> int:
+        space = kernel.workspace(work)
+        return int(core.run(kernel.address, addressof(piece), address(space)))
+
+    if shares == 1 and cost < _LONG:
+        failures = [run_piece(pieces[0])]
+    else:
+        with ThreadPoolExecutor(shares) as pool:
+            try:
+                failures = list(pool.map(run_piece, pieces))
+            finally:
+                for piece in pieces:
+                    piece.stop = 1
+    for failure, piece in zip(failures, pieces, strict=True):
+        if failure:
+            raise job.error(failure, piece.feed, piece.step, piece.track)
+    return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), beliefs)

@@ -1,0 +1,130 @@
+"""Factors of covariances that may be singular or badly scaled. No rule here depends on the units of a variable."""
+
+import torch
+from torch import Tensor
+
+
+def rounding(x: Tensor) -> float:
+    """The relative size below which a pivot is rounding error."""
+    return 32 * torch.finfo(x.dtype).eps
+
+
+def _positive(x: Tensor) -> Tensor:
+    return x > torch.finfo(x.dtype).tiny ** 0.6
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """√x, with the value and gradient 0 at 0."""
+    some = _positive(x)
+    return torch.where(some, x, 1).sqrt() * some
+
+
+def safe_inverse_sqrt(x: Tensor) -> Tensor:
+    """1/√x, with the value and gradient 0 at 0."""
+    some = _positive(x)
+    return torch.where(some, x, 1).rsqrt() * some
+
+
+def diagonal(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def gram(factor: Tensor) -> Tensor:
+    return symmetric(factor @ factor.mT)
+
+
+def symmetric(matrix: Tensor) -> Tensor:
+    return (matrix + matrix.mT) / 2
+
+
+def block_diagonal(a: Tensor, b: Tensor) -> Tensor:
+    """Of two batches of matrices (batch, ·, ·), which need not be square."""
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(a, (0, b.shape[-1])), pad(b, (a.shape[-1], 0)).expand(len(a), -1, -1)], -2)
+
+
+def _well_conditioned(cov: Tensor) -> Tensor | None:
+    """LAPACK's Cholesky factor, if it is safe. Asking would make other devices wait, so they always take the loops."""
+    if cov.device.type != "cpu":
+        return None
+    root, failed = torch.linalg.cholesky_ex(cov)
+    safe = not failed.any() and (diagonal(root) ** 2 > rounding(cov) ** 0.5 * diagonal(cov)).all()
+    return root if safe else None
+
+
+def cholesky(cov: Tensor, floor: Tensor | None = None, lift: Tensor | None = None) -> Tensor:
+    """A lower-triangular factor (..., n, n), differentiable at singular `cov`.
+
+    A pivot whose square is no more than `floor` (..., n), by default rounding error, gives a zero column. Where `lift`
+    (..., n) is true, it is known not to be zero and is raised to the floor instead.
+    """
+    floor = rounding(cov) * diagonal(cov).detach() if floor is None else floor
+    if (root := _well_conditioned(cov)) is not None and (diagonal(root) ** 2 > floor).all():
+        return root
+    columns = []
+    for i in range(cov.shape[-1]):
+        pivot = cov[..., 0, 0] if lift is None else torch.maximum(cov[..., 0, 0], 2 * floor[..., i] * lift[..., i])
+        keep = pivot > floor[..., i]
+        scale = torch.where(keep, pivot, 1).rsqrt() * keep
+        below = cov[..., 1:, 0] * scale[..., None]
+        columns.append(torch.nn.functional.pad(torch.cat([(pivot * scale)[..., None], below], -1), (i, 0)))
+        cov = cov[..., 1:, 1:] - below[..., :, None] * below[..., None, :]
+    return torch.stack(columns, -1)
+
+
+def factor(cov: Tensor) -> Tensor:
+    """Some factor (..., n, n) of `cov`, by Cholesky with pivoting. Its last column is zero if `cov` is singular."""
+    if (root := _well_conditioned(cov)) is not None:
+        return root
+    start, columns = diagonal(cov), []
+    weight = torch.where(start > 0, 1 / start.clamp(min=torch.finfo(cov.dtype).tiny), 0)
+    for _ in range(cov.shape[-1]):
+        share, pivot = (diagonal(cov) * weight).max(-1, keepdim=True)
+        column = cov.take_along_dim(pivot[..., None], -1)[..., 0]
+        keep = share > rounding(cov)
+        column = column * torch.where(keep, column.gather(-1, pivot), 1).rsqrt() * keep
+        cov, weight = cov - column[..., :, None] * column[..., None, :], weight.scatter(-1, pivot, 0)
+        columns.append(column)
+    return torch.stack(columns, -1)
+
+
+def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) -> Tensor:
+    """The lower-triangular L (batch, n, n) with L Lᵀ = A Aᵀ and no negative pivot, for A = `rows` (batch, n, c).
+
+    A row that adds nothing to those above it gets a zero column. That is one whose pivot is at most `floor` (batch,
+    n) or, after the first `readings` rows, is rounding error beside what remains of the row once those are known.
+    """
+    count, width = rows.shape[-2:]
+    rows = torch.nn.functional.pad(rows, (0, max(0, count - width)))
+    norms = torch.linalg.vector_norm(rows, dim=-1)
+    floor = torch.zeros_like(norms) if floor is None else floor
+    if rows.device.type == "cpu":
+        root = torch.linalg.qr(rows.mT, mode="r")[1].mT
+        if (diagonal(root).abs() > torch.maximum(floor, rounding(rows) ** 0.3 * norms)).all():
+            return root * diagonal(root).sign()[:, None]
+    # Householder reflections, each onto the row's largest entry: small columns keep their accuracy beside huge ones.
+    root, rows = rows.new_zeros(len(rows), count, count), rows.clone()
+    for i in range(count):
+        if i == readings:
+            left = rounding(rows) * torch.linalg.vector_norm(rows[:, i:], dim=-1)
+            floor = torch.cat([floor[:, :i], torch.maximum(floor[:, i:], left)], -1)
+        row, rest = rows[:, i], rows[:, i + 1 :]
+        norm, pivot = torch.linalg.vector_norm(row, dim=-1, keepdim=True), row.abs().argmax(-1, keepdim=True)
+        keep = norm > floor[:, i, None]
+        axis = torch.zeros_like(row).scatter(-1, pivot, row.gather(-1, pivot).sign()) * keep
+        mirror = row / torch.where(keep, norm, 1) * keep + axis
+        rest -= (rest @ mirror[..., None]) * (mirror / mirror.gather(-1, pivot).abs().clamp(min=1))[:, None]
+        root[:, i, i], root[:, i + 1 :, i] = (norm * keep)[:, 0], -(rest @ axis[..., None])[..., 0]
+        rest *= (axis == 0)[:, None]
+    return root
+
+
+def solve_lower(root: Tensor, rhs: Tensor) -> Tensor:
+    """L⁺ rhs, for a factor (..., n, n) from `cholesky` or `triangularise`: rows at its zero pivots come out zero."""
+    zero = diagonal(root) == 0
+    solved: Tensor = torch.linalg.solve_triangular(root + torch.diag_embed(zero.to(root.dtype)), rhs, upper=False)
+    return solved * ~zero[..., None]
+
+
+def inverse_lower(root: Tensor) -> Tensor:
+    return solve_lower(root, torch.eye(root.shape[-1], dtype=root.dtype, device=root.device))

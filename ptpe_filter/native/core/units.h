@@ -1,0 +1,274 @@
+/* The expansion of a unit under a Gaussian. transforms/units.py has the same rules, and derives them. */
+
+#ifndef PTPE_MAX_ORDER
+#define PTPE_MAX_ORDER 100
+#endif
+#define MOST_TERMS (PTPE_MAX_ORDER + 6)
+#define USUAL_TOP 5 /* the default order and its tail, for which the loops are unrolled */
+
+#define FIT_ERROR R(3e-8)
+#define CERTAIN R(1e-14)
+#define SLACK (16 * EPSILON)
+#define FAR R(37)
+#define NODES 64
+#define REACH R(7.5)
+
+typedef struct {
+    vec mean, gain, residual;
+    vec a[MOST_TERMS]; /* a[k] for k from 2 to `top` */
+} expansion;
+
+/* The compiler folds these wherever k is a constant. */
+INLINE real root_of(int k) { return LIBM(sqrt)(R(k)); }
+INLINE real over_root(int k) { return 1 / root_of(k); }
+
+/* The next normalised Hermite term, number k + 1, from numbers k and k - 1. */
+INLINE vec hermite_next(vec term, vec before, vec t, vec ratio, int k) {
+    return k ? (t * term - root_of(k) * ratio * before) * over_root(k + 1) : t * term;
+}
+
+/* Sigmoid, softplus, SiLU and GELU. Each term of the table is (variance, weight, bump, bump's curvature). */
+INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec var, vec s, const int top, const int unit) {
+    const int gate_only = unit == PTPE_SIGMOID, shifted = unit == PTPE_SILU;
+    const mask side = mean > 0;
+    const vec sign = choose(side, splat(-1), ONE), low = at_least(mean * sign, splat(R(-1e15)));
+    vec sums[MOST_TERMS], shifts[MOST_TERMS], centre = ZERO, gain = ZERO, bump = ZERO;
+    UNROLL for (int k = 0; k <= top; k++) sums[k] = shifts[k] = ZERO;
+    for (const real *row = table; row < table + 4 * terms; row += 4) {
+        vec total = var + row[0], root = inverse_sqrt(total), inverse = root * root, t = -low * root;
+        vec height = density(t), bell = height * root, gate = row[1] == 0 ? ZERO : height * mills(t);
+        if (gate_only) {
+            centre += row[1] * gate;
+        } else {
+            centre += row[1] * (low * gate + bell * (shifted ? var : total));
+            gain += row[1] * (shifted ? gate + row[0] * bell * low * inverse : gate);
+            bump += bell * (row[2] + row[3] * (t * t - 1) * inverse);
+        }
+        /* Plain Hermite terms where they cannot overflow, to be normalised once after the sum. */
+        vec step = t * root * s, ratio = var * inverse, term = row[1] * bell, before = ZERO;
+        UNROLL for (int k = 0; k <= top - (gate_only ? 1 : shifted ? 0 : 2); k++) {
+            sums[k] += term;
+            if (shifted) shifts[k] += row[0] * term;
+            vec next = top == USUAL_TOP ? step * term - R(k) * ratio * before : hermite_next(term, before, step, ratio, k);
+            before = term, term = next;
+        }
+    }
+    real normal = 1;
+    UNROLL for (int k = 2; top == USUAL_TOP && k <= top; k++) {
+        normal *= over_root(k), sums[k] *= normal, shifts[k] *= normal;
+    }
+    if (gate_only) {
+        gain = sums[0];
+        UNROLL for (int k = 2; k <= top; k++) e->a[k] = (k % 2 ? s : s * sign) * sums[k - 1] * over_root(k);
+        e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - SLACK;
+        e->mean = indicator(side) + sign * centre, e->gain = gain;
+        return;
+    }
+    UNROLL for (int k = 2; k <= top; k++) {
+        e->a[k] = (var * sums[k - 2] * over_root(k * (k - 1)) - shifts[k]) * (k % 2 ? sign : ONE);
+    }
+    e->residual = low * centre + var * gain + bump - centre * centre - gain * gain * var;
+    e->residual -= FIT_ERROR * (1 + low * low) + SLACK * (4 + var);
+    e->mean = centre + choose(side, mean, ZERO), e->gain = indicator(side) + sign * gain;
+}
+
+INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, const int top) {
+    const real *table = constants + op->data[0];
+    if (op->unit == PTPE_SOFTPLUS) {
+        mixture(e, table, op->rows, mean, var, s, top, PTPE_SOFTPLUS);
+    } else if (op->unit == PTPE_SILU || op->unit == PTPE_GELU) {
+        mixture(e, table, op->rows, mean, var, s, top, PTPE_SILU);
+    } else {
+        real scale = op->unit == PTPE_TANH ? 2 : 1; /* tanh(z) = 2 sigmoid(2 z) - 1 */
+        mixture(e, table, op->rows, scale * mean, scale * scale * var, scale * s, top, PTPE_SIGMOID);
+        e->mean = scale * e->mean - (scale - 1), e->gain *= scale * scale, e->residual *= scale * scale;
+        UNROLL for (int k = 2; k <= top; k++) e->a[k] *= scale;
+    }
+}
+
+typedef struct {
+    vec sign, distance, chance, bell, mean, residual;
+} kink;
+
+INLINE kink kink_at(vec offset, mask above, vec s) {
+    kink k;
+    k.sign = choose(above, ONE, splat(-1));
+    mask near = offset * k.sign < FAR * s;
+    k.distance = choose(near, offset * k.sign / choose(near, s, ONE), splat(FAR));
+    k.bell = choose(near, density(k.distance), ZERO), k.chance = k.bell * mills(k.distance);
+    k.mean = k.bell - k.distance * k.chance;
+    k.residual = k.chance - k.distance * k.mean - k.mean * k.mean - k.chance * k.chance;
+    return k;
+}
+
+/* Add `scale` times the ramp's coefficients over s to e->a. */
+INLINE void add_ramp(expansion *e, const kink *k, vec scale, const int top) {
+    vec term = k->bell * scale, before = ZERO;
+    UNROLL for (int j = 2; j <= top; j++) {
+        e->a[j] += term * over_root(j * (j - 1));
+        vec next = hermite_next(term, before, -k->sign * k->distance, ONE, j - 2);
+        before = term, term = next;
+    }
+}
+
+INLINE void clamp_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s, const int top) {
+    const real low = R(op->params[0]), high = R(op->params[1]), leak = R(op->params[2]), rest = 1 - leak;
+    mask inside = mean > low;
+    kink a = kink_at(mean - low, inside, s);
+    vec shift = a.mean, gain = -a.sign * a.chance, residual = a.residual;
+    add_ramp(e, &a, rest * s, top);
+    if (high < R(INFINITY)) {
+        kink b = kink_at(mean - high, mean >= high, s);
+        add_ramp(e, &b, -rest * s, top);
+        inside &= mean < high, shift -= b.mean, gain += b.sign * b.chance;
+        vec overlap = choose(b.sign > 0, a.chance - b.distance * a.mean, b.chance - a.distance * b.mean);
+        vec shared = choose(inside, ZERO, overlap) - a.mean * b.mean - a.sign * b.sign * a.chance * b.chance;
+        residual += b.residual - 2 * shared - SLACK * (a.chance + b.chance);
+    }
+    e->mean = leak * mean + rest * (at_most(at_least(mean, splat(low)), splat(high)) + s * shift);
+    e->gain = leak + rest * (indicator(inside) + gain), e->residual = rest * rest * var * residual;
+}
+
+/* E[exp(c z) [z < 0]] */
+INLINE vec lower_exponential(const kink *k, vec mean, vec var, vec s, real c) {
+    vec t = k->sign * k->distance + c * s;
+    vec direct = exp_negative(at_most(c * mean + c * c * var / 2, ZERO)) * normal_tail(t);
+    return choose(t > 0, k->bell * mills(at_least(t, ZERO)), direct);
+}
+
+INLINE void elu_unit(expansion *e, real alpha, vec mean, vec var, vec s, const int top) {
+    kink k = kink_at(mean, mean > 0, s);
+    vec below = indicator(mean <= 0) + k.sign * k.chance, once = lower_exponential(&k, mean, var, s, 1);
+    vec ramp = at_least(mean, ZERO) + s * k.mean, term = s * once;
+    add_ramp(e, &k, ONE, top);
+    UNROLL for (int j = 2; j <= top; j++) {
+        term = at_most(at_least(s * (term * over_root(j) - e->a[j]), splat(-1)), ONE);
+        e->a[j] = s * e->a[j] + alpha * term;
+    }
+    vec less = once - below, shared = -ramp * less - var * (1 - below) * once;
+    vec curved = lower_exponential(&k, mean, var, s, 2) - 2 * once + below - less * less - var * once * once;
+    e->mean = ramp + alpha * less, e->gain = 1 - below + alpha * once;
+    e->residual = var * k.residual + alpha * alpha * curved + 2 * alpha * shared;
+    e->residual -= SLACK * (4 + alpha * alpha) * (1 + var) * below;
+}
+
+static void sin_unit(expansion *e, tangent at, vec var, vec s, int top) {
+    vec damping = exp_negative(-var / 2), term = damping * s, linear = term * at.slope;
+    for (int k = 2; k <= top; k++) {
+        term *= s * over_root(k);
+        e->a[k] = term * (k % 2 ? at.slope : at.value) * R(k % 4 < 2 ? 1 : -1);
+    }
+    vec total = R(-0.5) * expm1_negative(-var) * (1 + damping * damping * (at.slope * at.slope - at.value * at.value));
+    e->mean = damping * at.value, e->gain = damping * at.slope;
+    e->residual = total - linear * linear - SLACK * at_most(var, ONE);
+}
+
+static void exp_unit(expansion *e, vec centre, vec var, vec s, int top) {
+    vec term = centre * s, growth = -expm1_negative(-var) / exp_negative(-var);
+    for (int k = 2; k <= top; k++) e->a[k] = term *= s * over_root(k);
+    e->mean = e->gain = centre, e->residual = centre * centre * (growth * (1 - SLACK) - var);
+}
+
+static void power_unit(expansion *e, int p, vec mean, vec var, vec s, int top) {
+    /* Moment j of z belongs to order k = p - j. */
+    vec moment = ONE, before = ZERO;
+    real weight = 1; /* p! / (j! sqrt(k!)) */
+    for (int k = 2; k <= p; k++) weight *= root_of(k);
+    for (int j = 0, k = p; k > 0; j++, k--) {
+        vec term = weight * moment * whole_power(s, k), next = mean * moment + R(j) * var * before;
+        if (k > 1) e->residual += term * term;
+        if (k > 1 && k <= top) e->a[k] = term;
+        weight *= root_of(k) / R(j + 1), before = moment, moment = next;
+    }
+    e->mean = moment, e->gain = R(p) * before;
+}
+
+static void pole_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s, int count) {
+    const real p = R(op->params[0]);
+    vec at = at_least(mean, s);
+    if (p < 0 && p == LIBM(floor)(p)) at = choose(mean < 0, at_most(mean, -s), at);
+    else at = choose(mean < -3 * s, mean, at);
+    tangent t = by_lane(op, NULL, at, count);
+    vec half_curve = (p - 1) / 2 * t.slope * (var / choose(at == 0, ONE, at));
+    e->mean = t.value + half_curve, e->gain = t.slope;
+    e->a[2] = root_of(2) * half_curve, e->residual = 2 * half_curve * half_curve;
+}
+
+static void quadrature(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec s, int top, int count) {
+    const mask wide = (s > R(0.7)) & (vabs(mean) < 8 * s);
+    const vec m = choose(wide, mean, ZERO), spread = choose(wide, s, ONE), over = 1 / spread;
+    const vec reach = splat(op->unit == PTPE_TABLE ? constants[op->data[0] + op->rows] : R(INFINITY));
+    vec rising = ONE, ratio = ONE; /* exp(t) at a node, and from one node to the next */
+    for (int i = 0; i < smaller(count, LANES); i++) {
+        if (!LANE(wide, i)) continue;
+        real first = LIBM(asinh)((LANE(m, i) - REACH * LANE(s, i)) / 2);
+        real last = LIBM(asinh)((LANE(m, i) + REACH * LANE(s, i)) / 2);
+        LANE(rising, i) = LIBM(exp)(first), LANE(ratio, i) = LIBM(exp)((last - first) / (NODES - 1));
+    }
+    vec xis[NODES], weights[NODES], values[NODES], total = ZERO, centre = ZERO;
+    e->a[1] = ZERO;
+    for (int node = 0; node < NODES; node++, rising *= ratio) {
+        vec falling = reciprocal(rising), even = splat(REACH * (R(2 * node) / (NODES - 1) - 1));
+        vec xi = choose(wide, (rising - falling - m) * over, even);
+        vec weight = exp_negative(R(-0.5) * xi * xi) * (rising + falling);
+        tangent t = unit_at(op, constants, at_most(at_least(mean + s * xi, -reach), reach), count);
+        xis[node] = xi, weights[node] = weight, values[node] = t.value;
+        total += weight, centre += weight * t.value;
+        vec term = weight * t.slope, before = ZERO;
+        for (int k = 0; k < top; k++) {
+            e->a[k + 1] += term;
+            vec next = hermite_next(term, before, xi, ONE, k);
+            before = term, term = next;
+        }
+    }
+    e->mean = centre / total, e->gain = e->a[1] / total;
+    for (int k = 2; k <= top; k++) e->a[k] *= s * over_root(k) / total;
+    for (int node = 0; node < NODES; node++) {
+        vec left = values[node] - e->mean - e->gain * s * xis[node];
+        e->residual += weights[node] * left * left;
+    }
+    e->residual = e->residual / total - SLACK * SLACK * e->mean * e->mean;
+    e->mean = choose(vabs(mean) + 4 * s <= reach, e->mean, splat(R(NAN)));
+}
+
+INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
+                      const int top) {
+    e->residual = ZERO;
+    UNROLL for (int k = 2; k <= top; k++) e->a[k] = ZERO;
+    switch (op->unit) {
+    case PTPE_SIGMOID:
+    case PTPE_TANH:
+    case PTPE_SOFTPLUS:
+    case PTPE_SILU:
+    case PTPE_GELU:
+        smooth_unit(e, op, constants, mean, var, s, top);
+        if (any((var < CERTAIN) & first_lanes(count))) {
+            tangent exact = unit_at(op, constants, mean, count);
+            e->mean = choose(var < CERTAIN, exact.value, e->mean), e->gain = choose(var < CERTAIN, exact.slope, e->gain);
+        }
+        break;
+    case PTPE_CLAMP: clamp_unit(e, op, mean, var, s, top); break;
+    case PTPE_ELU: elu_unit(e, R(op->params[0]), mean, var, s, top); break;
+    case PTPE_SIN: sin_unit(e, by_lane(op, NULL, mean, count), var, s, top); break;
+    case PTPE_EXP: exp_unit(e, by_lane(op, NULL, mean + var / 2, count).value, var, s, top); break;
+    case PTPE_POWER: power_unit(e, (int)op->params[0], mean, var, s, top); break;
+    case PTPE_POLE: pole_unit(e, op, mean, var, s, count); break;
+    case PTPE_BEHIND:
+        e->mean = e->gain = ZERO, e->residual = 2 * kink_at(mean, mean > 0, s).chance * (PI * PI / 3 - R(0.85));
+        break;
+    default: quadrature(e, op, constants, mean, s, top, count);
+    }
+    /* Scale the last two orders up to carry the variance that all of them miss. */
+    vec tail = e->a[top] * e->a[top] + e->a[top - 1] * e->a[top - 1], carried = tail;
+    UNROLL for (int k = 2; k < top - 1; k++) carried += e->a[k] * e->a[k];
+    vec missing = at_least(e->residual - carried, ZERO), held = tail + R(1e-6) * missing;
+    vec ratio = choose(held > SQUARABLE, (held + missing) * reciprocal(at_least(held, splat(SQUARABLE))), ONE);
+    vec scale = ratio * inverse_sqrt(ratio);
+    e->a[top] *= scale, e->a[top - 1] *= scale, e->residual = carried + missing;
+}
+
+/* The expansion to order `top`, of which the last two orders carry the tail. Only the first `count` lanes matter. */
+static void expand(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count, int top) {
+    if (top == USUAL_TOP) expand_to(e, op, constants, mean, var, s, count, USUAL_TOP);
+    else expand_to(e, op, constants, mean, var, s, count, top);
+}

@@ -1,0 +1,186 @@
+/* The number type, a vector of LANES such numbers, and the workspace that everything is carved from. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#if PTPE_FLOAT
+typedef float real;
+typedef int32_t whole;
+#define LIBM(name) name##f
+#define EPSILON FLT_EPSILON
+#define NEGLIGIBLE 1.7e-23f /* the smallest normal number, to the power 0.6 */
+#define SQUARABLE 1.1e-19f  /* its square root */
+#define EXACTNESS 6.4e-6f   /* EPSILON to the power 0.75 */
+#else
+typedef double real;
+typedef int64_t whole;
+#define LIBM(name) name
+#define EPSILON DBL_EPSILON
+#define NEGLIGIBLE 2.6e-185
+#define SQUARABLE 1.5e-154
+#define EXACTNESS 1.8e-12
+#endif
+
+#define R(x) ((real)(x))
+#define PI R(3.14159265358979323846)
+#define ROUNDING (32 * EPSILON) /* the relative size below which a pivot is rounding error */
+
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+#else
+#define INLINE static inline
+#define UNROLL
+#endif
+
+#if PTPE_VECTOR_BYTES
+#define LANES (PTPE_VECTOR_BYTES / (int)sizeof(real))
+typedef real vec __attribute__((vector_size(PTPE_VECTOR_BYTES)));
+typedef whole mask __attribute__((vector_size(PTPE_VECTOR_BYTES)));
+#define LANE(v, i) ((v)[i])
+INLINE vec splat(real x) { return x - (vec){0}; }
+INLINE vec choose(mask m, vec yes, vec no) { return (vec)((m & (mask)yes) | (~m & (mask)no)); }
+#else
+#define LANES 1
+typedef real vec;
+typedef int mask;
+#define LANE(v, i) (v)
+INLINE vec splat(real x) { return x; }
+INLINE vec choose(mask m, vec yes, vec no) { return m ? yes : no; }
+#endif
+
+#if PTPE_VECTOR_BYTES >= 32
+#include <immintrin.h>
+#if PTPE_VECTOR_BYTES == 64
+#define X86(name) _mm512_##name
+#else
+#define X86(name) _mm256_##name
+#endif
+#if PTPE_FLOAT
+#define INTRINSIC(name) X86(name##_ps)
+#else
+#define INTRINSIC(name) X86(name##_pd)
+#endif
+#endif
+
+#define EACH_LANE(i) for (int i = 0; i < LANES; i++)
+#define ZERO splat(0)
+#define ONE splat(1)
+
+INLINE vec load(const real *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(real *to, vec v) { memcpy(to, &v, sizeof v); }
+
+/* The lanes below `count`. */
+INLINE mask first_lanes(int count) {
+    static const real positions[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(positions) < R(count);
+}
+
+/* Lanes past the end of a block hold anything at all, so these two keep them out. */
+INLINE vec only(vec v, int count) { return count >= LANES ? v : choose(first_lanes(count), v, ZERO); }
+INLINE void put(real *to, vec v, int count) { store(to, count >= LANES ? v : choose(first_lanes(count), v, load(to))); }
+
+/* Each of these gives NaN if `x` is NaN. */
+#ifdef INTRINSIC
+INLINE vec at_least(vec x, vec bound) { return INTRINSIC(max)(bound, x); }
+INLINE vec at_most(vec x, vec bound) { return INTRINSIC(min)(bound, x); }
+INLINE vec vsqrt(vec x) { return INTRINSIC(sqrt)(x); }
+#else
+INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
+INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
+INLINE vec vsqrt(vec x) {
+    EACH_LANE(i) LANE(x, i) = LIBM(sqrt)(LANE(x, i));
+    return x;
+}
+#endif
+
+INLINE vec vabs(vec x) { return at_least(x, -x); }
+INLINE vec indicator(mask m) { return choose(m, ONE, ZERO); }
+
+#if PTPE_VECTOR_BYTES == 64
+/* For normal positive x. An estimate good to 14 bits and Newton's method beat the divider several times over. */
+INLINE vec reciprocal(vec x) {
+    vec y = INTRINSIC(rcp14)(x), e = 1 - x * y;
+    return y + y * (PTPE_FLOAT ? e : e + e * e * (1 + e));
+}
+
+INLINE vec inverse_sqrt(vec x) {
+    vec y = INTRINSIC(rsqrt14)(x), e = 1 - x * y * y;
+    return y + y * e * (PTPE_FLOAT ? splat(R(0.5)) : R(0.5) + e * (R(0.375) + e * R(0.3125)));
+}
+
+INLINE real lane_sum(vec v) { return INTRINSIC(reduce_add)(v); }
+INLINE int any(mask m) { return _mm512_test_epi32_mask((__m512i)m, (__m512i)m) != 0; }
+#else
+INLINE vec reciprocal(vec x) { return 1 / x; }
+INLINE vec inverse_sqrt(vec x) { return 1 / vsqrt(x); }
+
+INLINE real lane_sum(vec v) {
+    UNROLL for (int half = LANES / 2; half; half /= 2) {
+        UNROLL for (int i = 0; i < half; i++) LANE(v, i) += LANE(v, i + half);
+    }
+    return LANE(v, 0);
+}
+
+INLINE int any(mask m) {
+    whole found = 0;
+    EACH_LANE(i) found |= LANE(m, i);
+    return found != 0;
+}
+#endif
+
+/* 1 / sqrt(x), or 0 where x is 0 or next to it. */
+INLINE vec safe_inverse_sqrt(vec x) { return choose(x > NEGLIGIBLE, inverse_sqrt(at_least(x, splat(NEGLIGIBLE))), ZERO); }
+
+INLINE int padded(int count) { return (count + LANES - 1) / LANES * LANES; }
+INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE int larger(int a, int b) { return a > b ? a : b; }
+
+/* These two run on to the end of the last vector. */
+INLINE void clear(real *to, int count) {
+    for (int i = 0; i < count; i += LANES) store(to + i, ZERO);
+}
+
+INLINE void copy(real *to, const real *from, int count) {
+    for (int i = 0; i < count; i += LANES) store(to + i, load(from + i));
+}
+
+/* Carving from a null base only measures. */
+typedef struct {
+    char *base;
+    size_t used;
+} arena;
+
+INLINE void *carve(arena *a, size_t bytes) {
+    void *at = a->base ? a->base + a->used : NULL;
+    a->used += (bytes + sizeof(vec) + 63) / 64 * 64;
+    return at;
+}
+
+INLINE real *carve_reals(arena *a, size_t rows, size_t stride) { return (real *)carve(a, rows * stride * sizeof(real)); }
+
+/* A matrix whose rows are padded to whole vectors. */
+typedef struct {
+    real *at;
+    ptrdiff_t stride;
+} matrix;
+
+#define ROW(m, i) ((m).at + (i) * (m).stride)
+
+INLINE matrix carve_matrix(arena *a, int rows, int columns) {
+    /* Long rows get an odd number of vectors, so that a column does not fall in one set of the cache. */
+    int stride = columns > 8 * LANES ? ((padded(columns) / LANES) | 1) * LANES : padded(columns);
+    matrix m = {carve_reals(a, (size_t)rows, (size_t)stride), stride};
+    return m;
+}
+
+/* The part of `m` from the given row and column on. */
+INLINE matrix from(matrix m, int row, int column) {
+    m.at += row * m.stride + column;
+    return m;
+}

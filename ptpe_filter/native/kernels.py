@@ -1,0 +1,84 @@
+"""Load the compiled core, pick the build for this processor, and decide which engine runs."""
+
+import ctypes
+import functools
+import importlib
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..arrays import Kind
+from ..capture.function import Function
+from ..errors import require_memory, warn_fallback
+
+try:
+    core: Any = importlib.import_module("._core", __package__)
+except ImportError:
+    core = None
+
+
+class Kernel(NamedTuple):
+    address: int
+    lanes: int
+    dtype: torch.dtype
+
+    def padded(self, count: int, vectors: int = 1) -> int:
+        return -(-count // (self.lanes * vectors)) * self.lanes * vectors
+
+    def empty(self, count: int, what: str = "the native engine") -> np.ndarray:
+        """Room for `count` numbers, aligned to a cache line."""
+        dtype = np.dtype(np.float32 if self.dtype == torch.float32 else np.float64)
+        if count > 1e6:
+            require_memory(count * dtype.itemsize, what)
+        raw = np.empty(count + 16, dtype)
+        start = -raw.ctypes.data % 64 // dtype.itemsize
+        return raw[start : start + count]
+
+    def workspace(self, size: int) -> np.ndarray:
+        """Of `size` bytes."""
+        return self.empty(size // self.dtype.itemsize + 1, "the native engine's workspace for this model")
+
+
+def kernel_for(dtype: torch.dtype) -> Kernel:
+    """The fastest build, or the one that PTPE_FILTER_BUILD names."""
+    return _kernel(dtype, os.environ.get("PTPE_FILTER_BUILD", ""))
+
+
+@functools.cache
+def _kernel(dtype: torch.dtype, name: str) -> Kernel:
+    builds = core.kernels()
+    if name and name not in builds:
+        raise ValueError(f"PTPE_FILTER_BUILD must be one of {list(builds)} on this machine, got {name!r}")
+    address = builds[name or next(iter(builds))][dtype == torch.float32]
+    return Kernel(address, ctypes.c_int32.from_address(address).value, dtype)
+
+
+def thread_count() -> int:
+    """As many as PyTorch uses, within the cores that this process may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, torch.get_num_threads())
+
+
+def check_engine(engine: str) -> str:
+    if not isinstance(engine, str) or engine not in ("auto", "native", "torch"):
+        raise ValueError(f"engine must be 'auto', 'native' or 'torch', got {engine!r}")
+    return engine
+
+
+def choose_engine(engine: str, kind: Kind, differentiable: bool, functions: Iterable[Function] = ()) -> str:
+    """ "native" wherever it can run, unless `engine` says otherwise."""
+    if check_engine(engine) == "torch":
+        return engine
+    obstacles = [f"{f.name} cannot be captured: {f.obstacle}" for f in functions if not f.program]
+    obstacles += ["it keeps no gradients"] * differentiable
+    obstacles += [f"it runs on the CPU, and the data is on {kind.device}"] * (kind.device.type != "cpu")
+    if core is None and not obstacles:
+        obstacles.append("it was not compiled: install a C compiler, then reinstall ptpe_filter")
+        if engine == "auto":
+            warn_fallback(f"The slower torch engine runs in place of the native one, because {obstacles[0]}")
+    if obstacles and engine == "native":
+        raise ValueError(f"engine 'native' cannot run this, because {obstacles[0]}")
+    return "torch" if obstacles else "native"

@@ -1,0 +1,165 @@
+"""Lay a Program and its weights out for the C core."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..capture.function import Function
+from ..capture.program import Level, Op, Program, Span
+from ..transforms.linearise import Linearisation, method_for
+from ..transforms.methods import PTPE, UKF, Method, MonteCarlo, points_of
+from ..transforms.units import MIXTURES
+from . import structs
+from .kernels import Kernel, core, kernel_for
+
+_MOST_SLOTS = 2**31 - 1
+
+
+def flags(values: Sequence[bool]) -> np.ndarray | None:
+    return np.array(values, np.uint8) if any(values) else None
+
+
+def address(array: np.ndarray | None) -> int | None:
+    return None if array is None else int(array.ctypes.data)
+
+
+class _Layout:
+    """Slots for the values, places for the sources, and one array each of numbers and indices."""
+
+    def __init__(self, program: Program, constants: Sequence[Tensor], kernel: Kernel, lowest: Level) -> None:
+        """Dense maps keep their transposes where slopes go back to values of level `lowest` or above."""
+        self.program, self.kernel, self.lowest = program, kernel, lowest
+        self.given = [constant.numpy() for constant in constants]
+        self.starts = [0, *itertools.accumulate(kernel.padded(op.size) for op in program.ops)]
+        self.unit_sources = kernel.padded(program.unit_count, 2)
+        self.sources = self.unit_sources + kernel.padded(2 * program.product_count, 2)
+        self._next_source = {"unit": 0, "product": self.unit_sources}
+        self._numbers: list[tuple[int, np.ndarray]] = []
+        self._count = 0
+        self._indices = [np.empty(0, np.int32)]
+        self.ops = (structs.Op * len(program.ops))(*map(self._op, program.ops, self.starts))
+        if max(self._count, self.starts[-1]) > _MOST_SLOTS:
+            raise ValueError(f"the native engine holds at most {_MOST_SLOTS:,} weights, and this has {self._count:,}")
+        self.indices = np.concatenate(self._indices)
+        self.constants = kernel.empty(self._count, "this network's weights")
+        self.constants[:] = 0
+        for start, array in self._numbers:
+            rows = self.constants[start:][: array.size // array.shape[-1] * kernel.padded(array.shape[-1])]
+            rows.reshape(*array.shape[:-1], -1)[..., : array.shape[-1]] = array
+        self.given = self._numbers = []
+
+    def slot(self, span: Span) -> int:
+        return self.starts[span.block] + span.start
+
+    def _keep(self, array: np.ndarray) -> int:
+        """Where the array will lie, with its last axis padded to whole vectors."""
+        self._numbers.append((self._count, array))
+        self._count += array.size // array.shape[-1] * self.kernel.padded(array.shape[-1])
+        return self._numbers[-1][0]
+
+    def _op(self, op: Op, start: int) -> structs.Op:
+        levels = [self.program.ops[span.block].level for span in op.inputs]
+        out = structs.Op(structs.KINDS.index(op.kind), structs.UNITS.index(op.unit or "sigmoid"), op.level, start)
+        out.size, out.source, out.a_level, out.b_level = op.size, -1, max(levels, default=-1), -1
+        out.params[: len(op.params)] = op.params
+        own = [self.given[i] for i in op.constants]
+        if op.inputs:
+            out.a, out.a_size = self.slot(op.inputs[0]), op.inputs[0].size
+        if op.is_source or self.program.is_product(op):
+            out.source = self._next_source[op.kind]
+            self._next_source[op.kind] += op.size * len(op.inputs)
+        if op.kind == "known":
+            out.a = int(op.params[0])
+        elif op.kind == "gather":
+            slots = np.concatenate([self.slot(span) + np.arange(span.size, dtype=np.int32) for span in op.inputs])
+            out.data[0] = sum(map(len, self._indices))
+            self._indices.append(slots[own[0]])
+        elif op.kind == "dense":
+            out.groups, out.rows = map(int, op.params)
+            backward = self._keep(own[0]) if levels[0] >= self.lowest else 0
+            out.data[:] = self._keep(own[0].transpose(0, 2, 1)), self._keep(own[1]), backward
+        elif len(op.inputs) == 2:
+            out.b, out.a_level, out.b_level = self.slot(op.inputs[1]), *levels
+        else:
+            own = [np.array(MIXTURES[op.unit])] if op.unit in MIXTURES else own
+            out.rows = len(own[-1]) if own else 0
+            out.data[: len(own)] = [self._keep(array.reshape(-1)) for array in own]
+        return out
+
+
+class PackedFunction:
+    """Owns everything that `struct` points to."""
+
+    def __init__(
+        self, function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[bool], jacobian: bool
+    ) -> None:
+        program, method = function.program, method_for(function, method)
+        assert program
+        self.snapshots = tuple(function.snapshots())
+        with torch.no_grad():
+            constants = function.constants(torch.empty(0, dtype=kernel.dtype, device="cpu"))
+        lowest = Level.KNOWN if jacobian else Level.NONLINEAR
+        self._layout = layout = _Layout(program, [c.detach() for c in constants], kernel, lowest)
+        self._angles = flags([*angles, *[False] * (function.size - len(angles))])
+        self.struct = structs.Function(
+            ops=ctypes.addressof(layout.ops),
+            indices=address(layout.indices),
+            constants=address(layout.constants),
+            angles=address(self._angles),
+            op_count=len(program.ops),
+            slots=layout.starts[-1] + kernel.lanes,  # vectors run on past the last value
+            input_size=program.ops[0].size,
+            known_size=program.known_size,
+            output=layout.slot(program.output),
+            output_size=program.output.size,
+            unit_sources=layout.unit_sources,
+            sources=layout.sources,
+            order=method.order if isinstance(method, PTPE) else 0,
+            latent=latent,
+        )
+        if isinstance(method, UKF | MonteCarlo):
+            points = points_of(method, latent)
+            self._points = np.ascontiguousarray(points.offsets, layout.constants.dtype)
+            self.struct.points, self.struct.point_count = address(self._points), len(points.offsets)
+            self.struct.point_weight, self.struct.point_centre = points.weight, points.centre
+
+
+_packed: weakref.WeakKeyDictionary[Function, dict[Any, PackedFunction]] = weakref.WeakKeyDictionary()
+_MOST_PACKINGS = 8
+
+
+def pack_function(
+    function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[bool] = (), jacobian: bool = False
+) -> PackedFunction:
+    """Packed with today's weights. A packing is reused for as long as those keep their values."""
+    kept, key = _packed.setdefault(function, {}), (method, kernel, latent, tuple(angles), jacobian)
+    packed = kept.get(key)
+    if packed is None or not core.unchanged((), packed.snapshots):
+        if len(kept) >= _MOST_PACKINGS:
+            kept.clear()
+        packed = kept[key] = PackedFunction(function, *key)
+    return packed
+
+
+def linearise(function: Function, method: Method, mean: Tensor, basis: Tensor, known: Tensor) -> Linearisation:
+    """As `Lineariser`, on the native engine. By points, the Jacobian is left at zero."""
+    kernel, (count, size, latent), outputs = kernel_for(mean.dtype), basis.shape, function.size
+    packed = pack_function(function, method, kernel, latent, jacobian=True)
+    struct = ctypes.addressof(packed.struct)
+    inputs, known = torch.cat([mean[:, None], basis.mT], 1), known.contiguous()
+    widths = [1, latent, outputs, size + function.known_size]
+    results, work = (
+        mean.new_empty(count, outputs, sum(widths)),
+        kernel.workspace(core.transform_work(kernel.address, struct)),
+    )
+    core.transform(
+        kernel.address, struct, count, inputs.data_ptr(), known.data_ptr(), results.data_ptr(), address(work)
+    )
+    centre, *rest = results.split(widths, -1)
+    return Linearisation(centre[..., 0], *rest)

@@ -1,0 +1,117 @@
+"""The methods and their settings."""
+
+import functools
+import math
+import numbers
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import require_memory
+
+
+def require_integer(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PTPE:
+    """Closed-form moments by the pseudo-Taylor polynomial expansion.
+
+    Orders up to `order` (1 to 100) are exact. The next two are scaled up to carry the rest of each unit's variance.
+    """
+
+    order: int = 3
+
+    def __post_init__(self) -> None:
+        require_integer("order", self.order, 1, 100)
+
+
+@dataclass(frozen=True)
+class EKF:
+    """The Jacobian at the mean, and no residual."""
+
+
+class Points(NamedTuple):
+    """Offsets ξ (count, r) from the mean of a unit Gaussian, each of weight `weight`.
+
+    With d the change of the output from its value at the mean, δ = Σ weight d and G = Σ weight d ξᵀ, the residual
+    covariance is Σ weight (d − G ξ)(d − G ξ)ᵀ + centre δ δᵀ. No large weights cancel in this form.
+    """
+
+    offsets: np.ndarray
+    weight: float
+    centre: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class UKF:
+    """The scaled unscented transform: 2n + 1 points, α √(n + κ) standard deviations out."""
+
+    alpha: float = 1.0
+    beta: float = 2.0
+    kappa: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (self.alpha > 0 and math.isfinite(self.alpha + self.beta + self.kappa)):
+            raise ValueError(f"alpha must be positive, and alpha, beta and kappa finite, got {self}")
+
+    def points(self, size: int) -> Points:
+        spread, centre = self.alpha**2 * (size + self.kappa), self.beta - self.alpha**2
+        if spread <= 0 or centre * size < -spread * (1 + 1e-12):
+            raise ValueError(f"{self} gives negative variances for {size} inputs: raise kappa or beta")
+        axes = math.sqrt(spread) * np.eye(size)
+        return Points(np.concatenate([axes, -axes]), 0.5 / spread, centre)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonteCarlo:
+    """Moments of `samples` fixed quasi-random points, paired and whitened so that linear models are exact."""
+
+    samples: int = 1024
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_integer("samples", self.samples, 2, 2**30)
+        require_integer("seed", self.seed, 0, 2**63 - 1)
+
+    def points(self, size: int) -> Points:
+        pairs = self.samples // 2
+        if pairs < size:
+            raise ValueError(f"samples must be at least twice the {size} inputs, got {self.samples}")
+        require_memory(32 * self.samples * size, f"{self.samples:,} samples of {size} inputs")
+        uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=self.seed).draw(pairs, dtype=torch.float64)
+        half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).cpu().numpy()
+        half = np.linalg.solve(np.linalg.cholesky(half.T @ half / pairs), half.T).T
+        return Points(np.concatenate([half, -half]), 0.5 / pairs, -1.0)
+
+
+Method = PTPE | EKF | UKF | MonteCarlo
+
+_NAMED: dict[str, Method] = {
+    "ptpe": PTPE(),
+    "ekf": EKF(),
+    "ukf": UKF(),
+    "ckf": UKF(beta=0.0),
+    "monte-carlo": MonteCarlo(),
+}
+
+
+def resolve_method(method: str | Method) -> Method:
+    if isinstance(method, Method):
+        return method
+    if not isinstance(method, str):
+        raise TypeError(f"method must be a name, or a PTPE, UKF or MonteCarlo object, got {method!r}")
+    if method.lower() not in _NAMED:
+        raise ValueError(f"method must be one of {', '.join(map(repr, _NAMED))}, got {method!r}")
+    return _NAMED[method.lower()]
+
+
+@functools.lru_cache(maxsize=32)
+def points_of(method: UKF | MonteCarlo, size: int) -> Points:
+    return method.points(size)

@@ -1,0 +1,187 @@
+"""Push a Gaussian through a whole Program: means and gains forward, slopes against each residual backward."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.pointwise import value_and_slope
+from ..capture.program import Level, Op, Program, Span, apply_linear, bearing, known_block
+from ..linalg import safe_inverse_sqrt, safe_sqrt
+from .residual import Source, residual_covariance
+from .units import expand
+
+
+class _Block(NamedTuple):
+    mean: Tensor  # (batch, size)
+    gain: Tensor | None = None  # (batch, r, size): the slope against the latent input
+    extra: Tensor | None = None  # (batch, size): the variance of residuals that came by elementwise operations
+
+    def take(self, span: Span) -> "_Block":
+        return _Block(*(None if part is None else span.of(part) for part in self))  # type: ignore[arg-type]
+
+
+def _plus(*terms: Tensor | None) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return None if a is None or b is None else a * b
+
+
+class Sweep:
+    """One pass over a Program, for the input mean + basis ξ with ξ ~ N(0, metric), or N(0, I) without a metric.
+
+    With `order` 0 the units are linearised at the mean, which is the EKF.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        constants: Sequence[Tensor],
+        order: int,
+        mean: Tensor,
+        basis: Tensor,
+        metric: Tensor | None,
+        known: Tensor,
+    ) -> None:
+        self.program, self.constants, self.order, self.metric = program, constants, order, metric
+        self.slopes: dict[int, Tensor] = {}  # of each unit
+        self.sources: list[tuple[int, Source]] = []
+        self.blocks = [_Block(mean, basis.mT)]
+        for op in program.ops[1:]:
+            inputs = [self.blocks[span.block].take(span) for span in op.inputs]
+            if not inputs:
+                self.blocks.append(_Block(known_block(op, known, constants)))
+            elif op.kind in ("mean", "bearing"):
+                self.blocks.append(
+                    _Block(bearing(*(x.mean for x in inputs)) if op.kind == "bearing" else inputs[0].mean)
+                )
+            elif op.kind == "unit":
+                self.blocks.append(self._unit(op, *inputs))
+            elif op.kind == "product":
+                self.blocks.append(self._product(*inputs))
+            else:
+                self.blocks.append(self._linear(op, inputs))
+        out = self.blocks[program.output.block].take(program.output)
+        self.mean = out.mean
+        self.gain = self._gain_of(out).mT
+
+    def _gain_of(self, x: _Block) -> Tensor:
+        latent = self.blocks[0].gain
+        assert latent is not None
+        return latent.new_zeros(*latent.shape[:2], x.mean.shape[-1]) if x.gain is None else x.gain
+
+    def _dual(self, gain: Tensor) -> Tensor:
+        return gain if self.metric is None else self.metric @ gain
+
+    def _linear(self, op: Op, inputs: Sequence[_Block]) -> _Block:
+        mean = apply_linear(op, [x.mean for x in inputs], self.constants)
+        if not op.level:
+            return _Block(mean)
+        if op.kind == "add":
+            a, b = inputs
+            gain = b.gain if op.params[0] == 1 or b.gain is None else -b.gain
+            return _Block(mean, _plus(a.gain, gain), _plus(a.extra, b.extra))
+        gain = apply_linear(op, [self._gain_of(x) for x in inputs], self.constants, bias=False)
+        if op.kind == "dense" or all(x.extra is None for x in inputs):
+            return _Block(mean, gain)
+        extras = [torch.zeros_like(x.mean) if x.extra is None else x.extra for x in inputs]
+        return _Block(mean, gain, apply_linear(op, extras, self.constants))
+
+    def _unit(self, op: Op, z: _Block) -> _Block:
+        if z.gain is None or not (self.order and op.is_source):
+            value, slope = value_and_slope(op, z.mean, self.constants)
+            self.slopes[len(self.blocks)] = slope
+            return _Block(value, _times(z.gain, slope[:, None]), z.extra)
+        dual = self._dual(z.gain)
+        linear = (z.gain * dual).sum(1).clamp(min=0)
+        var = linear if z.extra is None else linear + z.extra
+        out = expand(op, z.mean, var, self.order, self.constants)
+        inverse = safe_inverse_sqrt(var)[:, None]
+        share = linear * inverse[:, 0] ** 2  # of the variance, that other units can see
+        lone = out.residual - sum(a * a * share**k for k, a in enumerate(out.orders, 2))
+        self._add_source(z.gain * inverse, None if self.metric is None else dual * inverse, out.orders, lone)
+        self.slopes[len(self.blocks)] = out.gain
+        return _Block(out.mean, z.gain * out.gain[:, None], _plus(out.residual, _times(z.extra, out.gain**2)))
+
+    def _product(self, a: _Block, b: _Block) -> _Block:
+        gain = _plus(_times(a.gain, b.mean[:, None]), _times(b.gain, a.mean[:, None]))
+        passed = _plus(*(x.extra * y.mean**2 for x, y in ((a, b), (b, a)) if x.extra is not None))
+        if a.gain is None or b.gain is None or not self.order:
+            return _Block(a.mean * b.mean, gain, passed)
+        dual_a, dual_b = self._dual(a.gain), self._dual(b.gain)
+        var_a, var_b = (a.gain * dual_a).sum(1).clamp(min=0), (b.gain * dual_b).sum(1).clamp(min=0)
+        cov = (a.gain * dual_b).sum(1)
+        lone = _plus(torch.zeros_like(cov), _times(a.extra, var_b), _times(b.extra, var_a), _times(a.extra, b.extra))
+        assert lone is not None
+        # 4ab = (a + b)² − (a − b)²: the residual of a product is that of two squares.
+        over_a, over_b = safe_inverse_sqrt(var_a)[:, None] / 2, safe_inverse_sqrt(var_b)[:, None] / 2
+        size = math.sqrt(2) * safe_sqrt(var_a) * safe_sqrt(var_b)
+        for sign in (1, -1):
+            dual = None if self.metric is None else dual_a * over_a + sign * dual_b * over_b
+            self._add_source(a.gain * over_a + sign * b.gain * over_b, dual, [sign * size], lone / 2)
+        return _Block(a.mean * b.mean + cov, gain, _plus(passed, var_a * var_b + cov * cov + lone))
+
+    def _add_source(self, direction: Tensor, dual: Tensor | None, orders: list[Tensor], lone: Tensor) -> None:
+        source = Source(direction, direction if dual is None else dual, orders, lone.clamp(min=0))
+        self.sources.append((len(self.blocks), source))
+
+    def adjoints(self, lowest: Level) -> dict[int, Tensor]:
+        """The slope (batch, m, size) of the output against each block of level `lowest` or above that it depends on."""
+        ops, found = self.program.ops, dict[int, Tensor]()
+
+        def add(span: Span, slope: Tensor) -> None:
+            if rest := ops[span.block].size - span.size:
+                slope = torch.nn.functional.pad(slope, (span.start, rest - span.start))
+            found[span.block] = found[span.block] + slope if span.block in found else slope
+
+        size = self.program.output.size
+        eye = torch.eye(size, dtype=self.mean.dtype, device=self.mean.device)
+        add(self.program.output, eye.expand(len(self.mean), size, size))
+        for block in range(len(ops) - 1, 0, -1):
+            op = ops[block]
+            wanted = [ops[span.block].level >= lowest for span in op.inputs]
+            if block in found and any(wanted) and op.kind not in ("mean", "bearing"):
+                for span, want, slope in zip(op.inputs, wanted, self._transposed(block, found[block]), strict=True):
+                    if want:
+                        add(span, slope)
+        return found
+
+    def _transposed(self, block: int, slope: Tensor) -> Sequence[Tensor]:
+        op = self.program.ops[block]
+        if op.kind == "unit":
+            return [slope * self.slopes[block][:, None]]
+        if op.kind == "product":
+            return [slope * span.of(self.blocks[span.block].mean)[:, None] for span in reversed(op.inputs)]
+        if op.kind == "add":
+            return [slope, slope if op.params[0] == 1 else -slope]
+        sizes = [span.size for span in op.inputs]
+        if op.kind == "total":
+            return [slope.repeat(1, 1, sizes[0] // op.size)]
+        constant = self.constants[op.constants[0]]
+        if op.kind == "gather":
+            return slope.new_zeros(*slope.shape[:2], sum(sizes)).index_add(-1, constant, slope).split(sizes, -1)
+        if op.params == (1, 1):
+            return [slope @ constant[0]]
+        grouped = slope.unflatten(-1, (int(op.params[0]), int(op.params[1]), -1))
+        return [torch.einsum("...gro,goi->...gri", grouped, constant).flatten(-3)]
+
+    def residual(self, adjoints: dict[int, Tensor]) -> Tensor | None:
+        """Ω (batch, m, m), or None where it is zero."""
+        reaching = [(source, adjoints[block]) for block, source in self.sources if block in adjoints]
+        return residual_covariance(*zip(*reaching, strict=True)) if reaching else None
+
+    def jacobian(self, adjoints: dict[int, Tensor]) -> Tensor:
+        """The gain (batch, m, n + k') against the uncertain input and then the known one."""
+        size, pad = self.program.ops[0].size, torch.nn.functional.pad
+        width = size + self.program.known_size
+        total = self.mean.new_zeros(*self.mean.shape, width)
+        for block, op in enumerate(self.program.ops):
+            if op.kind in ("state", "known") and block in adjoints:
+                start = size + int(op.params[0]) if block else 0
+                total = total + pad(adjoints[block], (start, width - start - op.size))
+        return total

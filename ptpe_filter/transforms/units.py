@@ -1,0 +1,282 @@
+"""The expansion of one unit φ(z), for z = μ + s ξ and a standard normal ξ:
+
+    φ(z) = mean + gain s ξ + Σ_{k≥2} a_k He_k(ξ) / √k!,      a_k = s^k E[φ⁽ᵏ⁾(z)] / √k!
+
+These a_k are the PTPE coefficients A_k times s^k √k!. Their squares are shares of the variance, so none can overflow.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture.pointwise import UNITS, normal_density, normal_tail
+from ..capture.program import Op
+from ..linalg import safe_sqrt
+from . import mixtures
+
+MIXTURES = {
+    "sigmoid": mixtures.SIGMOID,
+    "tanh": mixtures.SIGMOID,
+    "softplus": mixtures.SOFTPLUS,
+    "silu": mixtures.SILU,
+    "gelu": mixtures.GELU,
+}
+_FIT_ERROR = 3e-8  # bounds the mixtures' error in a variance
+_CERTAIN = 1e-14  # below this variance, a unit gives its exact value and slope
+_FAR = 37.0  # standard deviations beyond which a kink does not matter
+_NODES, _REACH = 64, 7.5  # of the quadrature, and its half-width in standard deviations
+
+
+class Expansion(NamedTuple):
+    mean: Tensor
+    gain: Tensor
+    orders: list[Tensor]  # a_2, a_3, ...
+    residual: Tensor  # the variance of all orders from 2 on, or a lower bound
+
+
+@functools.cache
+def device_constant(values: tuple, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[type-arg]
+    """Numbers copied to a device once, so that a step never waits for a transfer."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
+def _rounding(z: Tensor) -> float:
+    return 16 * torch.finfo(z.dtype).eps
+
+
+def _hermite(first: Tensor, t: Tensor, ratio: Tensor | float, count: int) -> list[Tensor]:
+    """first · ratio^(k/2) He_k(t / √ratio) / √k!, for k below `count`."""
+    terms = [first, first * t]
+    for k in range(1, count - 1):
+        terms.append((t * terms[k] - math.sqrt(k) * ratio * terms[k - 1]) / math.sqrt(k + 1))
+    return terms[:count]
+
+
+def _mixture(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    """Sigmoid, softplus, SiLU and GELU: sums of derivatives of the ramp smoothed by a Gaussian, which are closed.
+
+    All are symmetric about zero up to a line, so work where the mean is negative and nothing cancels.
+    """
+    spread, weight, bump, bump_curve = device_constant(MIXTURES[name], mean.dtype, mean.device).unbind(-1)
+    side = mean > 0
+    sign = 1 - 2 * side.to(mean.dtype)
+    low = (mean * sign).clamp(min=-1e15)
+    m, inverse = low[..., None], 1 / (var[..., None] + spread)
+    root = inverse.sqrt()
+    gate, bell = normal_tail(-m * root), normal_density(m * root) * root
+    series = _hermite(bell, -m * s[..., None] * inverse, var[..., None] * inverse, top + 1)
+    if name == "sigmoid":
+        centre, gain = gate @ weight, bell @ weight
+        orders = [s * (series[k - 1] @ weight) / math.sqrt(k) * sign ** (k + 1) for k in range(2, top + 1)]
+        residual = centre - gain - centre**2 - gain**2 * var - _FIT_ERROR - _rounding(mean)
+        return Expansion(side.to(mean.dtype) + sign * centre, gain, orders, residual)
+    shift = weight * spread * (name != "softplus")  # x Φ(x / σ) is the smoothed ramp less σ² times its curvature
+    centre = (m * gate + bell / inverse) @ weight - bell @ shift
+    gain = gate @ weight + (bell * m * inverse) @ shift
+    orders = [
+        (var * (series[k - 2] @ weight) / math.sqrt(k * (k - 1)) - series[k] @ shift) * sign**k
+        for k in range(2, top + 1)
+    ]
+    square = low * centre + var * gain + bell @ bump + (bell * (m * m * inverse - 1) * inverse) @ bump_curve
+    residual = square - centre**2 - gain**2 * var - _FIT_ERROR * (1 + low**2) - _rounding(mean) * (4 + var)
+    return Expansion(centre + mean * side, side.to(mean.dtype) + sign * gain, orders, residual)
+
+
+def _smooth(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    if name == "tanh":
+        half = _mixture("sigmoid", 2 * mean, 4 * var, 2 * s, top)
+        out = Expansion(2 * half.mean - 1, 4 * half.gain, [2 * a for a in half.orders], 4 * half.residual)
+    else:
+        out = _mixture(name, mean, var, s, top)
+    # The exact value, with the mixture's gradients, which know the effect of a variance.
+    certain, (value, slope) = var < _CERTAIN, UNITS[name](mean.detach())
+    return out._replace(
+        mean=torch.where(certain, value + (out.mean - out.mean.detach()), out.mean),
+        gain=torch.where(certain, slope + (out.gain - out.gain.detach()), out.gain),
+    )
+
+
+class _Kink(NamedTuple):
+    """The ramp of a standard normal, beyond a threshold `distance` away on the side that faces away from the mean."""
+
+    sign: Tensor  # +1 where the mean lies above the kink
+    distance: Tensor
+    chance: Tensor
+    mean: Tensor
+    series: list[Tensor]  # a_k / s
+
+    @property
+    def residual(self) -> Tensor:
+        return self.chance - self.distance * self.mean - self.mean**2 - self.chance**2
+
+
+def _kink(offset: Tensor, above: Tensor, s: Tensor, top: int) -> _Kink:
+    sign = 2 * above.to(s.dtype) - 1
+    near = offset * sign < _FAR * s
+    distance = torch.where(near, torch.where(near, offset * sign, 0) / torch.where(near, s, 1), _FAR)
+    chance, bell = normal_tail(distance) * near, normal_density(distance) * near
+    terms = _hermite(bell, -sign * distance, 1.0, top - 1)
+    series = [term / math.sqrt(k * (k - 1)) for k, term in enumerate(terms, 2)]
+    return _Kink(sign, distance, chance, bell - distance * chance, series)
+
+
+def _clamp(mean: Tensor, var: Tensor, s: Tensor, top: int, low: float, high: float, leak: float) -> Expansion:
+    a = _kink(mean - low, mean > low, s, top)
+    shift, series, residual = a.mean, a.series, a.residual
+    inside, gain = mean > low, -a.sign * a.chance
+    if high < math.inf:
+        b = _kink(mean - high, mean >= high, s, top)
+        shift, series = shift - b.mean, [x - y for x, y in zip(series, b.series, strict=True)]
+        inside, gain = inside & (mean < high), gain + b.sign * b.chance
+        overlap = torch.where(b.sign > 0, a.chance - b.distance * a.mean, b.chance - a.distance * b.mean)
+        shared = torch.where(inside, 0, overlap) - a.mean * b.mean - a.sign * b.sign * a.chance * b.chance
+        residual = residual + b.residual - 2 * shared - _rounding(mean) * (a.chance + b.chance)
+    centre = torch.where(inside, mean, mean.detach().clamp(low, high)) + s * shift
+    rest = 1 - leak
+    return Expansion(
+        leak * mean + rest * centre,
+        leak + rest * (inside.to(mean.dtype) + gain),
+        [rest * s * term for term in series],
+        rest**2 * var * residual,
+    )
+
+
+def _elu(mean: Tensor, var: Tensor, s: Tensor, top: int, alpha: float) -> Expansion:
+    """relu(z) + α (e^z − 1) [z < 0]."""
+    kink = _kink(mean, mean > 0, s, top + 1)
+    below, bell = (mean <= 0).to(s.dtype) + kink.sign * kink.chance, math.sqrt(2) * kink.series[0]
+
+    def exponential(c: int) -> Tensor:  # E[e^(c z) [z < 0]]
+        t = kink.sign * kink.distance + c * s
+        direct = (c * mean + c * c * var / 2).clamp(max=0).exp() * normal_tail(t)
+        return torch.where(t > 0, bell * math.sqrt(math.pi / 2) * torch.special.erfcx(t.clamp(min=0) / 2**0.5), direct)
+
+    once, ramp = exponential(1), mean * (mean > 0) + s * kink.mean
+    centre, gain = ramp + alpha * (once - below), 1 - below + alpha * once
+    orders, term = [], s * once
+    for k, ramp_term in enumerate(kink.series[: top - 1], 2):
+        # A bounded function has bounded coefficients: that contains the rounding of this recurrence for huge s.
+        term = (s * (term / math.sqrt(k) - ramp_term)).clamp(-1, 1)
+        orders.append(s * ramp_term + alpha * term)
+    curved = exponential(2) - 2 * once + below - (once - below) ** 2 - var * once**2
+    shared = -ramp * (once - below) - var * (1 - below) * once
+    residual = var * kink.residual + alpha**2 * curved + 2 * alpha * shared
+    return Expansion(centre, gain, orders, residual - _rounding(mean) * (4 + alpha**2) * (1 + var) * below)
+
+
+def _powers(first: Tensor, s: Tensor, top: int) -> list[Tensor]:
+    """first · s^k / √k!, for k from 0 to `top`."""
+    terms = [first]
+    for k in range(1, top + 1):
+        terms.append(terms[-1] * s / math.sqrt(k))
+    return terms
+
+
+def _sin(mean: Tensor, var: Tensor, s: Tensor, top: int, quarter_turns: float) -> Expansion:
+    value, slope = UNITS["sin"](mean, quarter_turns)
+    terms = _powers(torch.exp(-var / 2), s, top)
+    orders = [terms[k] * (value, slope, -value, -slope)[k % 4] for k in range(2, top + 1)]
+    total = -0.5 * torch.expm1(-var) * (1 + terms[0] ** 2 * (slope**2 - value**2))
+    return Expansion(
+        terms[0] * value, terms[0] * slope, orders, total - (terms[1] * slope) ** 2 - _rounding(s) * var.clamp(max=1)
+    )
+
+
+def _exp(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    centre = torch.exp(mean + var / 2)
+    residual = centre**2 * (torch.expm1(var) * (1 - _rounding(s)) - var)
+    return Expansion(centre, centre, _powers(centre, s, top)[2:], residual)
+
+
+def _power(mean: Tensor, var: Tensor, s: Tensor, top: int, exponent: float) -> Expansion:
+    p = int(exponent)
+    moments = [torch.ones_like(mean), mean]
+    for j in range(1, p):
+        moments.append(mean * moments[j] + j * var * moments[j - 1])
+    terms = _powers(moments[0], s, p)
+    orders = [float(math.perm(p, k)) * moments[p - k] * terms[k] for k in range(2, p + 1)]
+    return Expansion(moments[p], p * moments[p - 1], orders[: top - 1], sum_of_squares(orders))
+
+
+def _pole(mean: Tensor, var: Tensor, s: Tensor, top: int, exponent: float) -> Expansion:
+    """1/z, √z and log z have no Gaussian moments. Take the second-order Taylor series, at least s from the pole."""
+    if exponent < 0 and exponent == int(exponent):
+        at = torch.where(mean < 0, torch.minimum(mean, -s), torch.maximum(mean, s))
+    else:  # well outside the domain, stay there: the function's own NaN is the right answer
+        at = torch.where(mean < -3 * s, mean, torch.maximum(mean, s))
+    value, slope = UNITS["pole"](at, exponent)
+    half_curve = (exponent - 1) / 2 * slope * (var / torch.where(at == 0, 1, at))
+    return Expansion(value + half_curve, slope, [math.sqrt(2) * half_curve], 2 * half_curve**2)
+
+
+def _behind(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    """A uniform angle has the variance π²/3, of which the arctangent beside this unit supplies about 0.85."""
+    zero = torch.zeros_like(mean)
+    return Expansion(zero, zero, [zero], 2 * _kink(mean, mean > 0, s, 2).chance * (math.pi**2 / 3 - 0.85))
+
+
+def _quadrature(unit: Callable[[Tensor], tuple[Tensor, Tensor]], mean: Tensor, s: Tensor, top: int) -> Expansion:
+    """The trapezoid rule. Where a wide belief covers the bend at zero, nodes crowd there: z = 2 sinh(t)."""
+    grid = device_constant(tuple(i / (_NODES - 1) for i in range(_NODES)), mean.dtype, mean.device)
+    wide = ((s > 0.7) & (mean.abs() < 8 * s))[..., None]
+    m, spread = torch.where(wide, mean[..., None], 0), torch.where(wide, s[..., None], 1)
+    t = torch.lerp(torch.asinh((m - _REACH * spread) / 2), torch.asinh((m + _REACH * spread) / 2), grid)
+    xi = torch.where(wide, (2 * t.sinh() - m) / spread, _REACH * (2 * grid - 1))
+    weights = torch.exp(-0.5 * xi * xi) * torch.where(wide, t.cosh(), 1)
+    weights = weights / weights.sum(-1, keepdim=True)
+    value, slope = unit(mean[..., None] + s[..., None] * xi)
+    centre = (weights * value).sum(-1)
+    gain, *rest = (term.sum(-1) for term in _hermite(weights * slope, xi, 1.0, top))
+    left = value - centre[..., None] - (gain * s)[..., None] * xi
+    residual = (weights * left * left).sum(-1) - (_rounding(s) * centre) ** 2
+    return Expansion(centre, gain, [s * term / math.sqrt(k) for k, term in enumerate(rest, 2)], residual)
+
+
+def _table(mean: Tensor, s: Tensor, top: int, edges: Tensor, coefficients: Tensor) -> Expansion:
+    out = _quadrature(lambda z: UNITS["table"](z.clamp(edges[0], edges[-1]), edges, coefficients), mean, s, top)
+    return out._replace(mean=torch.where(mean.abs() + 4 * s <= edges[-1], out.mean, math.nan))
+
+
+_CLOSED: dict[str, Callable[..., Expansion]] = {
+    **{name: functools.partial(_smooth, name) for name in MIXTURES},
+    "clamp": _clamp,
+    "elu": _elu,
+    "sin": _sin,
+    "exp": _exp,
+    "power": _power,
+    "pole": _pole,
+    "behind": _behind,
+}
+
+
+def sum_of_squares(terms: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(lambda total, term: torch.addcmul(total, term, term), terms[1:], terms[0] * terms[0])
+
+
+def series(op: Op, mean: Tensor, var: Tensor, top: int, constants: Sequence[Tensor] = ()) -> Expansion:
+    """The exact coefficients of orders 2 to `top`. Polynomials leave out those that are zero."""
+    s = safe_sqrt(var)
+    if op.unit in _CLOSED:
+        return _CLOSED[op.unit](mean, var, s, top, *op.params)
+    if op.unit == "table":
+        return _table(mean, s, top, *(constants[i] for i in op.constants))
+    return _quadrature(UNITS[op.unit], mean, s, top)
+
+
+def expand(op: Op, mean: Tensor, var: Tensor, order: int, constants: Sequence[Tensor] = ()) -> Expansion:
+    """Exact orders up to `order`, and two more scaled up to carry the variance that they and all higher ones hold."""
+    out = series(op, mean, var, order + 2, constants)
+    carried = sum_of_squares(out.orders)
+    missing = (out.residual - carried).clamp(min=0)
+    kept, tail = out.orders[: order - 1], out.orders[order - 1 :]
+    if tail:  # where the tail is next to nothing, the missing variance stays uncorrelated instead
+        held = sum_of_squares(tail) + 1e-6 * missing
+        some = held > torch.finfo(var.dtype).tiny ** 0.5
+        scale = (1 + missing * some / torch.where(some, held, 1)).sqrt()
+        kept += [scale * term for term in tail]
+    return Expansion(out.mean, out.gain, kept, carried + missing)
