@@ -76,7 +76,7 @@ def main():
 
 
 def plot(walk, receivers, tracks, path):
-    figure, axes = plt.subplot_mosaic([["room", "x"], ["room", "y"]], figsize=(11, 5), width_ratios=[1, 1.1])
+    figure, axes = plt.subplot_mosaic([["room", "x"], ["room", "y"]], figsize=(10, 4.8), width_ratios=[1, 1.1])
     room = axes["room"]
     room.plot(*walk.T, color="black", linewidth=1, zorder=3, label="camera truth")
     for method, track in tracks.items():
