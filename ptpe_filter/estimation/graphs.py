@@ -1,0 +1,114 @@
+"""Replay a step as a CUDA graph, so that its hundreds of small kernels cost one launch."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ..capture.tape import leaves_of, substitute
+from ..errors import warn_fallback
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+_FEWEST_STEPS = 8  # recording costs about as much as a few eager steps
+_RECORDING = threading.Lock()  # PyTorch allows one capture at a time
+
+
+class CudaRecorder:
+    """All that is particular to CUDA."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Work on the recording stream, in order with the caller's, and come back whatever happens."""
+        with _RECORDING, torch.cuda.device(self._device):
+            own = torch.cuda.current_stream()
+            self._stream.wait_stream(own)
+            with torch.cuda.stream(self._stream):
+                yield
+            own.wait_stream(self._stream)
+
+    def rehearse(self, work: Callable[[], Any]) -> Any:
+        """Run `work` where it will be recorded. That compiles kernels, and sets up constants and workspaces."""
+        with self._aside():
+            results = work()
+        for result in leaves_of(results, Tensor):
+            result.record_stream(torch.cuda.current_stream(self._device))
+        return results
+
+    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """A function that repeats the kernels of `work`, and the tensors that it fills. Nothing is run yet."""
+        try:
+            return self._capture(work)
+        except RuntimeError:
+            # A broken capture can leave the random number generator in its capturing state. A whole one ends that.
+            with contextlib.suppress(RuntimeError):
+                self._capture(lambda: torch.zeros(1, device=self._device))
+            raise
+
+    def _capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        graph = torch.cuda.CUDAGraph()
+        with self._aside(), torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            results = work()
+        return graph.replay, results
+
+
+@functools.cache
+def recorder_for(device: torch.device) -> CudaRecorder | None:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return CudaRecorder(device) if device.type == "cuda" else None
+
+
+class _Replay:
+    """The first call rehearses, the second records, and from then on each copies in, replays and copies out."""
+
+    def __init__(self, function: Callable[..., Any], recorder: CudaRecorder) -> None:
+        self._function, self._recorder, self._failed = function, recorder, False
+        self._layout: Any = None
+        self._inputs: Any = None
+        self._graph: tuple[Callable[[], None], Any] | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        layout = substitute(args, Tensor, lambda x: (x.shape, x.dtype, x.device))
+        if self._failed or (self._graph and layout != self._layout):
+            return self._function(*args)
+        if layout != self._layout:
+            self._layout, self._inputs = layout, _copies(args)
+            return _copies(self._recorder.rehearse(self._work))
+        if self._graph is None:
+            try:
+                self._graph = self._recorder.record(self._work)
+            except RuntimeError as error:
+                self._failed, self._inputs = True, None
+                warn_fallback(f"the steps run one kernel at a time, because recording a CUDA graph failed: {error}")
+                return self._function(*args)
+        for buffer, given in zip(leaves_of(self._inputs, Tensor), leaves_of(args, Tensor), strict=True):
+            buffer.copy_(given)
+        replay, results = self._graph
+        replay()
+        return _copies(results)
+
+    def _work(self) -> Any:
+        return self._function(*self._inputs)
+
+
+def _copies(nest: Any) -> Any:
+    return substitute(nest, Tensor, lambda x: x.clone(memory_format=torch.contiguous_format))
+
+
+def replayed(function: Step, steps: int, device: torch.device) -> Step:
+    """`function`, made quicker to call `steps` times, or itself off CUDA, with gradients on, or for few steps.
+
+    It must map nests of tensors and Nones on `device` to such a nest, and have no other effect. It must not write to
+    its arguments, read a value on the host or copy one from it after its first call. Results are the caller's to keep.
+    """
+    wanted = steps >= _FEWEST_STEPS and not torch.is_grad_enabled() and os.environ.get("PTPE_FILTER_CUDA_GRAPHS") != "0"
+    recorder = recorder_for(device) if wanted else None
+    return cast(Step, _Replay(function, recorder)) if recorder else function
