@@ -24,19 +24,19 @@ class StoredProgram(nn.Module):
         for i, constant in enumerate(constants):
             self.register_buffer(f"constant_{i}", constant)
 
-    def _constants(self, like: Tensor) -> list[Tensor]:
-        return [_like(constant, like) for constant in self.buffers()]
+    def _held(self) -> list[Tensor]:
+        return [constant for _, constant in self.named_buffers(remove_duplicate=False)]
 
     def forward(self, rows: Tensor) -> Tensor:
         return call_as_one("program", self._evaluate, rows, owner=self)
 
     def _evaluate(self, rows: Tensor) -> Tensor:
         state, known = rows.tensor_split([self.program.ops[0].size], -1)
-        return evaluate(self.program, self._constants(rows), state, known).clone()
+        return evaluate(self.program, [_like(constant, rows) for constant in self._held()], state, known).clone()
 
     def inline(self, builder: Builder, rows: Value) -> Value:
         """Append the operations to `builder`, for one row."""
-        given, size, held = rows.reshape(-1), self.program.ops[0].size, list(self.buffers())
+        given, size, held = rows.reshape(-1), self.program.ops[0].size, self._held()
         blocks = [given[:size]]
         for op in self.program.ops[1:]:
             inputs = [blocks[span.block][span.start : span.start + span.size] for span in op.inputs]
