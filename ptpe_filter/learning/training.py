@@ -1,0 +1,203 @@
+"""From recorded states to a model that is ready to filter."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, Kind, require_finite
+from ..errors import require_memory
+from ..estimation import readings
+from ..estimation.dynamics import Recurrent
+from ..estimation.model import StateSpaceModel, angle_flags
+from ..estimation.stages import Inputs, Stager
+from ..transforms.linearise import wrap
+from ..transforms.methods import require_integer
+from .fitting import require_rate
+from .networks import Memory, RecurrentStep, Step, deviation, features_of, mlp
+from .progress import progress_bar
+from .search import schedule
+
+_KIND = Kind(True)
+_FEWEST_PAIRS, _MOST_SAMPLES = 25, 4096
+_SETTINGS = {"mlp": (64, 1, 256), "lstm": (16, 32, 32)}  # width, steps in a window, windows in a batch
+
+
+def _tracks(value: Any, name: str, ragged: bool) -> list[Tensor]:
+    """Tracks (T_i, size), from a list of them or from (T,) or (..., T, size)."""
+    tracks = []
+    for item in value if ragged and isinstance(value, list | tuple) else [value]:
+        array = require_finite(_KIND.take(item, name).detach(), name, missing=True)
+        if not array.ndim or not array.shape[-1] and array.ndim > 1:
+            raise ValueError(f"{name} must have shape (..., T, size), got {tuple(array.shape)}")
+        tracks += list(array.flatten(0, -3)) if array.ndim > 2 else [array if array.ndim == 2 else array[:, None]]
+    if len(sizes := {track.shape[1] for track in tracks}) != 1:
+        raise ValueError(f"{name} must hold one or more logs with the same columns, got widths {sorted(sizes)}")
+    return tracks
+
+
+def _pairs(states: Any, u: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    """For each complete step: the state before, the input, the state after, and the number of its unbroken run."""
+    ragged = readings.ragged_lengths(states) is not None
+    tracks = _tracks(states, "states", ragged)
+    inputs = [track[:, :0] for track in tracks] if u is None else _tracks(u, "u", ragged)
+    if len(inputs) == 1:
+        inputs *= len(tracks)
+    if (found := [len(track) for track in inputs]) != (lengths := [len(track) for track in tracks]):
+        raise ValueError(f"u must have a row for each row of states, {lengths}, got {found}")
+    rows = torch.cat([torch.cat([x[:-1], own[1:], x[1:]], 1) for x, own in zip(tracks, inputs, strict=True)])
+    complete, size = ~rows.isnan().any(1), tracks[0].shape[1]
+    runs = (~complete).cumsum(0) + torch.repeat_interleave(torch.tensor(lengths).sub(1).clamp(min=0))
+    if (count := int(complete.sum())) < _FEWEST_PAIRS:
+        raise ValueError(f"states must hold at least {_FEWEST_PAIRS} pairs of consecutive complete rows, got {count}")
+    rows = rows[complete]
+    return rows[:, :size], None if u is None else rows[:, size:-size], rows[:, -size:], runs[complete]
+
+
+def _thinned(indices: Tensor) -> Tensor:
+    return indices[:: math.ceil(len(indices) / _MOST_SAMPLES)]
+
+
+class _Lessons:
+    """What the core learns from: standardised features and targets, in unbroken runs, some of them held out."""
+
+    def __init__(self, features: Tensor, targets: Tensor, runs: Tensor, held: Tensor, window: int) -> None:
+        self.features, self.targets, self.runs, self.held = features.float(), targets.float(), runs, held
+        self._offsets, self._taught = torch.arange(window), (~held).nonzero()[:, 0]
+
+    def _errors(self, core: nn.Module, starts: Tensor) -> tuple[Tensor, Tensor]:
+        rows = (starts[:, None] + self._offsets).clamp(max=len(self.runs) - 1)
+        return self.targets[rows] - core(self.features[rows]), rows
+
+    def loss(self, core: nn.Module, batch: int) -> Tensor:
+        starts = self._taught[torch.randint(len(self._taught), (batch,))]
+        errors, rows = self._errors(core, starts)
+        counted = (
+            (self.runs[rows] == self.runs[starts, None]) & ~self.held[rows] & (rows - starts[:, None] == self._offsets)
+        )
+        return errors[counted].square().mean()
+
+    def held_out_errors(self, core: nn.Module) -> Tensor:
+        """Of one-step predictions, each made after as much of its run as fits in a window."""
+        rows = _thinned(self.held.nonzero()[:, 0])
+        starts = torch.maximum(rows - self._offsets[-1], torch.searchsorted(self.runs, self.runs[rows]))
+        with torch.no_grad():
+            return self._errors(core, starts)[0][torch.arange(len(rows)), rows - starts].double()
+
+
+def _teach(core: nn.Module, lessons: _Lessons, batch: int, updates: int, rate: float, progress: bool | None) -> None:
+    """Leaves the core with the weights that did best on the held-out steps."""
+    optimiser = torch.optim.AdamW(core.parameters(), rate, betas=(0.9, 0.99))
+    lowest, best = math.inf, copy.deepcopy(core.state_dict())
+    with progress_bar("Training", updates, "updates", progress) as bar:
+        for update in range(updates + 1):
+            if update % math.ceil(updates / 40) == 0 or update == updates:
+                if (error := float(lessons.held_out_errors(core).square().mean())) < lowest:
+                    lowest, best = error, copy.deepcopy(core.state_dict())
+                bar.set_postfix_str(f"held-out error {math.sqrt(lowest):.3g} of a linear model's", refresh=False)
+            if update < updates:
+                optimiser.param_groups[0]["lr"] = rate * schedule(update / updates)
+                lessons.loss(core, batch).backward()
+                nn.utils.clip_grad_norm_(core.parameters(), 1.0)
+                optimiser.step()
+                optimiser.zero_grad()
+                bar.update()
+    core.load_state_dict(best)
+
+
+def _guessed_noise(model: StateSpaceModel, x: Tensor, u: Tensor | None) -> Any:
+    """A tenth of each reading's standard deviation over the recorded states, as variances."""
+    rows, guesses = _thinned(torch.arange(len(x))), {}
+    inputs = Inputs(None if u is None else u[rows])
+    for sensor in model._sensors or [None]:
+        if isinstance(model._raw("h", sensor), Recurrent):
+            raise ValueError("R must be given with a Recurrent h")
+        stage = Stager(model, x[0], inputs).stage("h", sensor)
+        known = stage.known(inputs, x).expand(len(rows), -1)
+        guesses[sensor] = (0.1 * deviation(stage.function.evaluate(stage.function.constants(x), x[rows], known))) ** 2
+    return guesses.get(None, guesses)
+
+
+def train(
+    states: ArrayLike,
+    u: ArrayLike = None,
+    *,
+    kind: str = "mlp",
+    h: Any = None,
+    R: ArrayLike = None,
+    state_names: Sequence[str] | None = None,
+    state_angles: Sequence[int] = (),
+    width: int | None = None,
+    updates: int = 2000,
+    learning_rate: float = 0.01,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> StateSpaceModel:
+    """Learn `x[t] = f(x[t − 1], u[t])` from evenly sampled states, and return a model that is ready to filter.
+
+    A fifth of the steps, in five stretches, is held out. It picks the best weights, and its one-step errors r give
+    `Q = mean(r rᵀ)`. `x0` and `P0` are the mean and the variances of the states. The model is on the CPU, in float64.
+
+    Args:
+        states: (..., T, n), or a list of logs (T_i, n). Steps next to a NaN are left out.
+        u: Known inputs (..., T, k), or a list of them. Row t is the input that led to `states[t]`.
+        kind: "mlp" for two tanh layers, or "lstm" where the next state depends on more than the last.
+        h: The measurement, in any form that `StateSpaceModel` takes. By default every state is read.
+        R: Its noise. The default is only a guess for `fit` to start from: a tenth of each reading's standard deviation.
+        state_names: For tables, plots and files.
+        state_angles: Positions in the state of angles in radians.
+        width: Units in a layer. By default 64 for the MLP and 16 for the LSTM.
+        updates: How many steps Adam takes.
+        learning_rate: Adam's, at its peak.
+        seed: For the first weights and the batches. PyTorch's own generator is left as it was.
+        progress: Whether to draw a progress bar. By default, only on a terminal.
+    """
+    if kind not in tuple(_SETTINGS):
+        raise ValueError(f"kind must be 'mlp' or 'lstm', got {kind!r}")
+    usual_width, window, batch = _SETTINGS[kind]
+    width = usual_width if width is None else width
+    require_integer("width", width, 1, 4096)
+    require_integer("updates", updates, 1, 10**9)
+    require_integer("seed", seed, 0, 2**63 - 1)
+    require_rate(learning_rate)
+
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        before, inputs, after, runs = _pairs(states, u)
+        count, size = before.shape
+        require_memory(64 * size * size, f"states with {size:,} columns")
+        # Built first, so that a mistake in h, R or the names shows before the training.
+        model = StateSpaceModel(
+            np.eye(size),
+            np.eye(size) if h is None else h,
+            Q=0,
+            R=1 if R is None else R,
+            x0=before.mean(0).numpy(),
+            P0=deviation(before) ** 2,
+            state_names=state_names,
+            state_angles=state_angles,
+            measurement_angles=state_angles if h is None else {} if isinstance(h, Mapping) else (),
+        )
+        if R is None:
+            with torch.no_grad():
+                model.R = _guessed_noise(model, after, inputs)
+
+        angles = angle_flags(model.state_angles, size, "state_angles")
+        features, changes = features_of(before, inputs, angles), wrap(after - before, angles)
+        held = torch.arange(count) * 25 // count % 5 == 2
+        core = (mlp if kind == "mlp" else Memory)(features.shape[1], width, size).float()
+        for parameter in list(core.parameters())[-2:]:  # so it starts as the linear model
+            nn.init.zeros_(parameter)
+        step = (Step if kind == "mlp" else RecurrentStep)(core, angles, features[~held], changes[~held])
+        with torch.no_grad():
+            scaled, unit = step.scaled(before, inputs), torch.where(step.reach > 0, step.reach, 1)
+            lessons = _Lessons(scaled, (changes - step.linear(scaled)) / unit, runs, held, window)
+        _teach(core, lessons, batch, updates, learning_rate, progress)
+        errors = lessons.held_out_errors(core) * unit
+        step.double().eval()
+        model.f, model.Q = step if kind == "mlp" else Recurrent(step), errors.T @ errors / len(errors)
+    return model
