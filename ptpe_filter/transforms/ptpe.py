@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..capture.pointwise import value_and_slope
 from ..capture.program import Level, Op, Program, Span, apply_linear, bearing, known_block
 from ..linalg import safe_inverse_sqrt, safe_sqrt
+from .fused.dispatch import fused, product
 from .residual import Source, residual_covariance
 from .units import expand
 
@@ -32,6 +33,31 @@ def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return None if a is None or b is None else a * b
 
 
+@fused("coefficients.THROUGH_UNITS")
+def through_units(
+    mean: Tensor,
+    extra: Tensor | None,
+    gain: Tensor,
+    dual: Tensor | None,
+    *,
+    op: Op,
+    order: int,
+    constants: Sequence[Tensor],
+) -> tuple[Any, ...]:
+    """The new mean, extra and gain of a block, each unit's slope, and then the parts of their `Source`.
+
+    `dual` is the metric times `gain`, or None for a white latent.
+    """
+    linear = (gain * (gain if dual is None else dual)).sum(1).clamp(min=0)
+    var = linear if extra is None else linear + extra
+    out = expand(op, mean, var, order, constants)
+    inverse = safe_inverse_sqrt(var)[:, None]
+    share = linear * inverse[:, 0] ** 2  # of the variance, that other units can see
+    lone = out.residual - sum(a * a * share**k for k, a in enumerate(out.orders, 2))
+    source = Source(gain * inverse, _times(dual, inverse), torch.stack(out.orders, 1), lone.clamp(min=0))
+    return out.mean, _plus(out.residual, _times(extra, out.gain**2)), gain * out.gain[:, None], out.gain, *source
+
+
 class Sweep:
     """One pass over a Program, for the input mean + basis ξ with ξ ~ N(0, metric), or N(0, I) without a metric.
 
@@ -51,7 +77,7 @@ class Sweep:
         self.program, self.constants, self.order, self.metric = program, constants, order, metric
         self.slopes: dict[int, Tensor] = {}  # of each unit
         self.sources: list[tuple[int, Source]] = []
-        self.blocks = [_Block(mean, basis.mT)]
+        self.blocks = [_Block(mean, basis.mT.contiguous())]  # a dense layer is then one product, not one for each track
         for op in program.ops[1:]:
             inputs = [self.blocks[span.block].take(span) for span in op.inputs]
             if not inputs:
@@ -76,7 +102,7 @@ class Sweep:
         return latent.new_zeros(*latent.shape[:2], x.mean.shape[-1]) if x.gain is None else x.gain
 
     def _dual(self, gain: Tensor) -> Tensor:
-        return gain if self.metric is None else self.metric @ gain
+        return gain if self.metric is None else product(self.metric, gain)
 
     def _linear(self, op: Op, inputs: Sequence[_Block]) -> _Block:
         mean = apply_linear(op, [x.mean for x in inputs], self.constants)
@@ -97,16 +123,13 @@ class Sweep:
             value, slope = value_and_slope(op, z.mean, self.constants)
             self.slopes[len(self.blocks)] = slope
             return _Block(value, _times(z.gain, slope[:, None]), z.extra)
-        dual = self._dual(z.gain)
-        linear = (z.gain * dual).sum(1).clamp(min=0)
-        var = linear if z.extra is None else linear + z.extra
-        out = expand(op, z.mean, var, self.order, self.constants)
-        inverse = safe_inverse_sqrt(var)[:, None]
-        share = linear * inverse[:, 0] ** 2  # of the variance, that other units can see
-        lone = out.residual - sum(a * a * share**k for k, a in enumerate(out.orders, 2))
-        self._add_source(z.gain * inverse, None if self.metric is None else dual * inverse, out.orders, lone)
-        self.slopes[len(self.blocks)] = out.gain
-        return _Block(out.mean, z.gain * out.gain[:, None], _plus(out.residual, _times(z.extra, out.gain**2)))
+        dual, tables = None if self.metric is None else self._dual(z.gain), self.constants if op.constants else ()
+        mean, extra, gain, slope, *source = through_units(
+            z.mean, z.extra, z.gain, dual, op=op, order=self.order, constants=tables
+        )
+        self.sources.append((len(self.blocks), Source(*source)))
+        self.slopes[len(self.blocks)] = slope
+        return _Block(mean, gain, extra)
 
     def _product(self, a: _Block, b: _Block) -> _Block:
         gain = _plus(_times(a.gain, b.mean[:, None]), _times(b.gain, a.mean[:, None]))
@@ -123,12 +146,9 @@ class Sweep:
         size = math.sqrt(2) * safe_sqrt(var_a) * safe_sqrt(var_b)
         for sign in (1, -1):
             dual = None if self.metric is None else dual_a * over_a + sign * dual_b * over_b
-            self._add_source(a.gain * over_a + sign * b.gain * over_b, dual, [sign * size], lone / 2)
+            source = Source(a.gain * over_a + sign * b.gain * over_b, dual, sign * size[:, None], lone.clamp(min=0) / 2)
+            self.sources.append((len(self.blocks), source))
         return _Block(a.mean * b.mean + cov, gain, _plus(passed, var_a * var_b + cov * cov + lone))
-
-    def _add_source(self, direction: Tensor, dual: Tensor | None, orders: list[Tensor], lone: Tensor) -> None:
-        source = Source(direction, direction if dual is None else dual, orders, lone.clamp(min=0))
-        self.sources.append((len(self.blocks), source))
 
     def adjoints(self, lowest: Level) -> dict[int, Tensor]:
         """The slope (batch, m, size) of the output against each block of level `lowest` or above that it depends on."""
@@ -141,7 +161,7 @@ class Sweep:
 
         size = self.program.output.size
         eye = torch.eye(size, dtype=self.mean.dtype, device=self.mean.device)
-        add(self.program.output, eye.expand(len(self.mean), size, size))
+        add(self.program.output, eye.repeat(len(self.mean), 1, 1))
         for block in range(len(ops) - 1, 0, -1):
             op = ops[block]
             wanted = [ops[span.block].level >= lowest for span in op.inputs]

@@ -1,49 +1,110 @@
-"""The residual covariance Ω = T R Tᵀ, with R_ij = Σ_k a_k^i a_k^j ρ_ij^k over all pairs of units (Mehler's series)."""
+"""The residual covariance Ω = T R Tᵀ, with R_ij = Σ_k a_k^i a_k^j ρ_ij^k over all pairs of units (Mehler's series).
 
-from collections.abc import Sequence
+There are two ways to the same sum. Over pairs, it costs the square of the number of units. With ρ_ij^k expanded into
+monomials of a white latent it is linear in the units, but only a few latent variables are affordable.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_TILE = {"cpu": 2**19}  # entries of R at a time: within the cache on a CPU
-_DEVICE_TILE = 2**26
+from ..linalg import symmetric
+from .fused.dispatch import fused
+from .fused.recompute import recomputed
+from .units import device_constant
+
+_TILE = {"cpu": 2**19}  # entries of R or of the monomials at a time: within the cache on a CPU
+_DEVICE_TILE = 2**24
+_KEPT = 2**22  # entries of R or of the monomials that a backward pass may hold. Beyond that it computes tiles again.
+_MOST_MONOMIALS = 2**24  # entries for one track
 
 
 class Source(NamedTuple):
     """The residuals of a block of units."""
 
     direction: Tensor  # (batch, r, size): each input's gain over its standard deviation
-    dual: Tensor  # the metric times `direction`, so that ρ = directionᵀ dual
-    orders: list[Tensor]  # a_2, a_3, ..., each (batch, size)
+    dual: Tensor | None  # the metric times `direction`, so that ρ = directionᵀ dual. None for a white latent.
+    orders: Tensor  # (batch, K, size): a_2, a_3, ...
     lone: Tensor  # (batch, size): variance that is correlated with nothing
 
 
 def residual_covariance(sources: Sequence[Source], slopes: Sequence[Tensor]) -> Tensor:
     """Ω (batch, m, m), from the slopes T (batch, m, size) of the output against each source."""
-    count = max(len(source.orders) for source in sources)
-    padded = [[*s.orders, *[torch.zeros_like(s.lone)] * (count - len(s.orders))] for s in sources]
-    orders = torch.cat([torch.stack(each, 1) for each in padded], -1)
-    direction, dual, lone = (torch.cat([s[i] for s in sources], -1) for i in (0, 1, 3))  # type: ignore[misc]
-    slope = torch.cat(tuple(slopes), -1)
-    cov = contract(direction, dual, orders, slope) + (slope * lone[:, None]) @ slope.mT
-    return (cov + cov.mT) / 2
+    count = max(source.orders.shape[1] for source in sources)
+    orders = [s.orders for s in sources]
+    orders = [a if a.shape[1] == count else torch.nn.functional.pad(a, (0, 0, 0, count - a.shape[1])) for a in orders]
+    duals = [s.dual for s in sources if s.dual is not None]
+    direction, lone = _joined([s.direction for s in sources]), _joined([s.lone for s in sources])
+    return symmetric(contract(direction, _joined(duals) if duals else None, _joined(orders), _joined(slopes), lone))
 
 
-def contract(direction: Tensor, dual: Tensor, orders: Tensor, slope: Tensor) -> Tensor:
-    """T R Tᵀ, a tile of R at a time. `direction`, `dual`: (batch, r, N); `orders`: (batch, K, N); T: (batch, m, N)."""
-    size, budget = slope.shape[-1], _TILE.get(slope.device.type, _DEVICE_TILE)
-    rows = min(size, max(1, budget // size))
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(tuple(parts), -1) if len(parts) > 1 else parts[0]
+
+
+@fused("pairs.CONTRACT")
+def contract(direction: Tensor, dual: Tensor | None, orders: Tensor, slope: Tensor, lone: Tensor) -> Tensor:
+    """T (R + diag(lone)) Tᵀ, a tile at a time, for the parts of a `Source` and the slopes T (batch, m, size)."""
+    (latent, size), count, outputs = direction.shape[1:], orders.shape[1], slope.shape[1]
+    monomials = math.comb(latent + count + 1, latent) - latent - 1
+    # Passes over memory for each unit. A metric rules monomials out: near a singular one, their terms cancel.
+    cheaper = monomials * (3 + outputs / 8) < size * (2 * count + 1 + (latent + outputs) / 8)
+    by_monomials = dual is None and cheaper and 0 < monomials * size <= _MOST_MONOMIALS
+    budget, height = _TILE.get(slope.device.type, _DEVICE_TILE), monomials if by_monomials else size
+    rows = monomials if by_monomials else min(size, max(1, budget // size))
     tracks = max(1, budget // (rows * size))
-    parts = []
-    for d, e, a, t in zip(*(x.split(tracks) for x in (direction, dual, orders, slope)), strict=True):
-        total: Tensor | float = 0.0
-        for start in range(0, size, rows):
-            tile = slice(start, start + rows)
-            rho = d[..., tile].mT @ e
-            series = a[:, -1, tile, None] * a[:, -1, None]
-            for k in range(a.shape[1] - 2, -1, -1):
-                series = torch.addcmul(series * rho, a[:, k, tile, None], a[:, k, None])
-            total = total + t[..., tile] @ ((series * rho * rho) @ t.mT)
-        parts.append(torch.as_tensor(total))
-    return torch.cat(parts)
+
+    def run(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return recomputed(function, function, *tensors) if len(slope) * height * size > _KEPT else function(*tensors)
+
+    parts, tensors = [], (direction, direction if dual is None else dual, orders, slope)
+    for d, e, a, t in zip(*(x.split(tracks) for x in tensors), strict=True):
+        if by_monomials:
+            parts.append(run(_sum_monomials, d, a, t))
+        else:
+            tiles = zip(*(x.split(rows, -1) for x in (d, a, t)), strict=True)
+            parts.append(functools.reduce(torch.add, (run(_sum_pairs, *tile, e, a, t) for tile in tiles)))
+    return torch.baddbmm(torch.cat(parts), slope * lone[:, None], slope.mT)
+
+
+def _sum_pairs(
+    direction: Tensor, own_orders: Tensor, own_slope: Tensor, dual: Tensor, orders: Tensor, slope: Tensor
+) -> Tensor:
+    """The part of T R Tᵀ that comes from some rows of R. The first three arguments belong to those rows."""
+    rho, left, right = direction.mT @ dual, own_orders[..., None].unbind(1), orders[:, :, None].unbind(1)
+    series = left[-1] * right[-1]
+    for k in range(len(left) - 2, -1, -1):
+        series = torch.addcmul(series * rho, left[k], right[k])
+    return own_slope @ ((series * rho * rho) @ slope.mT)
+
+
+def _sum_monomials(direction: Tensor, orders: Tensor, slope: Tensor) -> Tensor:
+    """ρ_ij^k = Σ_α w_α d_i^α d_j^α over monomials α of degree k, so T R Tᵀ = Σ_α w_α p_α p_αᵀ for p_α = T a_k d^α."""
+    latent, monomials, projections = direction.shape[1], direction, []
+    for degree, a in enumerate(orders.unbind(1), 2):
+        # Monomials are ordered by their last variable, so those that variable c may extend come first.
+        ends = [math.comb(c + degree - 1, c) for c in range(latent)]
+        monomials = torch.cat([monomials[:, :end] * direction[:, c, None] for c, end in enumerate(ends)], 1)
+        projections.append((slope * a[:, None]) @ monomials.mT)
+    projection = torch.cat(projections, -1)
+    weights = device_constant(_multinomials(latent, orders.shape[1] + 1), slope.dtype, slope.device)
+    return (projection * weights) @ projection.mT
+
+
+@functools.cache
+def _multinomials(latent: int, top: int) -> tuple[float, ...]:
+    """In how many orders each monomial's factors can be taken, for degrees 2 to `top`."""
+    monomials: list[tuple[int, ...]] = [(c,) for c in range(latent)]
+    ways = []
+    for degree in range(2, top + 1):
+        monomials = [(*factors, c) for c in range(latent) for factors in monomials if factors[-1] <= c]
+        ways += [
+            math.factorial(degree) / math.prod(map(math.factorial, collections.Counter(factors).values()))
+            for factors in monomials
+        ]
+    return tuple(ways)

@@ -1,0 +1,94 @@
+"""Every Triton kernel compiles for an H100 (sm_90), with no card. Run as a script, this prints what was compiled."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+
+
+def compile_all():
+    """Call each launcher as a filter would, with a driver that names the target and launches nothing."""
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from ptpe_filter.capture.program import Level, Op
+    from ptpe_filter.transforms.fused.dispatch import load
+
+    class Driver:
+        def get_current_target(self):
+            return GPUTarget("cuda", 90, 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    triton.runtime.driver.set_active(Driver())
+    compiled, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
+
+    def unit(name, *params):
+        return {"op": Op("unit", 64, Level.NONLINEAR, params=params, unit=name), "order": 3, "constants": ()}
+
+    full, white = [(64,), (64,), (4, 64), (4, 64)], [(37,), None, (5, 37), None]
+    cases = [
+        ("coefficients.THROUGH_UNITS", [(64,), None, (4, 64), (4, 64)], unit("tanh")),
+        ("coefficients.THROUGH_UNITS", full, unit("sigmoid")),
+        ("coefficients.THROUGH_UNITS", white, unit("softplus") | {"order": 1}),
+        ("coefficients.THROUGH_UNITS", full, unit("silu")),
+        ("coefficients.THROUGH_UNITS", white, unit("gelu")),
+        ("coefficients.THROUGH_UNITS", full, unit("clamp", 0.0, float("inf"), 0.0) | {"order": 1}),
+        ("coefficients.THROUGH_UNITS", white, unit("clamp", -1.0, 1.0, 0.0)),
+        ("pairs.CONTRACT", [(4, 128), (4, 128), (4, 128), (4, 128), (128,)], {}),
+        ("pairs.CONTRACT", [(1, 45), None, (1, 45), (1, 45), (45,)], {}),
+        ("pairs.CONTRACT", [(34, 177), (34, 177), (4, 177), (34, 177), (177,)], {}),
+        ("matrices.PRODUCT", [(4, 4), (4, 64)], {}),
+        ("matrices.CHOLESKY", [(3, 3), (3,), "flags"], {}),
+        ("matrices.CHOLESKY", [(1, 1), (1,), None], {}),
+        ("matrices.SOLVE_LOWER", [(3, 3), (3, 5)], {}),
+    ]
+    for dtype in (torch.float32, torch.float64):
+        for name, shapes, settings in cases:
+            tensors = [
+                s and (torch.ones(2, 3, dtype=torch.bool) if s == "flags" else torch.ones(2, *s, dtype=dtype))
+                for s in shapes
+            ]
+            load(name).launch(*tensors, **settings)
+            kernel = compiled.pop()
+            yield {
+                "name": kernel.name,
+                "double": dtype == torch.float64,
+                "shared": kernel.metadata.shared,
+                "binary": len(kernel.asm["cubin"]),
+                "ttir": kernel.asm["ttir"],
+                "ptx": kernel.asm["ptx"],
+            }
+
+
+def test_kernels_compile_for_sm_90_in_full_precision(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    names = {"_through_units", "_narrow", "_wide", "_product", "_cholesky", "_solve_lower"}
+    assert {(k["name"], k["double"]) for k in kernels} == {(name, d) for name in names for d in (False, True)}
+    for kernel in kernels:
+        assert ".target sm_90" in kernel["ptx"]
+        assert kernel["binary"] > 0
+        assert kernel["shared"] <= 48 * 1024, kernel["name"]
+        assert not re.search(r"mma\S*\.tf32", kernel["ptx"]), kernel["name"]
+        # Triton makes a Python number float32 in some places. Any such number in a float64 kernel loses digits.
+        other = "f32" if kernel["double"] else "f64"
+        assert not re.search(rf"[ x<]{other}\b", kernel["ttir"]), kernel["name"]
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(compile_all())))
