@@ -86,6 +86,8 @@ class Sweep:
                 self.blocks.append(
                     _Block(bearing(*(x.mean for x in inputs)) if op.kind == "bearing" else inputs[0].mean)
                 )
+            elif op.kind == "mask":
+                self.blocks.append(_Block(torch.where(inputs[1].mean != 0, inputs[0].mean, 0)))
             elif op.kind == "unit":
                 self.blocks.append(self._unit(op, *inputs))
             elif op.kind == "product":
@@ -177,6 +179,9 @@ class Sweep:
             return [slope * self.slopes[block][:, None]]
         if op.kind == "product":
             return [slope * span.of(self.blocks[span.block].mean)[:, None] for span in reversed(op.inputs)]
+        if op.kind == "mask":
+            keep = op.inputs[1].of(self.blocks[op.inputs[1].block].mean) != 0
+            return [slope * keep[:, None], torch.zeros_like(slope)]
         if op.kind == "add":
             return [slope, slope if op.params[0] == 1 else -slope]
         sizes = [span.size for span in op.inputs]

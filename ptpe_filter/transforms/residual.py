@@ -15,12 +15,11 @@ from torch import Tensor
 
 from ..linalg import symmetric
 from .fused.dispatch import fused
-from .fused.recompute import recomputed
+from .fused.recompute import add_tiles
 from .units import device_constant
 
 _TILE = {"cpu": 2**19}  # entries of R or of the monomials at a time: within the cache on a CPU
 _DEVICE_TILE = 2**24
-_KEPT = 2**22  # entries of R or of the monomials that a backward pass may hold. Beyond that it computes tiles again.
 _MOST_MONOMIALS = 2**24  # entries for one track
 
 
@@ -55,32 +54,24 @@ def contract(direction: Tensor, dual: Tensor | None, orders: Tensor, slope: Tens
     # Passes over memory for each unit. A metric rules monomials out: near a singular one, their terms cancel.
     cheaper = monomials * (3 + outputs / 8) < size * (2 * count + 1 + (latent + outputs) / 8)
     by_monomials = dual is None and cheaper and 0 < monomials * size <= _MOST_MONOMIALS
-    budget, height = _TILE.get(slope.device.type, _DEVICE_TILE), monomials if by_monomials else size
+    budget = _TILE.get(slope.device.type, _DEVICE_TILE)
     rows = monomials if by_monomials else min(size, max(1, budget // size))
+    by_rows = (functools.partial(_sum_pairs, slice(i, i + rows)) for i in range(0, size, rows))
+    terms: list[Callable[..., Tensor]] = [_sum_monomials] if by_monomials else list(by_rows)
     tracks = max(1, budget // (rows * size))
-
-    def run(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        return recomputed(function, function, *tensors) if len(slope) * height * size > _KEPT else function(*tensors)
-
-    parts, tensors = [], (direction, direction if dual is None else dual, orders, slope)
-    for d, e, a, t in zip(*(x.split(tracks) for x in tensors), strict=True):
-        if by_monomials:
-            parts.append(run(_sum_monomials, d, a, t))
-        else:
-            tiles = zip(*(x.split(rows, -1) for x in (d, a, t)), strict=True)
-            parts.append(functools.reduce(torch.add, (run(_sum_pairs, *tile, e, a, t) for tile in tiles)))
-    return torch.baddbmm(torch.cat(parts), slope * lone[:, None], slope.mT)
+    tiles = [(slice(i, i + tracks), term) for i in range(0, len(slope), tracks) for term in terms]
+    tensors = (direction, orders, slope) if dual is None else (direction, orders, slope, dual)
+    return add_tiles(tiles, (slope * lone[:, None]) @ slope.mT, *tensors)
 
 
-def _sum_pairs(
-    direction: Tensor, own_orders: Tensor, own_slope: Tensor, dual: Tensor, orders: Tensor, slope: Tensor
-) -> Tensor:
-    """The part of T R Tᵀ that comes from some rows of R. The first three arguments belong to those rows."""
-    rho, left, right = direction.mT @ dual, own_orders[..., None].unbind(1), orders[:, :, None].unbind(1)
+def _sum_pairs(rows: slice, direction: Tensor, orders: Tensor, slope: Tensor, dual: Tensor | None = None) -> Tensor:
+    """The part of T R Tᵀ that comes from some rows of R."""
+    rho = direction[..., rows].mT @ (direction if dual is None else dual)
+    left, right = orders[:, :, rows, None].unbind(1), orders[:, :, None].unbind(1)
     series = left[-1] * right[-1]
     for k in range(len(left) - 2, -1, -1):
         series = torch.addcmul(series * rho, left[k], right[k])
-    return own_slope @ ((series * rho * rho) @ slope.mT)
+    return slope[..., rows] @ ((series * rho * rho) @ slope.mT)
 
 
 def _sum_monomials(direction: Tensor, orders: Tensor, slope: Tensor) -> Tensor:
