@@ -7,6 +7,7 @@ If PTPE_FILTER_DATA names a folder, files are read from there and nothing is dow
 import json
 import os
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pooch
@@ -16,13 +17,19 @@ HOST = "https://raw.githubusercontent.com"
 PENDULUM = "dynamicslab/MultiArm-Pendulum/e99a7e13fe2adc8fc647321a156b6cb59a48a698/ParameterEstimation/DoublePendulum"
 BLUETOOTH = "philotuxo/Position-Annotated-BLE-RSSI-Dataset/77474b69dc7d73fc5b07b74d7b4b65f3235a663e"
 REMOTE_FOLDERS = {".mat": PENDULUM, ".mbd": f"{BLUETOOTH}/trk", ".dev": f"{BLUETOOTH}/cnf"}
+BATTERY = "fededc88/Panasonic-18650PF-Data/6d720489c9b5b95624e448d44e8e2c0e48bdacaf/Panasonic 18650PF Data/25degC"
+BATTERY_DATES = {"Cycle_1": "03-18-17_02.17", "Cycle_2": "03-19-17_03.25", "US06": "03-20-17_01.43"}
+RENAMED = {
+    f"battery/25degC_{cycle}_Pan18650PF.mat": f"{BATTERY}/Drive cycles/{date} 25degC_{cycle}_Pan18650PF.mat"
+    for cycle, date in BATTERY_DATES.items()
+}
 CHECKSUMS = Path(__file__).with_name("recordings.sha256")
 
 
 def fetch(name):
     """The local path of a recording such as "bluetooth/tetam.dev". Exits with instructions if it cannot be had."""
     relative = Path(name)
-    url = f"{HOST}/{REMOTE_FOLDERS[relative.suffix]}/{relative.name}"
+    url = f"{HOST}/" + quote(RENAMED.get(name) or f"{REMOTE_FOLDERS[relative.suffix]}/{relative.name}")
     if folder := os.environ.get("PTPE_FILTER_DATA"):
         path = Path(folder).expanduser() / relative
         if not path.is_file():
