@@ -1,11 +1,10 @@
 """Write a file completely or not at all."""
 
 import contextlib
-import glob
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -17,7 +16,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise IsADirectoryError(f"{os.fspath(path)} is a folder: give the name of a file")
     if target.exists() and not target.is_file():
         raise OSError(f"{os.fspath(path)} is not a plain file, so it cannot be replaced")
-    draft = target.with_name(f"{_prefix(target)}{secrets.token_hex(4)}.tmp")
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         draft.touch(exist_ok=False)
     except OSError as error:
@@ -33,12 +32,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def remove_drafts(path: str | os.PathLike[str]) -> None:
-    """Remove what a process left behind when it was killed while writing `path`."""
-    target = Path(os.path.realpath(path))
-    for draft in target.parent.glob(f"{glob.escape(_prefix(target))}{'[0-9a-f]' * 8}.tmp"):
-        draft.unlink(missing_ok=True)
-
-
-def _prefix(target: Path) -> str:
-    return f".{target.name}."
+def remove_drafts(paths: Iterable[Path]) -> None:
+    """Remove what processes left behind when they were killed while writing these files."""
+    targets = {Path(os.path.realpath(path)) for path in paths}
+    for folder in {target.parent for target in targets}:
+        for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+            if folder / draft.name[1:].rsplit(".", 2)[0] in targets:
+                draft.unlink(missing_ok=True)
