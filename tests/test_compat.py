@@ -2,10 +2,10 @@
 
 import copy
 import functools
+import importlib
 import inspect
 import math
 import pickle
-import subprocess
 import sys
 from collections import namedtuple
 from types import SimpleNamespace
@@ -115,9 +115,16 @@ def test_has_filterpys_methods_parameters_and_attributes(name):
     assert "x_prior = " in repr(ours)
 
 
-def test_importing_needs_no_filterpy():
-    code = "import sys; sys.modules['filterpy'] = None; import ptpe_filter.compat as c; c.ExtendedKalmanFilter(1, 1).predict()"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_importing_needs_no_filterpy(monkeypatch):
+    monkeypatch.setattr(pf, "compat", pf.compat)
+    for name in list(sys.modules):
+        if name.startswith("filterpy"):
+            monkeypatch.setitem(sys.modules, name, None)
+        elif name.startswith("ptpe_filter.compat"):
+            monkeypatch.delitem(sys.modules, name)
+    kf = importlib.import_module("ptpe_filter.compat").UnscentedKalmanFilter(1, 1, 1.0, None, nn.Identity())
+    kf.predict()
+    assert_allclose(kf.P, 2)
 
 
 # filterpy programs
@@ -216,6 +223,16 @@ def test_numpy_callbacks_warn_once_and_use_the_given_points():
         kf.predict()
     assert_allclose(kf.x, [2 / 3 + math.cosh(3**0.5) / 3])
     kf.predict()
+
+
+def test_a_subclass_can_move_the_sigma_points_itself():
+    class Mine(UKF):
+        def compute_process_sigmas(self, dt, fx=None):
+            self.sigmas_f = self.points_fn.sigma_points(self.x, self.P) @ F.T + dt
+
+    kf = Mine(2, 1, 0.5, None, None, fp.JulierSigmaPoints(2, 1.0))
+    kf.predict()
+    assert_allclose(np.c_[kf.x, kf.P], [[0.5, 3, 1], [0.5, 1, 2]])
 
 
 def test_sigma_point_methods_match_filterpy():
@@ -394,7 +411,7 @@ def test_state_that_changes_at_every_step_falls_back_and_stays_right(captures):
     world = SimpleNamespace(push=0.0)
     kf = UKF(1, 1, 1.0, None, lambda x, dt: torch.clone(x) + world.push)
     with pytest.warns(pf.FallbackWarning, match="changes too often") as caught:
-        for world.push in range(40):  # noqa: B020
+        for world.push in range(40):
             kf.predict()
     assert_allclose([kf.x[0], kf.P[0, 0]], [780, 41])
     assert len(caught) == 1 and len(captures) < 10

@@ -244,9 +244,9 @@ def _identify(fn: Any) -> tuple[Hashable, Hashable]:
         for cell in fn.__closure__ or ():
             with suppress(ValueError):  # not assigned yet
                 bound.append(cell.cell_contents)
-        return (fn.__code__, *[id(item) for item in bound if isinstance(item, nn.Module)]), tuple(
-            map(fingerprint, bound)
-        )
+        # A decorator's wrapper is told apart by what it wraps.
+        inner = [getattr(item, "__code__", id(item)) for item in bound if isinstance(item, nn.Module | FunctionType)]
+        return (fn.__code__, *inner), tuple(map(fingerprint, bound))
     if type(fn) is MethodType:
         return (fn.__func__, id(fn.__self__)), None
     if type(fn) is functools.partial:

@@ -1,5 +1,6 @@
 """A callback captured for one layout of its arguments, and run on NumPy arrays with little overhead."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from ..native.packing import address, pack_function
 from ..transforms.linearise import Lineariser
 from ..transforms.methods import UKF, Method
 from .arguments import Arguments, parameters_of
+from .factors import every
 from .points import Linearisation
 
 _AT_POINTS = UKF()  # with no spread, this gives the value at the mean
@@ -83,7 +85,16 @@ class Captured:
         settings = [(vars(m), key, item) for m in fn.modules() for key, item in vars(m).items()] if self.sealed else []  # type: ignore[attr-defined]
         self._entries = (*function.entries, *(entry for entry in settings if not entry[1].startswith("_")))
         self._slack = np.zeros(function.size)
+        self._forms = self._input_forms()
         self._repack()
+
+    def _input_forms(self) -> list[tuple[tuple[int, ...], Any]]:
+        """The shape and NumPy type of each input of a call on one row, where those are all it takes to make them."""
+        caller = self.function.caller
+        if self._recurrent or caller.numpy or caller.device.type != "cpu" or caller.dtype == torch.bfloat16:
+            return []
+        parts = caller.split(torch.zeros(1, caller.target.size + len(self._given)))
+        return [(tuple(part.shape), part.numpy().dtype) for part in parts]
 
     def _repack(self) -> None:
         self._snapshots = tuple(self.function.snapshots())
@@ -103,7 +114,7 @@ class Captured:
             raise ValueError("a column cannot hold a batch")
         for i, leaf in enumerate(leaves):
             if i in manner.inputs:
-                leaves[i] = self._shaped(known[manner.inputs.index(i)], np.shape(leaf))
+                leaves[i] = self._shaped(known[manner.inputs.index(i)], getattr(leaf, "shape", ()))
             elif type(leaf) is np.ndarray and isinstance(x, Tensor) and not manner.untouched:
                 leaves[i] = torch.tensor(leaf.copy(), device=x.device)
                 if arguments.kinds[i] == "f":
@@ -139,7 +150,7 @@ class Captured:
         """
         size = np.abs(truth)
         error, scale = np.abs(self.value(row) - truth), max(size.tolist() + np.abs(row).tolist())
-        if (error <= 8 * self.eps * size + self._slack * scale).all():
+        if every(error <= 8 * self.eps * size + self._slack * scale):
             return True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -151,6 +162,17 @@ class Captured:
 
     def call(self, rows: np.ndarray) -> np.ndarray:
         """The callback itself, at rows (count, n + hidden size)."""
+        if len(rows) == 1 and self._forms:  # at every step, so without the core's general splitting and joining
+            parts = [rows, *(self._given[start:end] for start, end in itertools.pairwise(self._ends))]
+            x, *known = [
+                torch.from_numpy(part.astype(dtype).reshape(shape))
+                for part, (shape, dtype) in zip(parts, self._forms, strict=True)
+            ]
+            with torch.no_grad():
+                out = self._call(x, None, *known)
+            if type(out) is Tensor:
+                return out.numpy(force=True).astype(np.float64).reshape(1, -1)
+            self._forms = []
         joined = np.empty((len(rows), rows.shape[1] + len(self._given)))
         joined[:, : rows.shape[1]], joined[:, rows.shape[1] :] = rows, self._given
         with torch.no_grad():

@@ -1,7 +1,6 @@
 """One track's arrays and factors in NumPy. LAPACK takes the ordinary cases, and the core's `linalg` the delicate ones."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +23,13 @@ def as_array(value: Any, name: str) -> np.ndarray:
     return as_tensor(value, name).detach().to("cpu", torch.float64).numpy()
 
 
+def every(flags: np.ndarray) -> bool:
+    """`flags.all()`, several times quicker on small arrays."""
+    return b"\0" not in flags.tobytes()
+
+
 def is_finite(array: np.ndarray) -> bool:
-    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+    return every(np.isfinite(array))
 
 
 def finite(array: np.ndarray, name: str, *, missing: bool = False) -> np.ndarray:
@@ -55,7 +59,7 @@ def factor(cov: np.ndarray) -> np.ndarray:
     """Some factor (n, rank) of `cov`, whatever the units of its variables."""
     root, failed = lapack.dpotrf(cov, lower=True)
     variances = cov.diagonal()
-    if not failed and min((root.diagonal() ** 2 / variances).tolist()) > ROUNDING**0.5:
+    if not failed and every(root.diagonal() ** 2 > ROUNDING**0.5 * variances):
         return root
     scale = np.sqrt(np.maximum(variances, 0))
     divisor = np.where(scale > 0, scale, np.inf)
@@ -98,9 +102,9 @@ def triangularise(rows: np.ndarray, readings: int = 0, floor: np.ndarray | None 
     count = len(rows)
     if floor is None and rows.shape[1] >= count:
         root = lapack.dgeqrf(rows.T)[0][:count].T * _lower_ones(count)
-        pivots = root.diagonal()
-        if (pivots * pivots > ROUNDING**0.6 * np.einsum("ij,ij->i", root, root)).all():
-            return root * np.sign(pivots)
+        root *= np.sign(root.diagonal())
+        if every(ROUNDING**0.3 * np.abs(root) < root.diagonal()[:, None]):
+            return root
     least = None if floor is None else torch.tensor(floor, device="cpu")[None]
     return linalg.triangularise(torch.tensor(rows, device="cpu")[None], readings, least)[0].numpy()
 

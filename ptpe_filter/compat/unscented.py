@@ -16,7 +16,7 @@ from .arguments import parameters_of
 from .base import Belief, Filter, Step
 from .callback import Call
 from .factors import as_array, as_vector, covariance, finite, inverse_lower, lower_factor, triangularise
-from .points import Hook, Hooks, Rule, rule_of
+from .points import Hook, Hooks, Rule, regress, rule_of
 
 
 class UnscentedKalmanFilter(Filter):
@@ -109,7 +109,14 @@ class UnscentedKalmanFilter(Filter):
             fx_args: Passed to `fx`. They may change at every call.
         """
         hooks = Hooks(self.x_mean, self.residual_x, UT)
-        belief = self._predicted(self._through(self._dynamics(dt, fx, fx_args), self._current(), hooks))
+        if type(self).compute_process_sigmas is UnscentedKalmanFilter.compute_process_sigmas:
+            step = self._through(self._dynamics(dt, fx, fx_args), self._current(), hooks)
+        else:
+            before = self._current()
+            self.compute_process_sigmas(self._dt if dt is None else dt, fx, **fx_args)
+            out = regress(self._points(), as_array(self.sigmas_f, "sigmas_f"), self._dim_x, hooks)
+            step = Step("compute_process_sigmas", before, lambda *_: out)
+        belief = self._predicted(step)
         self._publish(belief, "prior")
         vars(self)["sigmas_f"] = self._sigmas(belief)
 
@@ -138,7 +145,7 @@ class UnscentedKalmanFilter(Filter):
         )
 
     def compute_process_sigmas(self, dt: Any, fx: Any = None, **fx_args: Any) -> None:
-        """Set `sigmas_f` to the current sigma points, passed through `fx`."""
+        """Set `sigmas_f` to the current sigma points, passed through `fx`. `predict` uses an override of this."""
         call, belief = self._dynamics(dt, fx, fx_args), self._current()
         _refuse_recurrent(call.fn, "compute_process_sigmas")
         self.sigmas_f = self._route(call, belief).values(self._sigmas(belief))
