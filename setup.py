@@ -11,7 +11,7 @@ from setuptools.errors import CCompilerError, ExecError
 
 NATIVE = "ptpe_filter/native"
 # The core is compiled once for each of these and each precision, and picks among them as it loads.
-# The portable build's 16-byte vectors are SSE2 on x86 and NEON on Arm.
+# The scalar build is plain C99. The portable one has 16-byte vectors, which are SSE2 on x86 and NEON on Arm.
 WIDE_BUILDS = {
     "avx2": (32, ["-mavx2", "-mfma"]),
     "avx512": (64, ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]),
@@ -21,7 +21,7 @@ WIDE_BUILDS = {
 class BuildCore(build_ext):
     def build_extension(self, extension):
         gnu = self.compiler.compiler_type != "msvc"
-        builds = {"portable": (int(os.environ.get("PTPE_FILTER_PORTABLE_BYTES", 16 if gnu else 0)), [])}
+        builds = {"scalar": (0, [])} | ({"portable": (16, [])} if gnu else {})
         if gnu and platform.machine().lower() in ("x86_64", "amd64"):
             builds |= WIDE_BUILDS
         common = ["-O2", "-g0", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden"] if gnu else []
@@ -43,7 +43,7 @@ class BuildCore(build_ext):
                         extra_postargs=common + flags + os.environ.get("PTPE_FILTER_CFLAGS", "").split(),
                     )
                 except (CCompilerError, ExecError):
-                    if name == "portable":
+                    if name == "scalar":
                         self.warn("the native engine could not be compiled: ptpe_filter will use its torch engine")
                         raise
                     return []

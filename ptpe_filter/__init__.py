@@ -9,9 +9,11 @@ from .estimation.belief import Belief
 from .estimation.dynamics import NARX, Continuous, Recurrent
 from .estimation.model import StateSpaceModel
 from .estimation.online import KalmanFilter
-from .estimation.sequences import Track, filter, smooth
+from .estimation.sequences import filter, smooth
 from .estimation.timeline import align
+from .estimation.track import Track
 from .propagation import Moments, Transform, propagate
+from .summary import summary
 from .transforms.methods import PTPE, UKF, MonteCarlo
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "filter",
     "propagate",
     "smooth",
+    "summary",
 ]
 
 # Imported at first use, since they need heavier libraries.

@@ -29,6 +29,11 @@ def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
+def identity(size: int, like: Tensor) -> Tensor:
+    """(batch, size, size), for a batch as long as `like`."""
+    return torch.eye(size, dtype=like.dtype, device=like.device).expand(len(like), size, size)
+
+
 def gram(factor: Tensor) -> Tensor:
     return symmetric(factor @ factor.mT)
 

@@ -14,7 +14,7 @@ from .capture.function import Function
 from .estimation.belief import lower_factor
 from .native import packing
 from .native.kernels import check_engine, choose_engine
-from .transforms.linearise import Linearisation, Lineariser, method_for, warn_if_fallback
+from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
 from .transforms.methods import EKF, UKF, Method, MonteCarlo, resolve_method
 
 
@@ -96,7 +96,7 @@ class Transform:
 
     def _moments(self, function: Function, kind: Kind, mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
         graph = torch.is_grad_enabled() and any(x.requires_grad for x in (mean, cov, known, *function.weights))
-        native = choose_engine(self._engine, kind, graph, [function]) == "native"
+        native = choose_engine(self._engine, kind, "it keeps no gradients" * graph, [function]) == "native"
         size, method = mean.shape[-1], method_for(function, self._method)
 
         def linearise(method: Method, basis: Tensor, metric: Tensor | None, known: Tensor) -> Linearisation:
@@ -104,13 +104,12 @@ class Transform:
                 return packing.linearise(function, method, mean, basis, function.complete(known))
             return Lineariser(function, method, mean)(mean, basis, metric, function.complete(known), jacobian=True)
 
-        eye = torch.eye(size).to(mean).expand_as(cov)
+        eye = linalg.identity(size, mean)
         if isinstance(method, UKF | MonteCarlo):
             root = linalg.cholesky(cov) if graph or kind.device.type != "cpu" else lower_factor(cov)
             out = linearise(method, root, None, known)
-            # Points say nothing of directions without variance. There, take the slope at the mean.
-            local = linearise(EKF(), eye, None, known).gain if function.program else torch.zeros_like(out.gain)
-            jacobian = local + (out.gain - local @ root) @ linalg.inverse_lower(root)
+            local = linearise(EKF(), eye, None, known).gain if function.program else None
+            jacobian = jacobian_from(out.gain, root, local)
             inputs = _slopes(lambda known: linearise(method, root, None, known).mean, known, function.size, function)
             cross, explained = root @ out.gain.mT, linalg.gram(out.gain)
         else:

@@ -147,7 +147,7 @@ class Builder:
         unit: str = "",
     ) -> Span:
         levels = [self.ops[span.block].level for span in spans]
-        level = Level.KNOWN if kind in ("mean", "bearing") else max(levels, default=Level.KNOWN)
+        level = Level.KNOWN if kind == "bearing" else max(levels, default=Level.KNOWN)
         if level and (kind == "unit" or (kind == "product" and all(levels))):
             level = Level.NONLINEAR
         positions = tuple(range(len(self._constants), len(self._constants) + len(constants)))
@@ -202,6 +202,8 @@ class Builder:
         if a == 1 or b == 1:
             return a if b == 1 else b
         a, b = sorted(self.broadcast(a, b), key=self.level, reverse=True)
+        if self.level(b):
+            a, b = self._as_divisor(a), self._as_divisor(b)
         if not self.level(a):
             return self.emit("product", a.shape, [a, b])
         terms = self._terms(a)
@@ -216,6 +218,17 @@ class Builder:
         if len(powers) > 1 or 0 in powers:
             return self.emit("product", a.shape, [a, b])
         return self._raise(terms, a.shape, powers.pop()) * (coefficient * self._coefficient(others, a.shape))
+
+    def _as_divisor(self, value: Value) -> Value:
+        """Pass a divisor that many values share through a dense identity, which drops the variance of its residual.
+
+        Each product would take that variance for noise of its own, and a normalised vector would leave its sphere.
+        """
+        ids, places = value.ids.unique(return_inverse=True)
+        op = self.ops[int(self._blocks(ids[:1].numpy())[0])]
+        if len(ids) == value.ids.numel() or op.unit != "pole" or op.params[0] >= 0:
+            return value
+        return self.dense(Value(self, ids.reshape(1, -1, 1)), self.literal([[[1.0]]])).reshape(-1)[places]
 
     def _coefficient(self, terms: Sequence[tuple[int | None, int, int]], shape: torch.Size) -> Operand:
         if all(term[0] is None for term in terms):

@@ -32,6 +32,8 @@ def maximum(a: Operand, b: Operand, sign: int = 1) -> Value:
         return clamp(a, b) if sign > 0 else clamp(a, None, b)
     if isinstance(b, Constant):  # an infinite bound never binds
         b = b.map(lambda bound: bound.nan_to_num(math.nan, 1e30, -1e30))
+    if a.builder.level(b):  # symmetric, so that neither side's residual counts twice
+        return (a + b + ramp(a - b, -1) * sign) / 2
     return a + ramp(b - a) if sign > 0 else a - ramp(a - b)
 
 
@@ -91,24 +93,25 @@ def log(x: Value) -> Value:
     return x.unit("pole", 0)
 
 
-def _softmax_centre(x: Value, dim: int) -> Value:
-    """Σ softmax(μ)_i x_i. Taking it away leaves the sum of exponentials without slope."""
-    mean = x.builder.emit("mean", x.shape, [x])
-    weights = (mean - tournament(maximum, mean, dim, True)).unit("exp")
-    return total(x * (weights / total(weights, dim, True)), dim, True)
+def log_add_exp(a: Operand, b: Operand) -> Value:
+    return b + (a - b).unit("softplus")
+
+
+def _shares(x: Value) -> Operand:
+    """Softmax over the first axis, as a knockout: each pair splits its joint share by a sigmoid.
+
+    Exponentials would give huge moments under a wide belief. These units are bounded, and the shares add up to one.
+    """
+    if not (half := x.shape[0] // 2):
+        return x.builder.value(1.0, x.shape)
+    a, b = x[:half], x[half : 2 * half]
+    joint = _shares(join([log_add_exp(a, b), x[2 * half :]], 0))
+    first = joint[:half] * (a - b).unit("sigmoid")
+    return join([first, joint[:half] - first, joint[half:]], 0)
 
 
 def softmax(x: Value, dim: int) -> Value:
-    if x.shape[dim] == 2:
-        return (x - x.map(Tensor.flip, dim)).unit("sigmoid")
-    weights = (x - _softmax_centre(x, dim)).unit("exp")
-    return weights / total(weights, dim, True)
-
-
-def log_sum_exp(x: Value, dim: int) -> Value:
-    """Keeps the axis `dim`."""
-    centre = _softmax_centre(x, dim)
-    return centre + log(total((x - centre).unit("exp"), dim, True))
+    return _shares(x.map(Tensor.movedim, dim, 0)).map(Tensor.movedim, 0, dim)
 
 
 def atan2(y: Operand, x: Operand) -> Value:

@@ -17,10 +17,9 @@ from . import tables
 from .builder import Builder, Constant, Value
 from .program import Program
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
-from .rules import FACTORIES, FIXED_ARGUMENTS, MOVES, RULES
+from .rules import FACTORIES, FIXED_ARGUMENTS, LOGICAL, MOVES, RULES
 from .tape import Call, Ref, Tape, Unsupported, leaves_of, substitute
 
-_COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "sign", "argmax", "argmin"})
 
 
 @dataclass(frozen=True)
@@ -137,10 +136,9 @@ class _Lowering:
 
     def lower(self, call: Call) -> Any:
         name = call.name.removesuffix("_")
-        if name in _COMPARISONS:
-            raise Unsupported(f"it branches on the state ({name})")
-        if not call.outputs[0].dtype.is_floating_point:
-            raise Unsupported(f"{name} turns the state into {call.outputs[0].dtype}")
+        dtype = call.outputs[0].dtype
+        if not (dtype.is_floating_point or (dtype == torch.bool and name in LOGICAL)):
+            raise Unsupported(f"{name} turns the state into {dtype}")
         if name == "elementwise":
             return self.tabulate(call)
         if name == "program":

@@ -72,7 +72,7 @@ def _pole(z: Tensor, exponent: float) -> Pair:
     value = safe**exponent if exponent else safe.log()
     slope = exponent * value / safe if exponent else 1 / safe
     at_zero = 0.0 if exponent > 0 else math.inf if exponent else -math.inf
-    return torch.where(zero, at_zero, value), torch.where(zero, 0, slope)
+    return torch.where(zero, at_zero, value), torch.where(zero | value.isnan(), 0, slope)
 
 
 UNITS: dict[str, Callable[..., Pair]] = {
@@ -89,6 +89,8 @@ UNITS: dict[str, Callable[..., Pair]] = {
     "pole": _pole,
     "wrap": lambda z, period: (z.remainder(period), torch.ones_like(z)),
     "behind": lambda z: (torch.zeros_like(z), torch.zeros_like(z)),  # only adds variance: see `atan2`
+    "step": lambda z: ((z > 0).to(z.dtype), torch.zeros_like(z)),  # this and the next take only known values
+    "floor": lambda z: (z.floor(), torch.zeros_like(z)),
     "mish": _mish,
     "gelu_tanh": _gelu_tanh,
     "atan": lambda z: (z.atan(), 1 / (1 + z * z)),

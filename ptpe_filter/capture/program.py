@@ -43,7 +43,7 @@ class Op:
     | add | a + alpha b | alpha | |
     | product | a b | | |
     | unit | `unit` of each value | the unit's own | a table's edges and polynomials |
-    | mean | the input's mean, as a known value | | |
+    | mask | a where b is not 0, and else 0, for known values | | |
     | bearing | atan2 of the inputs' means, as a known value | | |
     """
 
@@ -129,8 +129,8 @@ def run(program: Program, constants: Sequence[Tensor], state: Tensor, known: Ten
             values.append(unit(op, inputs[0], constants))
         elif op.kind == "product":
             values.append(inputs[0] * inputs[1])
-        elif op.kind == "mean":
-            values.append(inputs[0])
+        elif op.kind == "mask":
+            values.append(torch.where(inputs[1] != 0, inputs[0], 0))
         elif op.kind == "bearing":
             values.append(bearing(*inputs))
         else:

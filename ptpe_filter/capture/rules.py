@@ -76,7 +76,9 @@ def _where(condition: Operand, a: Operand, b: Operand) -> Value:
     if isinstance(condition, Tensor):
         return Value(builder, torch.where(condition.cpu(), builder.value(a).ids, builder.value(b).ids))
     if not (builder.level(a) or builder.level(b)):
-        raise Unsupported("a choice between known values")  # left to PyTorch, where the unchosen one may be NaN
+        parts = (builder.broadcast(x, chosen) for x, chosen in ((a, condition), (b, 1 - condition)))
+        first, second = (builder.emit("mask", part[0].shape, part) for part in parts)  # the other may be NaN
+        return first + second
     return a * condition + b * (1 - condition)
 
 
@@ -132,10 +134,39 @@ def _cumsum(x: Value, dim: int, *_: Any) -> Value:
     return fn.linear(x.map(Tensor.movedim, dim, -1), ones).map(Tensor.movedim, -1, dim)
 
 
-def _log_sum_exp(x: Value, dims: list[int], keepdim: bool) -> Value:
-    for dim in dims:
-        x = fn.log_sum_exp(x, dim)
-    return x if keepdim else x.map(Tensor.squeeze, dims)
+def _on_known(rule: Callable[..., Value]) -> Callable[..., Value]:
+    """A rule for an operation that jumps, which has a place in a Program only where nothing is uncertain."""
+
+    def checked(*args: Operand) -> Value:
+        if any(isinstance(x, Value) and x.builder.level(x) for x in args):
+            raise Unsupported("it compares or rounds the state, as in a branch or torch.where")
+        return rule(*args)
+
+    return checked
+
+
+def _above(a: Operand, b: Operand) -> Value:
+    return (a - b).unit("step")
+
+
+def _differs(a: Operand, b: Operand = 0) -> Value:
+    return _above(a, b) + _above(b, a)
+
+
+_JUMPS: dict[str, Callable[..., Value]] = {
+    "gt": _above,
+    "lt": lambda a, b: _above(b, a),
+    "ge": lambda a, b: 1 - _above(b, a),
+    "le": lambda a, b: 1 - _above(a, b),
+    "ne": _differs,
+    "eq": lambda a, b: 1 - _differs(a, b),
+    **dict.fromkeys(("sign", "sgn"), lambda x: _above(x, 0) - _above(0, x)),
+    "floor": lambda x: x.unit("floor"),
+    "ceil": lambda x: -(-x).unit("floor"),
+    **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: 1 - _differs(x)),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: _differs(a * b)),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: _differs(a * a + b * b)),
+}
 
 
 def _with_zeros(move: Callable[..., Tensor]) -> Callable[..., Value]:
@@ -172,6 +203,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "fill": _assign,
     "zero": lambda x: _assign(x, 0.0),
     "where": _where,
+    **{name: _on_known(rule) for name, rule in _JUMPS.items()},
     "tril": _with_zeros(torch.tril),
     "triu": _with_zeros(torch.triu),
     "diag_embed": _with_zeros(torch.diag_embed),
@@ -228,7 +260,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "log1p": lambda x: fn.log(x + 1),
     "log2": lambda x: fn.log(x) / math.log(2),
     "log10": lambda x: fn.log(x) / math.log(10),
-    "logaddexp": lambda a, b: a + (b - a).unit("softplus"),
+    "logaddexp": fn.log_add_exp,
     "pow": _power,
     "sqrt": lambda x: x**0.5,
     "rsqrt": lambda x: x**-0.5,
@@ -236,8 +268,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "remainder": _remainder,
     # Layers
     "_softmax": lambda x, dim, _: fn.softmax(x, dim),
-    "_log_softmax": lambda x, dim, _: x - fn.log_sum_exp(x, dim),
-    "logsumexp": _log_sum_exp,
+    "_log_softmax": lambda x, dim, _: x - fn.tournament(fn.log_add_exp, x, dim, True),
+    "logsumexp": partial(fn.tournament, fn.log_add_exp),
     "layer_norm": layers.layer_norm,
     "group_norm": layers.group_norm,
     "batch_norm": layers.batch_norm,
@@ -248,6 +280,9 @@ RULES: dict[str, Callable[..., Any]] = {
 
 # Arguments that a rule wants as plain tensors when they do not depend on the inputs.
 FIXED_ARGUMENTS = {"where": "condition", "pow": "exponent"}
+
+# Operations whose result may be a boolean, which is held as 0 or 1.
+LOGICAL = frozenset(_JUMPS)
 
 WHOLE = frozenset({*RULES, *MOVES} - {"var", "std", "max", "min", "where"})
 

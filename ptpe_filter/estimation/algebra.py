@@ -1,4 +1,4 @@
-"""Predict, update and smooth on the torch engine, for a batch of packed beliefs.
+"""Predict and update on the torch engine, for a batch of packed beliefs.
 
 A stage writes every variable as a linear map of one latent Gaussian. Beliefs come in two forms. A *factored* one holds
 L with P = L Lᵀ; the latent is white, and one QR step conditions on a reading. The other holds P itself and uses the
@@ -14,9 +14,10 @@ from torch.nn.functional import pad
 
 from .. import linalg
 from ..transforms.linearise import Linearisation, Lineariser, wrap
-from ..transforms.methods import Method
 from ..transforms.units import device_constant
 from .belief import pack, unpack
+from .bounds import project
+from .options import Options
 from .stages import Stage
 
 # Why a step failed. The native core uses the same numbers.
@@ -36,6 +37,9 @@ class Outcome(NamedTuple):
     packed: Tensor
     log_likelihood: Tensor  # (batch,)
     failure: Tensor  # (batch,): 0, or why the step failed
+    outside: Tensor | None = None  # (batch,): whether the reading lies outside the gate, if there is one
+    z_mean: Tensor | None = None  # (batch, m) and (batch, m, m): the prediction of the whole reading, if asked for
+    z_cov: Tensor | None = None
 
 
 def _finite(*tensors: Tensor | None) -> Tensor:
@@ -48,10 +52,6 @@ def _take(tensor: Tensor, rows: list[int]) -> Tensor:
     return tensor.index_select(1, device_constant(tuple(rows), torch.int64, tensor.device))
 
 
-def _identity(size: int, like: Tensor) -> Tensor:
-    return torch.eye(size, dtype=like.dtype, device=like.device).expand(len(like), size, size)
-
-
 def _exactness(x: Tensor) -> float:
     """The relative size below which what a noise-free reading leaves over is rounding error."""
     return float(torch.finfo(x.dtype).eps ** 0.75)
@@ -60,31 +60,35 @@ def _exactness(x: Tensor) -> float:
 class TorchStage:
     """A stage with today's weights."""
 
-    def __init__(self, stage: Stage, method: Method, like: Tensor, factored: bool) -> None:
-        self.stage, self.factored = stage, factored
-        self.linearise = Lineariser(stage.function, method, like, stage.angles)
+    def __init__(self, stage: Stage, options: Options, like: Tensor, factored: bool) -> None:
+        self.stage, self.options, self.factored = stage, options, factored
+        self.linearise = Lineariser(stage.function, options.method, like, stage.angles)
         self._noise_constants = stage.noise.function.constants(like) if stage.noise else ()
         self._hidden = list(range(stage.hidden_start, stage.hidden_start + stage.hidden_size))
-        self._inputs = list(range(stage.state_size)) + self._hidden
+        self.inputs = list(range(stage.state_size)) + self._hidden
 
-    def __call__(self, packed: Tensor, feed: Feed) -> Outcome:
+    def __call__(self, packed: Tensor, feed: Feed, about: Tensor | None = None) -> Outcome:
+        """With `about`, a packed mean and covariance of the same state, the function is linearised there instead."""
         stage, (mean, spread) = self.stage, unpack(packed)
-        size, width, noisy = mean.shape[-1], self._inputs[-1] + 1, stage.noisy_size
-        noise, good_noise = self._noise(mean, feed)
+        size, width, noisy = mean.shape[-1], self.inputs[-1] + 1, stage.noisy_size
+        noise, good_noise = self.noise(mean if about is None else about[:, 0], feed)
         # The latent: the belief's, then the noise on u.
         if self.factored or self.linearise.by_points:
             basis, metric = spread if self.factored else linalg.cholesky(spread), None
         else:
-            basis, metric = _identity(size, mean), spread
-        own, own_metric = _take(basis, self._inputs)[..., :width], None if metric is None else metric[:, :width, :width]
+            basis, metric = linalg.identity(size, mean), spread
+        own, own_metric = _take(basis, self.inputs)[..., :width], None if metric is None else metric[:, :width, :width]
         if feed.input_noise is not None and metric is None:
             own = linalg.block_diagonal(own, linalg.cholesky(feed.input_noise))
         elif feed.input_noise is not None and metric is not None and own_metric is not None:
-            own = linalg.block_diagonal(own, _identity(noisy, mean))
+            own = linalg.block_diagonal(own, linalg.identity(noisy, mean))
             own_metric, metric = (linalg.block_diagonal(m, feed.input_noise) for m in (own_metric, metric))
-        centre = torch.cat([_take(mean, self._inputs), feed.known[:, :noisy]], -1)
+        centre = torch.cat([_take(mean, self.inputs), feed.known[:, :noisy]], -1)
         known = feed.known[:, noisy : stage.known_size]
-        out = self.linearise(centre, own, own_metric, known)
+        out = self.linearise(centre, own, own_metric, known) if about is None else self._moved(about, centre, own, feed)
+        z_mean = z_cov = None
+        if stage.measures and self.options.readings:
+            z_mean, z_cov = wrap(out.mean[:, : stage.size], stage.angles), noise + spread_of(out, own_metric, stage.size)
         seen = None if feed.z is None else ~feed.z.isnan()
         if seen is not None:
             out, noise = _without_missing(out, pad(seen, (0, stage.hidden_size), value=True)), _masked(noise, seen)
@@ -106,12 +110,12 @@ class TorchStage:
         else:
             added = pad(noise, (0, stage.hidden_size, 0, stage.hidden_size))
             metric = linalg.block_diagonal(
-                _identity(size + noisy, mean) if metric is None else metric,
+                linalg.identity(size + noisy, mean) if metric is None else metric,
                 added if out.residual is None else added + out.residual,
             )
-            rows = _take(torch.cat([rows, pad(_identity(outputs, mean), (0, 0, 0, size))], -1), order)
+            rows = _take(torch.cat([rows, pad(linalg.identity(outputs, mean), (0, 0, 0, size))], -1), order)
 
-        log_likelihood = mean.new_zeros(len(mean))
+        log_likelihood, outside = mean.new_zeros(len(mean)), None
         if feed.z is None or seen is None:
             mean = centres
             spread = linalg.triangularise(rows) if metric is None else linalg.symmetric(rows @ metric @ rows.mT)
@@ -127,16 +131,37 @@ class TorchStage:
             used = seen & (pivots > 0)
             log_scale = torch.where(used, pivots, 1).log() + 0.5 * math.log(2 * math.pi)
             log_likelihood = -((0.5 * white[..., 0] ** 2 + log_scale) * used).sum(-1)
+            if self.options.gate is not None:
+                limits = device_constant(self.options.gate_limits(stage.size), mean.dtype, mean.device)
+                outside = (white[..., 0] ** 2 * used).sum(-1) > limits[used.sum(-1)]
+        if stage.bounds:
+            corner = spread[:, : stage.state_size]
+            mean = project(mean, corner @ spread.mT if self.factored else corner, stage.bounds)
         packed = pack(wrap(mean, stage.state_angles), spread)
         failure = torch.where(good_output, torch.where(good_noise, ~_finite(packed) * OVERFLOW, BAD_NOISE), BAD_OUTPUT)
-        return Outcome(packed, log_likelihood, failure)
+        return Outcome(packed, log_likelihood, failure, outside, z_mean, z_cov)
 
-    def _noise(self, mean: Tensor, feed: Feed) -> tuple[Tensor, Tensor]:
+    def input_of(self, packed: Tensor, feed: Feed) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean and covariance of the function's uncertain input, and its known input, for an unfactored belief."""
+        (mean, cov), noisy = unpack(packed), self.stage.noisy_size
+        cov = _take(_take(cov, self.inputs).mT, self.inputs)
+        cov = cov if feed.input_noise is None else linalg.block_diagonal(cov, feed.input_noise)
+        centre = torch.cat([_take(mean, self.inputs), feed.known[:, :noisy]], -1)
+        return centre, cov, feed.known[:, noisy : self.stage.known_size]
+
+    def _moved(self, about: Tensor, centre: Tensor, basis: Tensor, feed: Feed) -> Linearisation:
+        """The linearisation about another Gaussian, restated for the input `centre` + `basis` ξ."""
+        mean, cov, known = self.input_of(about, feed)
+        out = self.linearise.with_jacobian(mean, cov, known)
+        shift = out.gain @ wrap(centre - mean, self.stage.state_angles)[..., None]
+        return Linearisation(out.mean + shift[..., 0], out.gain @ basis, out.residual)
+
+    def noise(self, mean: Tensor, feed: Feed) -> tuple[Tensor, Tensor]:
         """The covariance of the added noise, and for each track whether it is valid."""
         stage, noise, good = self.stage, feed.noise, mean.new_ones(len(mean), dtype=torch.bool)
         if stage.noise:
             function, size = stage.noise.function, stage.size
-            state = _take(mean, self._inputs[: function.target.uncertain_size])
+            state = _take(mean, self.inputs[: function.target.uncertain_size])
             values = function.evaluate(self._noise_constants, state, feed.known[:, stage.known_size :])
             if function.size > size:
                 noise = values.unflatten(-1, (size, size))
@@ -162,6 +187,13 @@ class TorchStage:
         if self.linearise.by_points:
             floor[:, :count] += linalg.rounding(rows) * centres[:, :count].abs()
         return floor * exact
+
+
+def spread_of(out: Linearisation, metric: Tensor | None, size: int) -> Tensor:
+    """The covariance of the first `size` outputs."""
+    gain = out.gain[:, :size]
+    cov = linalg.gram(gain) if metric is None else linalg.symmetric(gain @ metric @ gain.mT)
+    return cov if out.residual is None else cov + out.residual[:, :size, :size]
 
 
 def _masked(cov: Tensor, keep: Tensor) -> Tensor:
@@ -193,47 +225,3 @@ def _condition(rows: Tensor, metric: Tensor, noisy: Tensor) -> tuple[Tensor, Ten
     cov = linalg.symmetric(left @ metric @ left.mT)
     keep = (linalg.diagonal(cov) > _exactness(rows) ** 2 * terms[:, count:]) | noisy.all(-1, keepdim=True)
     return scale, slope, cov - (cov - _masked(cov, keep)).detach()
-
-
-def with_passengers(packed: Tensor, factored: bool) -> Tensor:
-    """Append a copy of the state's error (whitened, if factored), to ride along through one step for the smoother."""
-    mean, spread = unpack(packed)
-    size = mean.shape[-1]
-    rows = torch.cat([spread, _identity(size, mean) if factored else spread], 1)
-    return pack(pad(mean, (0, size)), pad(rows, (0, size)) if factored else rows.repeat(1, 1, 2))
-
-
-def without_passengers(packed: Tensor) -> Tensor:
-    size = packed.shape[-1] // 2
-    return packed[:, : size + 1, :size]
-
-
-def smooth_back(joint: Tensor, error: Tensor | None, factored: bool) -> Tensor:
-    """The packed distribution of the previous step's error, from that of this step's, or None at the last step.
-
-    `joint` is this step's filtered belief with its passengers. Factored, the errors are whitened and the filter's own
-    orthogonal steps have already expressed one in terms of the next, so nothing is inverted.
-    """
-    mean, spread = unpack(joint)
-    size = mean.shape[-1] // 2
-    if error is None:
-        error = pack(torch.zeros_like(mean[:, :size]), _identity(size, mean) if factored else spread[:, :size, :size])
-    offset, later = unpack(error)
-    if factored:
-        slope = spread[:, size:, :size]
-        earlier = linalg.triangularise(torch.cat([slope @ later, spread[:, size:, size:]], -1))
-    else:
-        inverse = linalg.inverse_lower(linalg.cholesky(spread[:, :size, :size]))
-        slope = spread[:, size:, :size] @ inverse.mT @ inverse
-        left = torch.cat([-slope, _identity(size, mean)], -1)
-        earlier = linalg.symmetric(left @ spread @ left.mT + slope @ later @ slope.mT)
-    return pack(mean[:, size:] + (slope @ offset[..., None])[..., 0], earlier)
-
-
-def corrected(packed: Tensor, error: Tensor, size: int, factored: bool) -> tuple[Tensor, Tensor]:
-    """The smoothed mean and covariance of the first `size` states, from a filtered belief and its error."""
-    (mean, spread), (offset, later) = unpack(packed), unpack(error)
-    if not factored:
-        return (mean + offset)[:, :size], later[:, :size, :size]
-    root = spread[:, :size, :size]
-    return mean[:, :size] + (root @ offset[:, :size, None])[..., 0], linalg.gram(root @ later[:, :size, :size])

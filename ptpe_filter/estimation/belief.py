@@ -1,5 +1,7 @@
 """A Gaussian belief, and the packed form in which the engines hold it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,11 @@ def leading_cov(spread: Tensor, size: int, factored: bool) -> Tensor:
     """The covariance of the first `size` variables."""
     corner = spread[..., :size, :size]
     return gram(corner) if factored else corner.clone()
+
+
+def unfactored(packed: Tensor, factored: bool) -> Tensor:
+    """Packed with the covariance itself."""
+    return pack(packed[..., 0, :], gram(packed[..., 1:, :])) if factored else packed
 
 
 def with_known(packed: Tensor, values: Tensor) -> Tensor:
@@ -54,6 +61,8 @@ class Belief:
         cov: A scalar, the diagonal (N,), or matrices (..., N, N).
     """
 
+    _mixture: Any = None  # a Gaussian-sum filter's weights and components, which this Gaussian sums up
+
     def __init__(self, mean: ArrayLike, cov: ArrayLike) -> None:
         kind = Kind.of(mean, "mean")
         centre = require_finite(torch.atleast_1d(kind.take(mean, "mean")), "mean")
@@ -61,9 +70,9 @@ class Belief:
         self._factored, self._numpy = False, kind.numpy
 
     @classmethod
-    def _of(cls, packed: Tensor, factored: bool, numpy: bool) -> "Belief":
+    def _of(cls, packed: Tensor, factored: bool, numpy: bool, mixture: Any = None) -> "Belief":
         belief = cls.__new__(cls)
-        belief._packed, belief._factored, belief._numpy = packed, factored, numpy
+        belief._packed, belief._factored, belief._numpy, belief._mixture = packed, factored, numpy, mixture
         return belief
 
     def _as(self, like: Tensor, factored: bool) -> Tensor:

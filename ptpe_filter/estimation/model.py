@@ -1,5 +1,8 @@
 """The state-space model: what the user gave, checked and held as a module."""
 
+import importlib
+import math
+import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -30,7 +33,9 @@ def _own(value: ArrayLike, name: str) -> Tensor:
 
 
 def as_map(value: Any, name: str) -> Any:
-    """A callable as it is, or a matrix (m, n)."""
+    """A callable as it is, the network in an ONNX file, or a matrix (m, n)."""
+    if isinstance(value, str | os.PathLike):
+        return importlib.import_module("..onnx", __package__).from_onnx(value)
     if callable(value):
         return value
     if value is None:
@@ -49,6 +54,13 @@ def _as_noise(value: Any, name: str) -> Any:
     return torch.diag_embed(tensor) if tensor.ndim == 1 and not tensor.requires_grad else tensor
 
 
+def _note_form(forms: dict[str, str], name: str, given: Any) -> None:
+    if given is None or callable(given):
+        forms.pop(name, None)
+    else:
+        forms[name] = ("scalar", "diagonal", "full")[min(2, as_tensor(given, name).ndim)]
+
+
 _CONVERTERS: dict[str, Callable[[Any, str], Any]] = {"f": as_map, "h": as_map} | dict.fromkeys(_COVARIANCES, _as_noise)
 
 
@@ -57,18 +69,23 @@ class Sensors(nn.Module, MutableMapping[str, Any]):
 
     __hash__, __eq__ = nn.Module.__hash__, nn.Module.__eq__
 
-    def __init__(self, role: str, parts: Mapping[str, Any]) -> None:
+    def __init__(self, role: str, parts: Mapping[str, Any], forms: dict[str, str]) -> None:
         super().__init__()
         if not parts or not all(isinstance(name, str) for name in parts):
             raise ValueError(f"{role} must name at least one sensor, by strings, got {list(parts)}")
         self.role, self.slots = role, {name: f"sensor_{i}" for i, name in enumerate(parts)}
+        self._forms: dict[str, str] = {}
         self.update(parts)
+        forms.update(self._forms)
+        self._forms = forms
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, self.slots[name])
 
     def __setitem__(self, name: str, value: Any) -> None:
         _hold(self, self.slots[name], _CONVERTERS[self.role](value, f"{self.role}[{name!r}]"))
+        if self.role == "R":
+            _note_form(self._forms, f"R[{name!r}]", value)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("a model's sensors are fixed: build another model")
@@ -96,6 +113,20 @@ def _names(value: Any, size: int) -> tuple[str, ...]:
     return names
 
 
+def _bounds(value: Any, size: int) -> tuple[tuple[float, ...], ...]:
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise ValueError(f"bounds must be a pair (lower, upper), got {value!r}")
+    sides = []
+    for side, limit in zip(value, (-math.inf, math.inf), strict=True):
+        given = as_tensor(side, "bounds").detach().cpu().double()
+        if given.shape not in ((), (size,)):
+            raise ValueError(f"each side of bounds must be a number or have shape ({size},), got {tuple(given.shape)}")
+        sides.append(tuple(torch.where(given.isnan(), limit, given).expand(size).tolist()))
+    if not all(low <= high and low < math.inf and high > -math.inf for low, high in zip(*sides, strict=True)):
+        raise ValueError(f"bounds must be (lower, upper), and leave room for the state, got {value!r}")
+    return tuple(sides)
+
+
 def angle_flags(indices: Sequence[int], size: int, name: str) -> tuple[bool, ...]:
     if any(not -size <= i < size for i in indices):
         raise ValueError(f"{name} must be positions among {size} values, got {list(indices)}")
@@ -110,8 +141,8 @@ class StateSpaceModel(nn.Module):
     gradients.
 
     Args:
-        f: The dynamics: a matrix, a module or function of `(x)` or `(x, u)`, or `Recurrent`, `Continuous` or `NARX`.
-            A parameter named `dt` gets the time step.
+        f: The dynamics: a matrix, a module or function of `(x)` or `(x, u)`, `Recurrent`, `Continuous`, `NARX`,
+            or the path of an ONNX file. A parameter named `dt` gets the time step.
         h: The measurement, in the same forms, or a dict of them by sensor name.
         Q: The process noise: a covariance, or a function of the same arguments as `f` that returns one.
         R: The measurement noise, in the same forms. With named sensors, one for all or a dict.
@@ -120,6 +151,8 @@ class StateSpaceModel(nn.Module):
         state_angles: Positions in `x` of angles in radians, which are wrapped to [−π, π).
         measurement_angles: Positions of angles in `z`, or a dict of them by sensor name.
         input_noise: The covariance of the error in `u`, as `f` sees it.
+        bounds: (lower, upper), each a number or (n,), with None or infinity for no bound. A mean that falls outside
+            moves to the most probable point within.
         state_names: For tables, plots and files. By default "x0", "x1" and so on.
     """
 
@@ -132,6 +165,7 @@ class StateSpaceModel(nn.Module):
     input_noise: Any
     state_angles: Any
     measurement_angles: Any
+    bounds: Any
     state_names: Any
 
     def __init__(
@@ -146,21 +180,24 @@ class StateSpaceModel(nn.Module):
         state_angles: Sequence[int] = (),
         measurement_angles: Sequence[int] | Mapping[str, Sequence[int]] = (),
         input_noise: ArrayLike = None,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
         state_names: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self._captures: dict[Any, Any] = {}
-        self._scalars: set[str] = set()  # covariances that were given as one number, and so fit any size
+        self._forms: dict[str, str] = {}  # whether each covariance was given as "scalar", "diagonal" or "full"
         self._reading_size: int | None = None  # once h has run
         self.x0, self.P0, self.f, self.h, self.Q, self.R = x0, P0, f, h, Q, R
         self.state_angles, self.measurement_angles, self.input_noise = state_angles, measurement_angles, input_noise
-        self.state_names = state_names
+        self.bounds, self.state_names = bounds, state_names
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "x0":
             self._set_start(value)
         elif name in _CONVERTERS:
             self._set_part(name, value)
+        elif name == "bounds":
+            super().__setattr__(name, None if value is None else _bounds(value, self._size))
         elif name == "state_names":
             super().__setattr__(name, _names(value, self._size))
         elif name == "state_angles":
@@ -193,16 +230,16 @@ class StateSpaceModel(nn.Module):
         if isinstance(value, Mapping) and name in ("h", "R"):
             if name == "R" and set(value) != set(self._sensors):
                 raise ValueError(f"R must name the same sensors as h, {list(self._sensors)}, got {list(value)}")
-            part: Any = Sensors(name, value)
+            part: Any = Sensors(name, value, self._forms)
         else:
             part = None if value is None and name == "input_noise" else _CONVERTERS[name](value, name)
         if name == "h" and "R" in dir(self) and set(part if isinstance(part, Sensors) else ()) != set(self._sensors):
             raise ValueError("h must keep the same sensor names: build another model")
-        scalar = isinstance(part, Tensor) and not part.ndim
         if isinstance(part, Tensor):
             part = self._fitted(name, part, as_tensor(value, name))
         _hold(self, name, part)
-        self._scalars = self._scalars - {name} | ({name} if scalar else set())
+        if name in _COVARIANCES:
+            _note_form(self._forms, name, None if isinstance(part, Sensors) else value)
         if name == "h":
             self._reading_size = len(torch.atleast_2d(part)) if isinstance(part, Tensor) else None
 
@@ -228,7 +265,7 @@ class StateSpaceModel(nn.Module):
         return matrix
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name in self._scalars:  # a scalar becomes a matrix once its size is known
+        for name in (name for name, form in self._forms.items() if form == "scalar"):  # a scalar becomes a matrix once its size is known
             held, saved = self._buffers.get(name), state_dict.get(prefix + name)
             if held is not None and saved is not None and held.shape != saved.shape:
                 self._buffers[name] = saved.to(held, copy=True)
@@ -256,14 +293,17 @@ class StateSpaceModel(nn.Module):
     def _covariance(self, name: str, sensor: str | None, size: int) -> Tensor:
         """As it is stored, or as the scalar that it was given as if that alone fits `size`."""
         value: Tensor = self._raw(name, sensor)
-        if name in self._scalars and value.ndim == 2 and len(value) != size:
-            if torch.equal(value, covariance_matrix(value[0, 0], len(value), name)):
-                return value[0, 0]
-        return value
+        resized = sensor is None and self._forms.get(name) == "scalar" and value.ndim == 2 and len(value) != size
+        return value[0, 0] if resized and torch.equal(value, covariance_matrix(value[0, 0], len(value), name)) else value
+
+    def _noise_tensors(self) -> dict[str, Tensor]:
+        parts = {name: self._raw(name) for name in ("Q", "R", "input_noise")}
+        parts |= {f"R[{sensor!r}]": self._raw("R", sensor) for sensor in self._sensors}
+        return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
 
     def _entries(self) -> list[tuple[dict[str, Any], str, Any]]:
         """(table, key, object) for each part that a step depends on, to check by identity."""
-        names = ("f", "h", "Q", "R", "input_noise", "state_angles", "measurement_angles")
+        names = ("f", "h", "Q", "R", "input_noise", "state_angles", "measurement_angles", "bounds")
         owners = [self, *(part for part in self._modules.values() if isinstance(part, Sensors))]
         tables: list[Any] = [t for m in owners for t in (vars(m), m._parameters, m._buffers, m._modules)]
         return [(t, key, t[key]) for t in tables for key in t if key in names or key.startswith("sensor_")]

@@ -1,7 +1,7 @@
 """Run a job in the C core: whole tracks in one call, with threads across tracks."""
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import addressof
 
 import numpy as np
@@ -12,9 +12,12 @@ from ..errors import require_memory
 from ..native import structs
 from ..native.kernels import Kernel, core, kernel_for, thread_count
 from ..native.packing import address, flags, pack_function
-from ..transforms.methods import EKF, Method
-from .job import Job, Result
+from ..transforms.methods import EKF
+from .bounds import project
+from .job import Job, Result, blank_reports
+from .options import Options
 from .stages import Stage
+from .torch_step import State
 
 # In rough multiplications. Below the first, threads cost more than they save. Above the second, the work leaves the
 # calling thread even on one core, so that Ctrl-C can stop it.
@@ -24,12 +27,14 @@ _WORTH_THREADS, _LONG = 3e6, 2e9
 class NativeStage:
     """Owns everything that `struct` points to."""
 
-    def __init__(self, stage: Stage, method: Method, kernel: Kernel) -> None:
+    def __init__(self, stage: Stage, options: Options, kernel: Kernel) -> None:
         width = stage.hidden_start + stage.hidden_size if stage.hidden_size else stage.state_size
-        self.parts = [pack_function(stage.function, method, kernel, width + stage.noisy_size, stage.angles)]
+        self.parts = [pack_function(stage.function, options.method, kernel, width + stage.noisy_size, stage.angles)]
         self.parts += [pack_function(stage.noise.function, EKF(), kernel, 0)] if stage.noise else []
-        self._angles = flags(stage.state_angles)
-        self.struct = structs.Stage(*(part.struct for part in self.parts), state_angles=address(self._angles))
+        gate = options.gate_limits(stage.size) if stage.measures and options.gate else None
+        self._arrays = [flags(stage.state_angles), *(x and np.array(x, kernel.numpy_type) for x in (stage.bounds, gate))]
+        parts = self.parts[0].struct, self.parts[1].struct if stage.noise else structs.Function()
+        self.struct = structs.Stage(*parts, *map(address, self._arrays))
         for name in ("measures", "size", "state_size", "hidden_start", "hidden_size", "noisy_size", "dt_index"):
             setattr(self.struct, name, getattr(stage, name))
 
@@ -56,13 +61,14 @@ def _stream(tensor: Tensor | None) -> structs.Stream:
 
 
 def run(job: Job) -> Result:
-    kernel, count, size = kernel_for(job.start.dtype), len(job.start), job.stages[0].state_size
-    stages = [NativeStage(stage, job.method, kernel) for stage in job.stages]
-    data = [[_dense_rows(tensor) for tensor in feed] for feed in job.feeds]
+    kernel, count, size = kernel_for(job.start.packed.dtype), len(job.start.packed), job.stages[0].state_size
+    stages = [NativeStage(stage, job.options, kernel) for stage in job.stages]
+    reports = blank_reports(job)
+    data = [[*map(_dense_rows, feed), *report] for feed, report in zip(job.feeds, reports, strict=True)]
     feeds = (structs.Feed * len(stages))(
         *(structs.Feed(addressof(stage.struct), *map(_stream, own)) for stage, own in zip(stages, data, strict=True))
     )
-    beliefs = job.start.clone(memory_format=torch.contiguous_format)
+    beliefs = job.start.packed.clone(memory_format=torch.contiguous_format)
     means, covs = beliefs.new_empty(count, job.steps, size), beliefs.new_empty(count, job.steps, size, size)
     totals, lengths = np.zeros(count), None if job.lengths is None else job.lengths.numpy()
     cost = count * job.steps * sum(stage.cost for stage in stages)
@@ -92,13 +98,18 @@ def run(job: Job) -> Result:
     if shares == 1 and cost < _LONG:
         failures = [run_piece(pieces[0])]
     else:
-        with ThreadPoolExecutor(shares) as pool:
+        with ThreadPoolExecutor(shares) as pool, job.progress(count * job.steps) as done:
             try:
-                failures = list(pool.map(run_piece, pieces))
+                futures = [pool.submit(run_piece, piece) for piece in pieces]
+                while wait(futures, timeout=0.1).not_done:
+                    done(sum(max(0, piece.track - piece.first_track) * job.steps + piece.step for piece in pieces))
+                failures = [future.result() for future in futures]
             finally:
                 for piece in pieces:
                     piece.stop = 1
     for failure, piece in zip(failures, pieces, strict=True):
         if failure:
             raise job.error(failure, piece.feed, piece.step, piece.track)
-    return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), beliefs)
+    if job.smooth and job.stages[0].bounds:
+        means = project(means.flatten(0, 1), covs.flatten(0, 1), job.stages[0].bounds).view_as(means)
+    return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), State(beliefs), reports)

@@ -1,37 +1,21 @@
 """Filter and smooth whole sequences."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arrays import Array, ArrayLike, Kind, broadcast_batches, flatten_batch, require_finite
+from ..arrays import ArrayLike, Kind, broadcast_batches, flatten_batch, require_finite
 from ..native.kernels import check_engine, choose_engine
 from ..transforms.linearise import warn_if_fallback
 from ..transforms.methods import Method, resolve_method
-from . import engines, readings
+from . import arguments, engines
 from .belief import Belief
 from .job import Job
 from .model import StateSpaceModel
+from .options import Options
 from .stages import Inputs, Stage, Stager, label, noises
-
-
-@dataclass(frozen=True, eq=False)
-class Track:
-    """The estimates along a sequence. Where tracks differ in length, steps past a track's end hold NaN.
-
-    Attributes:
-        mean: (..., T, n)
-        cov: (..., T, n, n)
-        log_likelihood: (...), the sum over steps of log p(z[t] | z[:t]).
-        final: The belief after the last step, hidden state included. Pass it as `start` to go on from there.
-    """
-
-    mean: Array
-    cov: Array
-    log_likelihood: Array
-    final: Belief
+from .track import Track
 
 
 def filter(
@@ -45,6 +29,10 @@ def filter(
     start: Belief | None = None,
     Q: ArrayLike = None,
     R: ArrayLike = None,
+    gate: float | None = None,
+    iterations: int = 1,
+    components: int = 1,
+    readings: bool = False,
     differentiable: bool = False,
 ) -> Track:
     """Estimate each `x[t]` from `z[:t + 1]`. Each step predicts with `u[t]` and `dt[t]`, then updates with `z[t]`.
@@ -61,10 +49,15 @@ def filter(
         start: The belief before the first step, in place of `x0` and `P0`.
         Q: In place of the model's: one covariance, or one for each step, (..., T, n, n).
         R: Likewise, (..., T, m, m), or a dict by sensor name.
+        gate: Reject a reading outside the region that holds this probability, such as 0.999. See `Track.rejected`.
+        iterations: Linearise up to this many times in each update, each time about the last posterior.
+        components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
+        readings: Also give the prediction of each reading, as `Track.z_mean` and `Track.z_cov`.
         differentiable: Keep the graph, and return tensors.
     """
+    options = Options(resolve_method(method), gate, iterations, components, readings, differentiable)
     with engines.gradients(differentiable):
-        return _estimate(model, z, u, dt, resolve_method(method), engine, start, Q, R, differentiable, smooth=False)
+        return _estimate(model, z, u, dt, options, engine, start, Q, R, smooth=False)
 
 
 def smooth(
@@ -78,31 +71,37 @@ def smooth(
     start: Belief | None = None,
     Q: ArrayLike = None,
     R: ArrayLike = None,
+    gate: float | None = None,
+    iterations: int = 1,
+    components: int = 1,
+    readings: bool = False,
     differentiable: bool = False,
 ) -> Track:
     """Estimate each `x[t]` from all of `z`, by a Rauch-Tung-Striebel pass over the filter's linearisations.
 
-    The arguments are those of `filter`, and so are the result's `log_likelihood` and `final`.
+    The arguments are those of `filter`, and so are the result's `log_likelihood` and `final`. With `iterations`, the
+    whole sequence is also linearised again that often, about the smoothed states.
     """
+    options = Options(resolve_method(method), gate, iterations, components, readings, differentiable)
     with engines.gradients(differentiable):
-        return _estimate(model, z, u, dt, resolve_method(method), engine, start, Q, R, differentiable, smooth=True)
+        return _estimate(model, z, u, dt, options, engine, start, Q, R, smooth=True)
 
 
 def _inputs(u: Any, dt: Any, kind: Kind, steps: int, lengths: list[int] | None) -> Inputs:
     if u is not None:
-        given = require_finite(kind.take(readings.pad_tracks(u, "u", kind, lengths), "u"), "u")
+        given = require_finite(kind.take(arguments.pad_tracks(u, "u", kind, lengths), "u"), "u")
         u = given if given.ndim > 1 else given.reshape(-1, 1)
-        readings.require_steps(u, "u", steps, -2, given.shape)
+        arguments.require_steps(u, "u", steps, -2, given.shape)
     if dt is not None:
-        dt = readings.time_steps(readings.pad_tracks(dt, "dt", kind, lengths), kind)
-        readings.require_steps(dt, "dt", steps, -2, dt.shape[:-1])
+        dt = arguments.time_steps(arguments.pad_tracks(dt, "dt", kind, lengths), kind)
+        arguments.require_steps(dt, "dt", steps, -2, dt.shape[:-1])
     if u is not None and dt is not None:
         broadcast_batches({"u": u.shape[:-2], "dt": dt.shape[:-2]})
     return Inputs(u, dt)
 
 
 def _log(z: Any, name: str, kind: Kind, lengths: list[int] | None) -> Tensor:
-    log = require_finite(kind.take(readings.pad_tracks(z, name, kind, lengths), name), name, missing=True)
+    log = require_finite(kind.take(arguments.pad_tracks(z, name, kind, lengths), name), name, missing=True)
     if not log.ndim:
         raise ValueError(f"{name} must have shape (..., T, m), got ()")
     return log
@@ -124,25 +123,25 @@ def _estimate(
     z: Any,
     u: Any,
     dt: Any,
-    method: Method,
+    options: Options,
     engine: str,
     start: Belief | None,
     Q: Any,
     R: Any,
-    differentiable: bool,
     *,
     smooth: bool,
 ) -> Track:
-    readings.require_model(model)
+    arguments.require_model(model)
     check_engine(engine)
-    if not (sensors := readings.by_sensor(model, z, R)):
+    if not (sensors := arguments.by_sensor(model, z, R)):
         raise ValueError("z must name at least one sensor")
-    kind, lengths = Kind.of(sensors[0][1], "z"), readings.ragged_lengths(sensors[0][1])
-    kind = kind._replace(numpy=kind.numpy and not differentiable)
+    kind, lengths = Kind.of(sensors[0][1], "z"), arguments.ragged_lengths(sensors[0][1])
+    kind = kind._replace(numpy=kind.numpy and not options.differentiable)
     logs = {sensor: _log(own, label("z", sensor), kind, lengths) for sensor, own, _ in sensors}
     first = next(iter(logs.values()))
-    steps, factored = first.shape[-2 if first.ndim > 1 else 0], engines.is_factored(kind, differentiable)
-    inputs, packed = _inputs(u, dt, kind, steps, lengths), engines.first_belief(model, start, kind, factored)
+    steps, factored = first.shape[-2 if first.ndim > 1 else 0], options.factored(kind)
+    inputs, state = _inputs(u, dt, kind, steps, lengths), engines.first_state(model, start, kind, options, "start")
+    packed = state.packed
     stager = Stager(model, packed[..., 0, :], inputs)
 
     stages, parts = [], []
@@ -151,10 +150,10 @@ def _estimate(
     for role, sensor, given in [("f", None, Q), *(("h", sensor, noise) for sensor, _, noise in sensors)]:
         stage, log = stager.stage(role, sensor, own_noise=given is None), None
         added, on_input = noises(
-            model, stage, kind, readings.pad_tracks(given, stage.noise_name, kind, lengths, axes=3)
+            model, stage, kind, arguments.pad_tracks(given, stage.noise_name, kind, lengths, axes=3)
         )
         if added is not None and given is not None:
-            readings.require_steps(added, stage.noise_name, steps, -3, added.shape)
+            arguments.require_steps(added, stage.noise_name, steps, -3, added.shape)
         elif added is not None:
             added = added[..., None, :, :]  # the model's own leading axes are tracks
         if stage.measures:
@@ -165,12 +164,17 @@ def _estimate(
         stages.append(stage)
         parts.append((stage.known(inputs, packed), log, added, None if on_input is None else on_input[..., None, :, :]))
 
-    engine = choose_engine(engine, kind, differentiable, [function for stage in stages for function in stage.functions])
+    engine = choose_engine(engine, kind, options.needs_torch, [function for stage in stages for function in stage.functions])
     for stage in stages:
-        warn_if_fallback(stage.function, method)
-    batch, packed = broadcast_batches(batches), engines.with_hidden(packed, stager, "start")
+        warn_if_fallback(stage.function, options.method)
+    batch, state = broadcast_batches(batches), engines.with_hidden(state, stager, "start")
     feeds = [engines.flat_feed(own, batch, steps) for own in parts]
     counts = None if lengths is None else flatten_batch(torch.tensor(lengths, device="cpu"), batch, 0).contiguous()
-    job = Job(stages, feeds, method, flatten_batch(packed, batch, 2), factored, steps, batch, counts, smooth)
-    mean, cov, log_likelihood, final = (x.reshape((*batch, *x.shape[1:])) for x in engines.run(job, engine))
-    return Track(kind.give(mean), kind.give(cov), kind.give(log_likelihood), Belief._of(final, factored, kind.numpy))
+    job = Job(stages, feeds, options, engines.flat_state(state, batch), factored, steps, batch, counts, smooth)
+    out = engines.unflatten(engines.run(job, engine), batch)
+    reports: list[Any] = []
+    for field in zip(*out.reports[1:], strict=True):
+        named = {stage.sensor: kind.give(x) for stage, x in zip(stages[1:], field, strict=True) if x is not None}
+        reports.append(named.get(None, named or None))
+    final = Belief._of(out.final.packed, factored, kind.numpy, out.final.mixture)
+    return Track(*map(kind.give, out[:3]), final, model.state_names, *reports)  # type: ignore[call-arg]

@@ -12,6 +12,7 @@ from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import Signature, is_required
 from ..capture.tape import leaves_of
+from .bounds import Bounds
 from .dynamics import Continuous, Recurrent
 from .model import StateSpaceModel, angle_flags, check_matrix
 
@@ -53,6 +54,7 @@ class Stage:
     angles: tuple[bool, ...]  # in y
     state_angles: tuple[bool, ...]
     dt_index: int  # where dt lies in the known input if it scales the noise, else −1
+    bounds: Bounds | None
 
     @property
     def function(self) -> Function:
@@ -192,7 +194,7 @@ class Stager:
         scaled = not measures and isinstance(model._raw("f"), Continuous)
         dt_index = sum(shape[0] for shape in function.target.known if shape) if scaled else -1
         return Stage(
-            captured, noise, noise_name, sensor, measures, outputs, size, start, angles, state_angles, dt_index
+            captured, noise, noise_name, sensor, measures, outputs, size, start, angles, state_angles, dt_index, model.bounds
         )
 
 

@@ -13,8 +13,8 @@ from ..capture.owners import snapshot
 from ..native import structs
 from ..native.kernels import core, kernel_for
 from ..native.packing import address
-from ..transforms.methods import Method
 from .native_engine import NativeStage
+from .options import Options
 from .stages import Stage
 
 
@@ -28,7 +28,7 @@ class Stepper:
     def __init__(
         self,
         stage: Stage,
-        method: Method,
+        options: Options,
         belief: Tensor,
         u_size: int,
         noises: Sequence[Tensor | None],
@@ -37,7 +37,7 @@ class Stepper:
     ) -> None:
         """`entries` and the `watched` tensors are those of the model that `noises` were made from."""
         kernel, size = kernel_for(belief.dtype), belief.shape[-1]
-        self._stage = native = NativeStage(stage, method, kernel)
+        self._stage = native = NativeStage(stage, options, kernel)
         self.hosted = any(part.function.hosted for part in stage.parts)
         if self.hosted:
             u_size = stage.noisy_size + sum(part.function.known_size for part in stage.parts)
@@ -58,9 +58,9 @@ class Stepper:
             (*map(snapshot, watched), *(each for part in native.parts for each in part.snapshots)),
         )
         head = kernel.address, addressof(native.struct), np.ndarray, *self._watch
-        self._plan = structs.Plan(*head, *map(address, self._buffers), size, u_size, len(sources))
+        self.plan = structs.Plan(*head, *map(address, self._buffers), size, u_size, len(sources))
         self.size = size
-        self.step: Callable[..., float | None] = functools.partial(core.step, addressof(self._plan))
+        self.step: Callable[..., float | None] = functools.partial(core.step, addressof(self.plan))
 
     def is_current(self) -> bool:
         return bool(core.unchanged(*self._watch))

@@ -25,12 +25,16 @@ class Kernel(NamedTuple):
     lanes: int
     dtype: torch.dtype
 
+    @property
+    def numpy_type(self) -> np.dtype:
+        return np.dtype(np.float32 if self.dtype == torch.float32 else np.float64)
+
     def padded(self, count: int, vectors: int = 1) -> int:
         return -(-count // (self.lanes * vectors)) * self.lanes * vectors
 
     def empty(self, count: int, what: str = "the native engine") -> np.ndarray:
         """Room for `count` numbers, aligned to a cache line."""
-        dtype = np.dtype(np.float32 if self.dtype == torch.float32 else np.float64)
+        dtype = self.numpy_type
         if count > 1e6:
             require_memory(count * dtype.itemsize, what)
         raw = np.empty(count + 16, dtype)
@@ -68,12 +72,12 @@ def check_engine(engine: str) -> str:
     return engine
 
 
-def choose_engine(engine: str, kind: Kind, differentiable: bool, functions: Iterable[Function] = ()) -> str:
-    """ "native" wherever it can run, unless `engine` says otherwise."""
+def choose_engine(engine: str, kind: Kind, obstacle: str, functions: Iterable[Function] = ()) -> str:
+    """ "native" wherever it can run, unless `engine` says otherwise. `obstacle` is the caller's reason that it cannot."""
     if check_engine(engine) == "torch":
         return engine
     obstacles = [f"{f.name} cannot be captured: {f.obstacle}" for f in functions if not f.program]
-    obstacles += ["it keeps no gradients"] * differentiable
+    obstacles += [obstacle] if obstacle else []
     obstacles += [f"it runs on the CPU, and the data is on {kind.device}"] * (kind.device.type != "cpu")
     if core is None and not obstacles:
         obstacles.append("it was not compiled: install a C compiler, then reinstall ptpe_filter")

@@ -90,6 +90,7 @@ typedef struct {
     void *known, *z, *given_noise, *work;
     const void *noise, *input_noise;
     int32_t size, u_size, known_size;
+    uint8_t rejected; /* by the last step */
 } plan;
 
 static int read_number(PyObject *object, double *number) {
@@ -163,7 +164,7 @@ static int read_inputs(const plan *p, PyObject *u, PyObject *dt, PyObject *z, Py
 /* step(plan, belief, next, u, dt, z, noise) gives the log-likelihood, or None if anything at all is out of the
  * ordinary. The caller then takes the general path, which does the work or explains the fault. */
 static PyObject *step(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    const plan *p = ADDRESS(const plan *, 0);
+    plan *p = ADDRESS(plan *, 0);
     const Py_ssize_t bytes = (Py_ssize_t)p->size * (p->size + 1) * p->kernel->real_size;
     const int own_noise = args[6] != Py_None;
     int failure = 1;
@@ -175,7 +176,8 @@ static PyObject *step(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (PyObject_GetBuffer(args[1], &belief, PyBUF_SIMPLE)) return NULL;
     if (PyObject_GetBuffer(args[2], &next, PyBUF_WRITABLE)) return PyBuffer_Release(&belief), NULL;
     if (belief.len == bytes && next.len == bytes) {
-        const ptpe_data data = {p->known, p->z, own_noise ? p->given_noise : p->noise, p->input_noise};
+        const ptpe_data data = {p->known, p->z, own_noise ? p->given_noise : p->noise, p->input_noise,
+                                NULL, NULL, &p->rejected};
         WITHOUT_DENORMALS(
             failure = p->kernel->advance(p->stage, p->size, belief.buf, &data, own_noise, next.buf, &log_likelihood, p->work));
     }
@@ -204,7 +206,10 @@ static PyObject *kernels(PyObject *self, PyObject *const *args, Py_ssize_t count
 #ifdef PTPE_HAVE_avx2
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) ADD_KERNELS(avx2);
 #endif
+#ifdef PTPE_HAVE_portable
     ADD_KERNELS(portable);
+#endif
+    ADD_KERNELS(scalar);
     return found;
 }
 

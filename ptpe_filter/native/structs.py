@@ -1,12 +1,12 @@
 """The structures of core/ptpe.h and module.c, field for field."""
 
-from ctypes import Structure, c_double, c_int32, c_int64, c_void_p, py_object
+from ctypes import Structure, c_bool, c_double, c_int32, c_int64, c_void_p, py_object
 from typing import Any
 
-KINDS = ("state", "known", "constant", "gather", "dense", "total", "add", "product", "unit", "mean", "bearing")
+KINDS = ("state", "known", "constant", "gather", "dense", "total", "add", "product", "unit", "mask", "bearing")
 UNITS = (
     *("sigmoid", "tanh", "softplus", "silu", "gelu", "clamp", "elu", "sin", "exp", "power", "pole", "wrap", "behind"),
-    *("mish", "gelu_tanh", "atan", "table"),
+    *("mish", "gelu_tanh", "atan", "table", "step", "floor"),
 )
 
 
@@ -34,7 +34,7 @@ class Function(Structure):
 class Stage(Structure):
     _fields_ = _fields(
         (Function, "function noise"),
-        (c_void_p, "state_angles"),
+        (c_void_p, "state_angles bounds gate"),
         (c_int32, "measures size state_size hidden_start hidden_size noisy_size dt_index"),
     )
 
@@ -44,7 +44,7 @@ class Stream(Structure):
 
 
 class Feed(Structure):
-    _fields_ = _fields((c_void_p, "stage"), (Stream, "known z noise input_noise"))
+    _fields_ = _fields((c_void_p, "stage"), (Stream, "known z noise input_noise z_mean z_cov rejected"))
 
 
 class Job(Structure):
@@ -63,4 +63,5 @@ class Plan(Structure):
         (py_object, "array_type entries snapshots"),
         (c_void_p, "sources numbers known z given_noise work noise input_noise"),
         (c_int32, "size u_size known_size"),
+        (c_bool, "rejected"),
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import linalg
 from ..capture.function import Function
 from ..capture.program import Level, Program
 from ..errors import require_memory, warn_fallback
@@ -45,6 +46,12 @@ def wrap(values: Tensor, angles: Sequence[bool]) -> Tensor:
     return values - 2 * math.pi * torch.floor(values / (2 * math.pi) + 0.5) * mask
 
 
+def jacobian_from(gain: Tensor, root: Tensor, local: Tensor | None) -> Tensor:
+    """J from G = J L. Points say nothing of directions without variance: there it is `local`, the slope at the mean."""
+    inverse = linalg.inverse_lower(root)
+    return gain @ inverse if local is None else local + (gain - local @ root) @ inverse
+
+
 class Lineariser:
     """A function and a method, with the weights as they are now."""
 
@@ -53,6 +60,7 @@ class Lineariser:
         self.function, self.method, self.angles = function, method_for(function, method), angles
         self.constants = function.constants(like)
         self.by_points = isinstance(self.method, UKF | MonteCarlo)
+        self.is_exact = bool(function.program and function.program.linear)
         self._offsets: dict[int, Tensor] = {}
 
     def __call__(
@@ -78,6 +86,16 @@ class Lineariser:
         if len(parts) == 1:
             return parts[0]
         return Linearisation(*(None if x[0] is None else torch.cat(x) for x in zip(*parts, strict=True)))  # type: ignore[arg-type]
+
+    def with_jacobian(self, mean: Tensor, cov: Tensor, known: Tensor) -> Linearisation:
+        """About N(mean, cov), with J itself as the gain."""
+        eye = linalg.identity(mean.shape[-1], mean)
+        if not self.by_points:
+            return self(mean, eye, cov, known)
+        root = linalg.cholesky(cov)
+        out = self(mean, root, None, known)
+        local = self._by_sweep(mean, eye, None, known, False).gain if self.function.program else None
+        return out._replace(gain=jacobian_from(out.gain, root, local))
 
     def _track_bytes(self, latent: int) -> int:
         """Roughly how many numbers one track holds at once."""

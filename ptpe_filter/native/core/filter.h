@@ -10,7 +10,9 @@ typedef struct {
     linearisation l;
     factor_space factoring;
     matrix noise_values, cov, noise_root, omega_root, columns;
-    real *centres, *floors, **root;
+    real *centres, *floors, *pushes, **root;
+    const real *noise; /* a scalar, a diagonal or a matrix, by `noise_count` */
+    int noise_count;
     int *seen;
 } step;
 
@@ -24,6 +26,7 @@ static void carve_step(step *s, arena *a, const ptpe_stage *stage, int size) {
     s->cov = carve_matrix(a, noise, noise), s->noise_root = carve_matrix(a, noise, noise);
     s->omega_root = carve_matrix(a, outputs, outputs), s->columns = carve_matrix(a, columns, rows);
     s->centres = carve_reals(a, 1, (size_t)rows), s->floors = carve_reals(a, 1, (size_t)rows);
+    s->pushes = carve_reals(a, 1, (size_t)stage->state_size);
     s->root = (real **)carve(a, sizeof(real *) * (size_t)rows);
     s->seen = (int *)carve(a, sizeof(int) * (size_t)stage->size);
 }
@@ -81,27 +84,46 @@ static int is_covariance(const step *s, const real *given, int count) {
     return 1;
 }
 
-/* Factor the noise of the outputs that are in use, in the order of `seen`. Gives its rank, or -1 if it is invalid. */
-static int factor_noise(const step *s, const real *belief, const ptpe_data *data, int check, int used) {
+/* Find the covariance of the added noise. Gives whether it is valid. */
+static int find_noise(step *s, const real *belief, const ptpe_data *data, int check) {
     const ptpe_stage *stage = s->stage;
-    const real *known = (const real *)data->known, *given = (const real *)data->noise;
-    const int m = stage->size;
-    int count = m * m;
+    s->noise = (const real *)data->noise, s->noise_count = stage->size * stage->size;
     if (stage->noise.op_count) {
+        const real *known = (const real *)data->known;
         const int skip = stage->noisy_size + stage->function.known_size;
         for (int i = 0; i < stage->noise.input_size; i++) s->noise_values.at[i] = belief[input_row(stage, i)];
         run_points(&stage->noise, skip ? known + skip : known, s->noise_values, 1);
-        given = s->noise_values.at + stage->noise.output, count = stage->noise.output_size, check = 1;
+        s->noise = s->noise_values.at + stage->noise.output, s->noise_count = stage->noise.output_size, check = 1;
     }
-    if (check && !is_covariance(s, given, count)) return -1;
-    const real scale = stage->dt_index >= 0 ? known[stage->dt_index] : 1;
+    return !check || is_covariance(s, s->noise, s->noise_count);
+}
+
+INLINE real noise_at(const step *s, int i, int j) {
+    const int m = s->stage->size;
+    return s->noise_count > m ? s->noise[i * m + j] : i == j ? s->noise[s->noise_count > 1 ? i : 0] : 0;
+}
+
+/* Factor the noise of the outputs that are in use, in the order of `seen`. Gives its rank. */
+static int factor_noise(const step *s, const ptpe_data *data, int used) {
+    const real scale = s->stage->dt_index >= 0 ? ((const real *)data->known)[s->stage->dt_index] : 1;
     for (int i = 0; i < used; i++) {
-        const int row = s->seen[i];
-        clear(ROW(s->cov, i), used);
-        if (count <= m) ROW(s->cov, i)[i] = scale * given[count > 1 ? row : 0];
-        for (int j = 0; count > m && j < used; j++) ROW(s->cov, i)[j] = scale * given[row * m + s->seen[j]];
+        for (int j = 0; j < used; j++) ROW(s->cov, i)[j] = scale * noise_at(s, s->seen[i], s->seen[j]);
     }
     return factor(s->noise_root, s->cov, used, &s->factoring);
+}
+
+static void write_prediction(const step *s, real *mean, real *cov) {
+    const linearisation *l = &s->l;
+    const uint8_t *angles = s->stage->function.angles;
+    const int m = s->stage->size;
+    for (int i = 0; i < m; i++) {
+        mean[i] = angles && angles[i] ? wrap_angle(l->output.at[i]) : l->output.at[i];
+        for (int j = 0; j <= i; j++) {
+            real sum = noise_at(s, i, j) + (l->has_omega ? ROW(l->omega, i)[j] : 0);
+            for (int c = 1; c <= s->stage->function.latent; c++) sum += ROW(l->output, c)[i] * ROW(l->output, c)[j];
+            cov[i * m + j] = cov[j * m + i] = sum;
+        }
+    }
 }
 
 /* Put a vector of the function's outputs in its rows of `column`. */
@@ -169,12 +191,12 @@ static void write_floors(step *s, const real *belief, const ptpe_data *data, int
     }
 }
 
-/* Move `centres` by the readings, and give their log-likelihood. */
-static double condition(const step *s, const real *z) {
+/* Move `centres` by the readings and give their log-likelihood. Gives whether they pass the gate. */
+static int condition(const step *s, const real *z, double *log_likelihood) {
     const uint8_t *angles = s->stage->function.angles;
     const int rows = s->readings + s->size;
-    double log_likelihood = 0;
-    real *centres = s->centres; /* the readings' rows hold minus the innovation */
+    real distance = 0, *centres = s->centres; /* the readings' rows hold minus the innovation */
+    int freedom = 0;
     for (int i = 0; i < s->readings; i++) {
         real innovation = z[s->seen[i]] - centres[i];
         centres[i] = angles && angles[s->seen[i]] ? -wrap_angle(innovation) : -innovation;
@@ -184,40 +206,81 @@ static double condition(const step *s, const real *z) {
         if (!column) continue;
         const real white = -centres[i] / column[i];
         for (int j = i + 1; j < rows; j++) centres[j] += white * column[j];
-        log_likelihood -= (double)(R(0.5) * white * white + LIBM(log)(column[i]) + R(0.91893853320467274178));
+        *log_likelihood -= (double)(R(0.5) * white * white + LIBM(log)(column[i]) + R(0.91893853320467274178));
+        distance += white * white, freedom++;
     }
-    return log_likelihood;
+    return !s->stage->gate || !(distance > ((const real *)s->stage->gate)[freedom]);
+}
+
+#define BOUND_SWEEPS 200
+
+/* Move the mean to the most probable point within the bounds, by Hildreth's method (estimation/bounds.py). */
+static void project_on_bounds(const step *s, real *belief) {
+    const int n = s->stage->state_size, size = s->size;
+    const real *lower = (const real *)s->stage->bounds, *upper = lower + n, *root = belief + size;
+    memset(s->pushes, 0, sizeof(real) * (size_t)n);
+    for (int sweep = 0, moved = 1; moved && sweep < BOUND_SWEEPS; sweep++) {
+        moved = 0;
+        for (int i = 0; i < n; i++) {
+            const real *row = root + (ptrdiff_t)i * size, free = belief[i] - s->pushes[i];
+            const real push = (free < lower[i] ? lower[i] : free > upper[i] ? upper[i] : free) - free;
+            const real change = push - s->pushes[i];
+            real var = 0;
+            for (int c = 0; change != 0 && c <= i; c++) var += row[c] * row[c];
+            if (!(var > 0)) continue;
+            for (int j = 0; j < size; j++) {
+                real cov = 0;
+                for (int c = 0; c <= i; c++) cov += root[(ptrdiff_t)j * size + c] * row[c];
+                belief[j] += cov / var * change;
+            }
+            s->pushes[i] = push, moved |= change * change > EXACTNESS * EXACTNESS * var;
+        }
+    }
+    for (int i = 0; i < n; i++) belief[i] = belief[i] < lower[i] ? lower[i] : belief[i] > upper[i] ? upper[i] : belief[i];
+}
+
+/* Run the stage with the outputs in `seen`. Gives a failure, or -1 if the gate turns the readings away. */
+static int transfer(step *s, const real *belief, const ptpe_data *data, int check_noise, int used, real *next,
+                    double *log_likelihood) {
+    const ptpe_stage *stage = s->stage;
+    const real *known = (const real *)data->known;
+    const int size = s->size;
+    s->readings = stage->measures ? used : 0, *log_likelihood = 0;
+    if (!used && !stage->hidden_size && !check_noise && !data->z_mean) {
+        memmove(next, belief, sizeof(real) * (size_t)size * (size_t)(size + 1));
+        return PTPE_OK;
+    }
+    write_input(s, belief, data);
+    linearise(&s->l, stage->noisy_size ? known + stage->noisy_size : known, 0);
+    const int valid = find_noise(s, belief, data, check_noise), noise_rank = valid ? factor_noise(s, data, used) : 0;
+    if (data->z_mean) write_prediction(s, (real *)data->z_mean, (real *)data->z_cov);
+    const int count = write_rows(s, belief, used, noise_rank), exact = noise_rank < s->readings;
+    if (count < 0 || !valid) return count < 0 ? PTPE_BAD_OUTPUT : PTPE_BAD_NOISE;
+    if (exact) write_floors(s, belief, data, count);
+    triangularise(s->root, s->columns, count, s->readings + size, s->readings, exact ? s->floors : NULL, &s->factoring);
+    if (s->readings && !condition(s, (const real *)data->z, log_likelihood)) return -1;
+    memcpy(next, s->centres + s->readings, sizeof(real) * (size_t)size);
+    write_lower(next + size, s->root, s->readings, size);
+    return PTPE_OK;
 }
 
 /* `next` may be `belief` itself. After a failure it holds nothing of use. */
 static int take_step(step *s, const real *belief, const ptpe_data *data, int check_noise, real *next, double *log_likelihood) {
     const ptpe_stage *stage = s->stage;
-    const real *z = (const real *)data->z, *known = (const real *)data->known;
-    const int size = s->size;
+    const real *z = (const real *)data->z;
     int used = 0;
     for (int i = 0; i < stage->size; i++) {
         if (!stage->measures || z[i] == z[i]) s->seen[used++] = i;
     }
-    s->readings = stage->measures ? used : 0, *log_likelihood = 0;
-    if (!used && !stage->hidden_size && !check_noise) {
-        memmove(next, belief, sizeof(real) * (size_t)size * (size_t)(size + 1));
-    } else {
-        write_input(s, belief, data);
-        linearise(&s->l, stage->noisy_size ? known + stage->noisy_size : known, 0);
-        const int noise_rank = factor_noise(s, belief, data, check_noise, used);
-        const int count = write_rows(s, belief, used, larger(noise_rank, 0)), exact = noise_rank < s->readings;
-        if (count < 0) return PTPE_BAD_OUTPUT;
-        if (noise_rank < 0) return PTPE_BAD_NOISE;
-        if (exact) write_floors(s, belief, data, count);
-        triangularise(s->root, s->columns, count, s->readings + size, s->readings, exact ? s->floors : NULL, &s->factoring);
-        if (s->readings) *log_likelihood = condition(s, z);
-        memcpy(next, s->centres + s->readings, sizeof(real) * (size_t)size);
-        write_lower(next + size, s->root, s->readings, size);
-    }
+    int failure = transfer(s, belief, data, check_noise, used, next, log_likelihood);
+    if (data->rejected) *data->rejected = failure < 0;
+    if (failure < 0) failure = transfer(s, belief, data, 0, 0, next, log_likelihood);
+    if (failure) return failure;
+    if (stage->bounds) project_on_bounds(s, next);
     for (int i = 0; stage->state_angles && i < stage->state_size; i++) {
         if (stage->state_angles[i]) next[i] = wrap_angle(next[i]);
     }
-    return all_finite(next, (ptrdiff_t)size * (size + 1)) ? PTPE_OK : PTPE_OVERFLOW;
+    return all_finite(next, (ptrdiff_t)s->size * (s->size + 1)) ? PTPE_OK : PTPE_OVERFLOW;
 }
 
 static int advance(const ptpe_stage *stage, int size, const void *belief, const ptpe_data *data, int check_noise,

@@ -56,7 +56,7 @@ static void pole_at(real z, real exponent, real *value, real *slope) {
     if (exponent == 0) *value = LIBM(log)(z);
     else if (exponent == -1) *value = 1 / z;
     else *value = exponent == R(0.5) ? LIBM(sqrt)(z) : LIBM(pow)(z, exponent);
-    *slope = z == 0 ? 0 : exponent == 0 ? 1 / z : exponent * *value / z;
+    *slope = z == 0 || *value != *value ? 0 : exponent == 0 ? 1 / z : exponent * *value / z;
 }
 
 /* The units that call libm or search, one lane at a time. Only the first `count` lanes matter. */
@@ -72,6 +72,8 @@ static tangent by_lane(const ptpe_op *op, const real *constants, vec z, int coun
         case PTPE_POLE: pole_at(x, p, value, slope); break;
         case PTPE_ATAN: *value = LIBM(atan)(x), *slope = 1 / (1 + x * x); break;
         case PTPE_TABLE: table_at(op, constants, x, value, slope); break;
+        case PTPE_STEP: *value = x > 0; break;
+        case PTPE_FLOOR: *value = LIBM(floor)(x); break;
         case PTPE_WRAP:
             *value = LIBM(fmod)(x, p), *slope = 1;
             *value += *value != 0 && (*value < 0) != (p < 0) ? p : 0;

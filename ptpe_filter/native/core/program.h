@@ -48,7 +48,7 @@ INLINE void run_row(const ptpe_function *f, const ptpe_op *op, const real *known
         break;
     case PTPE_ADD: EACH_VECTOR(i, size) store(out + i, load(a + i) + R(op->params[0]) * load(b + i)); break;
     case PTPE_PRODUCT: EACH_VECTOR(i, size) store(out + i, load(a + i) * load(b + i)); break;
-    case PTPE_MEAN: copy(out, a, size); break;
+    case PTPE_MASK: EACH_VECTOR(i, size) store(out + i, choose(load(b + i) != 0, load(a + i), ZERO)); break;
     case PTPE_BEARING:
         for (int i = 0; i < size; i++) out[i] = LIBM(atan2)(a[i], a[i] == 0 && b[i] == 0 ? 1 : b[i]);
         break;
@@ -212,6 +212,7 @@ static void sweep_backward(const sweep *s, int lowest) {
             if (to_a) pass_back(adjoints, rows, op->a, out, size, mean + op->b, 0);
             if (to_b) pass_back(adjoints, rows, op->b, out, size, mean + op->a, 0);
             break;
+        case PTPE_MASK: pass_back(adjoints, rows, op->a, out, size, mean + op->b, 0); break;
         case PTPE_ADD:
             if (to_a) pass_back(adjoints, rows, op->a, out, size, NULL, 1);
             if (to_b) pass_back(adjoints, rows, op->b, out, size, NULL, R(op->params[0]));
@@ -225,7 +226,7 @@ static void sweep_backward(const sweep *s, int lowest) {
                 for (int i = 0; i < size; i++) row[f->indices[op->data[0] + i]] += row[out + i];
             }
             break;
-        default: break; /* a mean or a bearing has no slope */
+        default: break; /* a bearing has no slope */
         }
     }
 }

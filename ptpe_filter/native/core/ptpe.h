@@ -11,12 +11,12 @@
 
 enum ptpe_kind {
     PTPE_STATE, PTPE_KNOWN, PTPE_CONSTANT, PTPE_GATHER, PTPE_DENSE, PTPE_TOTAL, PTPE_ADD, PTPE_PRODUCT, PTPE_UNIT,
-    PTPE_MEAN, PTPE_BEARING
+    PTPE_MASK, PTPE_BEARING
 };
 
 enum ptpe_unit {
     PTPE_SIGMOID, PTPE_TANH, PTPE_SOFTPLUS, PTPE_SILU, PTPE_GELU, PTPE_CLAMP, PTPE_ELU, PTPE_SIN, PTPE_EXP, PTPE_POWER,
-    PTPE_POLE, PTPE_WRAP, PTPE_BEHIND, PTPE_MISH, PTPE_GELU_TANH, PTPE_ATAN, PTPE_TABLE
+    PTPE_POLE, PTPE_WRAP, PTPE_BEHIND, PTPE_MISH, PTPE_GELU_TANH, PTPE_ATAN, PTPE_TABLE, PTPE_STEP, PTPE_FLOOR
 };
 
 enum ptpe_level { PTPE_LEVEL_KNOWN, PTPE_LEVEL_LINEAR, PTPE_LEVEL_NONLINEAR };
@@ -54,23 +54,27 @@ typedef struct {
     ptpe_function function;
     ptpe_function noise;      /* gives the noise's covariance, if it has any operations */
     const uint8_t *state_angles;
+    const void *bounds;       /* (2, state_size), the lower and the upper ones, or NULL */
+    const void *gate;         /* the largest squared Mahalanobis distance for 0, 1, ... `size` readings, or NULL */
     int32_t measures, size, state_size, hidden_start, hidden_size, noisy_size, dt_index;
 } ptpe_stage;
 
 /* One step's data for a stage. The noises are covariance matrices. */
 typedef struct {
     const void *known, *z, *noise, *input_noise;
+    void *z_mean, *z_cov;     /* if given, these receive the prediction of the whole reading */
+    uint8_t *rejected;        /* if given, this receives whether the gate turned the reading away */
 } ptpe_data;
 
 /* The data of step t of track i is at data + i * track + t * step, in bytes. */
 typedef struct {
-    const char *data;
+    char *data;
     int64_t track, step;
 } ptpe_stream;
 
 typedef struct {
     const ptpe_stage *stage;
-    ptpe_stream known, z, noise, input_noise;
+    ptpe_stream known, z, noise, input_noise, z_mean, z_cov, rejected;
 } ptpe_feed;
 
 /* Some tracks to filter. A belief is (size + 1, size): the mean, then the lower-triangular factor. */

@@ -96,7 +96,7 @@ static void smooth_track(const sequence *q, const ptpe_stage *stage, int size, i
     }
 }
 
-INLINE const void *at_step(ptpe_stream stream, int64_t track, int64_t t) {
+INLINE void *at_step(ptpe_stream stream, int64_t track, int64_t t) {
     return stream.data ? stream.data + track * stream.track + t * stream.step : NULL;
 }
 
@@ -107,6 +107,7 @@ static int run_track(ptpe_job *job, const sequence *q, int64_t track) {
     real *means = (real *)job->means + track * job->steps * n, *covs = (real *)job->covs + track * job->steps * n * n;
     double total = 0;
     for (int64_t t = 0; t < length && !job->stop; t++) {
+        job->step = t;
         if (job->smooth) {
             memset(state, 0, sizeof(real) * (size_t)(wide * (wide + 1)));
             copy_corner(state, wide, belief, size, job->size + 1, job->size);
@@ -115,10 +116,12 @@ static int run_track(ptpe_job *job, const sequence *q, int64_t track) {
         for (int i = 0; i < job->feed_count; i++) {
             const ptpe_feed *feed = job->feeds + i;
             const ptpe_data data = {at_step(feed->known, track, t), at_step(feed->z, track, t),
-                                    at_step(feed->noise, track, t), at_step(feed->input_noise, track, t)};
+                                    at_step(feed->noise, track, t), at_step(feed->input_noise, track, t),
+                                    at_step(feed->z_mean, track, t), at_step(feed->z_cov, track, t),
+                                    (uint8_t *)at_step(feed->rejected, track, t)};
             double log_likelihood;
             const int failure = take_step(q->steps + i, state, &data, 0, state, &log_likelihood);
-            if (failure) return job->step = t, job->feed = i, failure;
+            if (failure) return job->feed = i, failure;
             total += log_likelihood;
         }
         if (job->smooth) {
