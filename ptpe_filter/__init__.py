@@ -1,62 +1,74 @@
 """A Kalman filter for learned models: closed-form moments through your own PyTorch network."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .capture.elementwise import elementwise
-from .errors import FallbackWarning
-from .estimation.belief import Belief
-from .estimation.dynamics import NARX, Continuous, Recurrent
-from .estimation.model import StateSpaceModel
-from .estimation.online import KalmanFilter
-from .estimation.sequences import filter, smooth
-from .estimation.timeline import align
-from .estimation.track import Track
-from .propagation import Moments, Transform, propagate
-from .summary import summary
-from .transforms.methods import PTPE, UKF, MonteCarlo
+if TYPE_CHECKING:
+    from . import compat as compat
+    from . import plot as plot
+    from .capture.elementwise import elementwise as elementwise
+    from .description import summary as summary
+    from .diagnostics import compare as compare
+    from .diagnostics import diagnose as diagnose
+    from .diagnostics import forecast as forecast
+    from .diagnostics import simulate as simulate
+    from .errors import FallbackWarning as FallbackWarning
+    from .estimation.belief import Belief as Belief
+    from .estimation.dynamics import NARX as NARX
+    from .estimation.dynamics import Continuous as Continuous
+    from .estimation.dynamics import Recurrent as Recurrent
+    from .estimation.model import StateSpaceModel as StateSpaceModel
+    from .estimation.online import KalmanFilter as KalmanFilter
+    from .estimation.sequences import filter as filter
+    from .estimation.sequences import smooth as smooth
+    from .estimation.timeline import align as align
+    from .estimation.track import Track as Track
+    from .export import export_c as export_c
+    from .files import load as load
+    from .files import save as save
+    from .fleet import run_logs as run_logs
+    from .learning import fit as fit
+    from .learning import train as train
+    from .onnx import from_onnx as from_onnx
+    from .propagation import Moments as Moments
+    from .propagation import Transform as Transform
+    from .propagation import propagate as propagate
+    from .transforms.methods import PTPE as PTPE
+    from .transforms.methods import UKF as UKF
+    from .transforms.methods import MonteCarlo as MonteCarlo
 
-__all__ = [
-    "NARX",
-    "PTPE",
-    "UKF",
-    "Belief",
-    "Continuous",
-    "FallbackWarning",
-    "KalmanFilter",
-    "Moments",
-    "MonteCarlo",
-    "Recurrent",
-    "StateSpaceModel",
-    "Track",
-    "Transform",
-    "align",
-    "elementwise",
-    "filter",
-    "propagate",
-    "smooth",
-    "summary",
-]
-
-# Imported at first use, since they need heavier libraries.
-_LATE = {
-    "from_onnx": "onnx",
-    "fit": "learning",
-    "train": "learning",
-    "forecast": "diagnostics",
-    "simulate": "diagnostics",
-    "diagnose": "diagnostics",
-    "compare": "diagnostics",
-    "save": "files",
-    "load": "files",
-    "export_c": "export",
-    "run_logs": "fleet",
+# Each name is imported at first use, so that a program pays only for what it needs.
+_EXPORTS = {
+    "capture.elementwise": ('elementwise',),
+    "errors": ('FallbackWarning',),
+    "propagation": ('Moments', 'Transform', 'propagate'),
+    "transforms.methods": ('PTPE', 'UKF', 'MonteCarlo'),
+    "estimation.belief": ('Belief',),
+    "estimation.dynamics": ('NARX', 'Continuous', 'Recurrent'),
+    "estimation.model": ('StateSpaceModel',),
+    "estimation.online": ('KalmanFilter',),
+    "estimation.sequences": ('filter', 'smooth'),
+    "estimation.timeline": ('align',),
+    "estimation.track": ('Track',),
+    "description": ('summary',),
+    "onnx": ('from_onnx',),
+    "learning": ('fit', 'train'),
+    "diagnostics": ('compare', 'diagnose', 'forecast', 'simulate'),
+    "files": ('load', 'save'),
+    "export": ('export_c',),
+    "fleet": ('run_logs',),
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = [name for name in _HOMES if name != "from_onnx"]  # that one needs an extra
 
 
 def __getattr__(name: str) -> Any:
     if name in ("compat", "plot"):
         return importlib.import_module(f".{name}", __name__)
-    if name in _LATE:
-        return getattr(importlib.import_module(f".{_LATE[name]}", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name))
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "compat", "plot"]

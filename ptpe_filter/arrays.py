@@ -97,7 +97,7 @@ def covariance_matrix(value: Tensor, size: int, name: str) -> Tensor:
 
 
 def check_covariance(value: Tensor, name: str) -> None:
-    """Raise unless `value` is finite, symmetric and positive semi-definite, up to rounding in each entry's own scale."""
+    """Raise unless `value` is finite, symmetric and positive semi-definite, to rounding in each entry's own scale."""
     cov = value.detach().cpu().numpy().astype(np.float64, copy=False)
     if not np.isfinite(cov).all():
         require_finite(value, name)
@@ -111,11 +111,11 @@ def check_covariance(value: Tensor, name: str) -> None:
     if cov.ndim < 2 or np.count_nonzero(cov) == np.count_nonzero(variances):
         return
     size, tolerance = cov.shape[-1], 1e-4 if value.dtype == torch.float32 else 1e-6
-    scale = np.sqrt(np.where(variances > noise, variances, noise / tolerance + 1e-300))
+    scale = np.sqrt(np.where(variances > 0, variances, noise + 1e-300))
     correlation = cov / scale[..., None] / scale[..., None, :]
     if (uneven := np.abs(correlation - correlation.swapaxes(-1, -2)) > tolerance).any():
         raise ValueError(f"{name} must be symmetric, and differs from its transpose{_first(uneven)}")
-    if (indefinite := np.linalg.eigvalsh(correlation)[..., 0] < -tolerance * size).any():
+    if (indefinite := np.linalg.eigvalsh(np.where(np.eye(size), 1, correlation))[..., 0] < -tolerance * size).any():
         raise ValueError(f"{name} must be positive semi-definite, and has a negative eigenvalue{_first(indefinite)}")
 
 
@@ -140,6 +140,6 @@ def broadcast_batches(shapes: dict[str, Sequence[int]]) -> tuple[int, ...]:
 
 
 def flatten_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:
-    """Broadcast all but the last `trailing` axes to `batch` and merge them, without a copy where one track serves all."""
+    """Broadcast all but the last `trailing` axes to `batch` and merge them, with no copy if one track serves all."""
     tail = tensor.shape[tensor.ndim - trailing :]
     return tensor.expand((*batch, *tail)).reshape(int(np.prod(batch)), *tail)

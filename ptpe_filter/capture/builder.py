@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import require_memory
-from .program import Level, Op, Program, Span
+from .program import Level, Op, Program, Span, level_of
 from .recipe import LIKE, Journal
 from .tape import Ref, Unsupported
 
@@ -146,10 +146,10 @@ class Builder:
         constants: Sequence[Constant],
         unit: str = "",
     ) -> Span:
-        levels = [self.ops[span.block].level for span in spans]
-        level = Level.KNOWN if kind == "bearing" else max(levels, default=Level.KNOWN)
-        if level and (kind == "unit" or (kind == "product" and all(levels))):
-            level = Level.NONLINEAR
+        try:
+            level = level_of(kind, unit, [self.ops[span.block].level for span in spans])
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
         positions = tuple(range(len(self._constants), len(self._constants) + len(constants)))
         self._constants += [constant.ref for constant in constants]
         self.ops.append(Op(kind, size, level, tuple(spans), tuple(map(float, params)), positions, unit))

@@ -77,7 +77,7 @@ class Function:
         return self._lowered is not None and bool(self._lowered.prelude.results)
 
     def is_current(self) -> bool:
-        """False once a weight was replaced or moved, a mode was switched, or a value that shaped the Program changed."""
+        """False once a weight is replaced or moved, a mode is switched, or a value that shaped the Program changes."""
         if any(table.get(key, _ABSENT) is not item for table, key, item in self.entries):
             return False
         if self._locate() != self._addresses:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .builder import Constant, Operand, Value
-from .functions import average, join, linear, ramp
+from .functions import average, join, linear, maximum, ramp, total, tournament
 from .tape import Unsupported
 
 
@@ -65,6 +65,25 @@ def conv1d(x: Value, weight: Constant, bias: Operand, stride: Any, padding: Any,
         bias and bias.map(Tensor.reshape, (groups, -1)),
     )
     return out.reshape(groups, batch, length, -1).map(Tensor.permute, (1, 0, 3, 2)).reshape(batch, -1, length)
+
+
+def _pooling_windows(x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool, dilation: int = 1) -> Tensor:
+    """The ids (..., windows, size), with −1 for padding."""
+    if ceil_mode:
+        raise Unsupported("pooling with ceil_mode")
+    padded = torch.nn.functional.pad(x.ids, (padding[0], padding[0]), value=-1)
+    return padded.unfold(-1, dilation * (size[0] - 1) + 1, (stride or size)[0])[..., ::dilation]
+
+
+def avg_pool1d(x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool, count_padding: bool) -> Value:
+    ids = _pooling_windows(x, size, stride, padding, ceil_mode)
+    sums = total(Value(x.builder, torch.where(ids < 0, x.builder.value(0.0).ids, ids)), -1)
+    return sums / (size[0] if count_padding else x.builder.literal((ids >= 0).sum(-1)))
+
+
+def max_pool1d(x: Value, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Value:
+    ids = _pooling_windows(x, size, stride, padding, ceil_mode, dilation[0])
+    return tournament(maximum, Value(x.builder, torch.where(ids < 0, ids.amax(-1, True), ids)), -1)
 
 
 State = Sequence[Value]

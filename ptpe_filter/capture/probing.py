@@ -98,7 +98,8 @@ class Prober:
         errors: list[Exception] = []
         crashes, name = False, self.target.name
         on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
-        for self.taped, callers in ((True, self._candidates()), (False, self._candidates()), (False, iter(on_arrays))):
+        for taped, callers in ((True, self._candidates()), (False, self._candidates()), (False, iter(on_arrays))):
+            self.taped = taped
             for caller in () if crashes and not self.taped else callers:
                 try:
                     found = self._attempt(caller)

@@ -61,6 +61,14 @@ class Op:
         return bool(self.unit) and self.unit != "wrap" and self.level > Level.KNOWN
 
 
+def level_of(kind: str, unit: str, inputs: Sequence[Level]) -> Level:
+    """The level of an operation's result, from those of its inputs."""
+    level = Level.KNOWN if kind == "bearing" else max(inputs, default=Level.KNOWN)
+    if level and (kind == "mask" or unit in ("step", "floor")):
+        raise ValueError(f"{unit or kind} takes only known values")
+    return Level.NONLINEAR if level and (kind == "unit" or (kind == "product" and all(inputs))) else level
+
+
 @dataclass(frozen=True)
 class Program:
     """Operations in the order they run. The first is the uncertain input."""
@@ -129,15 +137,14 @@ def run(program: Program, constants: Sequence[Tensor], state: Tensor, known: Ten
             values.append(unit(op, inputs[0], constants))
         elif op.kind == "product":
             values.append(inputs[0] * inputs[1])
-        elif op.kind == "mask":
-            values.append(torch.where(inputs[1] != 0, inputs[0], 0))
-        elif op.kind == "bearing":
-            values.append(bearing(*inputs))
+        elif op.kind in KNOWN_PAIRS:
+            values.append(KNOWN_PAIRS[op.kind](*inputs))
         else:
             values.append(apply_linear(op, inputs, constants))
     return program.output.of(values[program.output.block])
 
 
-def bearing(y: Tensor, x: Tensor) -> Tensor:
-    """atan2, with a finite gradient at the origin."""
-    return torch.atan2(y, torch.where((x == 0) & (y == 0), 1, x))
+KNOWN_PAIRS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mask": lambda a, b: torch.where(b != 0, a, 0),
+    "bearing": lambda y, x: torch.atan2(y, torch.where((x == 0) & (y == 0), 1, x)),  # with a finite gradient at 0
+}

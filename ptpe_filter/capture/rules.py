@@ -273,6 +273,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "layer_norm": layers.layer_norm,
     "group_norm": layers.group_norm,
     "batch_norm": layers.batch_norm,
+    "avg_pool1d": layers.avg_pool1d,
+    "max_pool1d": layers.max_pool1d,
     "conv1d": layers.conv1d,
     **{kind: partial(layers.recurrent, kind) for kind in layers.CELLS},
     **{f"{kind}_cell": partial(layers.recurrent_cell, kind) for kind in layers.CELLS},

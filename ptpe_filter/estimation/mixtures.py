@@ -48,7 +48,7 @@ def each_component(feed: Feed, count: int) -> Feed:
 def _split_offsets(stage: TorchStage, packed: Tensor, feed: Feed) -> Tensor:
     """(batch, r): a times the whitened direction of the input along which the gain changes most."""
     (mean, cov, known), size, linearise = stage.input_of(packed, feed), stage.stage.size, stage.linearise
-    if isinstance(linearise.method, EKF):  # it has no Ω of its own
+    if isinstance(linearise.method, EKF | UKF):  # the EKF has no Ω, and a cubature rule can miss it
         linearise = Lineariser(linearise.function, UKF(), mean, linearise.angles)
     root, noise = linalg.cholesky(cov), stage.noise(packed[:, 0], feed)[0]
     out = linearise(mean, root, None, known)

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import smoothing
 from .algebra import Feed, TorchStage
 from .belief import leading_cov, unfactored
+from .graphs import replayed
 from .iteration import Pass, choose, settle
 from .job import Job, Report, Result
 from .torch_step import State, advance
@@ -29,7 +30,7 @@ class _Step(NamedTuple):
 
 
 def _step(stages: Sequence[TorchStage], smooth: bool, state: State, feeds: Sequence[Feed], ended: Tensor | None) -> _Step:
-    total = state.packed.new_zeros(len(state.packed))
+    start, total = state, state.packed.new_zeros(len(state.packed))
     fault, reports, joints = torch.zeros_like(total, dtype=torch.int64), [], []
     for index, (stage, feed) in enumerate(zip(stages, feeds, strict=True)):
         before = state.with_passengers(stage.factored, stage.stage.state_angles) if smooth else state
@@ -43,7 +44,7 @@ def _step(stages: Sequence[TorchStage], smooth: bool, state: State, feeds: Seque
             joints.append(state.packed)
             state = state.without_passengers()
     if ended is not None:
-        total, fault = total.masked_fill(ended, 0), fault.masked_fill(ended, 0)
+        state, total, fault = state.unless(ended, start), total.masked_fill(ended, 0), fault.masked_fill(ended, 0)
     size, factored = stages[0].stage.state_size, stages[0].factored
     cov = leading_cov(state.packed[:, 1:], size, factored)
     return _Step(state, state.packed[:, 0, :size], cov, total, fault, reports, joints)
@@ -96,7 +97,9 @@ class _Run:
         total = like.new_zeros(len(like), dtype=like.dtype if like.device.type == "mps" else torch.float64)
         faults, fault_steps = (torch.zeros_like(total, dtype=torch.int64) for _ in range(2))
         reports = [[_Series(job.steps) for _ in Report._fields] for _ in job.stages]
-        step = functools.partial(_step, self.stages, job.smooth)
+        # A user's own Python code cannot be replayed.
+        captured = all(function.program for stage in job.stages for function in stage.functions)
+        step = replayed(functools.partial(_step, self.stages, job.smooth), job.steps * captured, like.device)
         with job.progress(job.steps) as done:
             for t in range(job.steps):
                 out = step(state, self.feeds(t), None if self.ended is None else self.ended[:, t])

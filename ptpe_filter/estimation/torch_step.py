@@ -29,11 +29,11 @@ class State(NamedTuple):
 
     def unless(self, condition: Tensor, other: "State") -> "State":
         """For each track, `other` where the condition holds."""
-        mixture = None
-        if self.mixture and other.mixture:
-            count = self.mixture.weights.shape[1] // other.mixture.weights.shape[1]
-            weights, packed = other.mixture.weights.repeat(1, count) / count, other.mixture.packed.repeat(1, count, 1, 1)
-            mixture = Mixture(choose(condition, weights, self.mixture.weights), choose(condition, packed, self.mixture.packed))
+        mixture, spare = self.mixture, other.mixture
+        if mixture and spare:
+            count = mixture.weights.shape[1]
+            spare = spare if spare.weights.shape[1] == count else Mixture.of(other.packed, count)
+            mixture = Mixture(*(choose(condition, *pair) for pair in zip(spare, mixture, strict=True)))
         return State(choose(condition, other.packed, self.packed), mixture)
 
 

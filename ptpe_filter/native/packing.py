@@ -41,6 +41,7 @@ class _Layout:
         self.sources = self.unit_sources + kernel.padded(2 * program.product_count, 2)
         self._next_source = {"unit": 0, "product": self.unit_sources}
         self._numbers: list[tuple[int, np.ndarray]] = []
+        self._alike: dict[Any, list[tuple[int, np.ndarray]]] = {}
         self._count = 0
         self._indices = [np.empty(0, np.int32)]
         self.ops = (structs.Op * len(program.ops))(*map(self._op, program.ops, self.starts))
@@ -52,14 +53,19 @@ class _Layout:
         for start, array in self._numbers:
             rows = self.constants[start:][: array.size // array.shape[-1] * kernel.padded(array.shape[-1])]
             rows.reshape(*array.shape[:-1], -1)[..., : array.shape[-1]] = array
-        self.given = self._numbers = []
+        self.given, self._numbers, self._alike = [], [], {}
 
     def slot(self, span: Span) -> int:
         return self.starts[span.block] + span.start
 
     def _keep(self, array: np.ndarray) -> int:
         """Where the array will lie, with its last axis padded to whole vectors."""
+        alike = self._alike.setdefault((array.shape, *array.flat[:: array.size // 8 + 1]), [])
+        for start, other in alike:  # a network that runs several times keeps its weights once
+            if np.array_equal(array, other):
+                return start
         self._numbers.append((self._count, array))
+        alike.append(self._numbers[-1])
         self._count += array.size // array.shape[-1] * self.kernel.padded(array.shape[-1])
         return self._numbers[-1][0]
 

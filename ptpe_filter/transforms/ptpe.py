@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..capture.pointwise import value_and_slope
-from ..capture.program import Level, Op, Program, Span, apply_linear, bearing, known_block
+from ..capture.program import KNOWN_PAIRS, Level, Op, Program, Span, apply_linear, known_block
 from ..linalg import safe_inverse_sqrt, safe_sqrt
 from .fused.dispatch import fused, product
 from .residual import Source, residual_covariance
@@ -82,12 +82,8 @@ class Sweep:
             inputs = [self.blocks[span.block].take(span) for span in op.inputs]
             if not inputs:
                 self.blocks.append(_Block(known_block(op, known, constants)))
-            elif op.kind in ("mean", "bearing"):
-                self.blocks.append(
-                    _Block(bearing(*(x.mean for x in inputs)) if op.kind == "bearing" else inputs[0].mean)
-                )
-            elif op.kind == "mask":
-                self.blocks.append(_Block(torch.where(inputs[1].mean != 0, inputs[0].mean, 0)))
+            elif op.kind in KNOWN_PAIRS:
+                self.blocks.append(_Block(KNOWN_PAIRS[op.kind](inputs[0].mean, inputs[1].mean)))
             elif op.kind == "unit":
                 self.blocks.append(self._unit(op, *inputs))
             elif op.kind == "product":
@@ -167,7 +163,7 @@ class Sweep:
         for block in range(len(ops) - 1, 0, -1):
             op = ops[block]
             wanted = [ops[span.block].level >= lowest for span in op.inputs]
-            if block in found and any(wanted) and op.kind not in ("mean", "bearing"):
+            if block in found and any(wanted) and op.kind != "bearing":
                 for span, want, slope in zip(op.inputs, wanted, self._transposed(block, found[block]), strict=True):
                     if want:
                         add(span, slope)
@@ -180,8 +176,8 @@ class Sweep:
         if op.kind == "product":
             return [slope * span.of(self.blocks[span.block].mean)[:, None] for span in reversed(op.inputs)]
         if op.kind == "mask":
-            keep = op.inputs[1].of(self.blocks[op.inputs[1].block].mean) != 0
-            return [slope * keep[:, None], torch.zeros_like(slope)]
+            chosen = op.inputs[1]
+            return [slope * chosen.of(self.blocks[chosen.block].mean)[:, None], torch.zeros_like(slope)]
         if op.kind == "add":
             return [slope, slope if op.params[0] == 1 else -slope]
         sizes = [span.size for span in op.inputs]

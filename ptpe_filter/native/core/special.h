@@ -37,7 +37,8 @@ INLINE vec expm1_negative(vec x) {
 /* log(1 + x) for x from 0 to 1, by the series of atanh. */
 INLINE vec log1p_unit(vec x) {
     vec w = x * reciprocal(2 + x), sum = ZERO;
-    UNROLL for (int k = PTPE_FLOAT ? 15 : 31; k > 0; k -= 2) sum = sum * (w * w) + R(2) / R(k);
+    const int degree = PTPE_FLOAT ? 15 : 31;
+    UNROLL for (int k = degree; k > 0; k -= 2) sum = sum * (w * w) + R(2) / R(k);
     return sum * w;
 }
 

@@ -30,10 +30,12 @@ INLINE vec hermite_next(vec term, vec before, vec t, vec ratio, int k) {
 /* Sigmoid, softplus, SiLU and GELU. Each term of the table is (variance, weight, bump, bump's curvature). */
 INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec var, vec s, const int top, const int unit) {
     const int gate_only = unit == PTPE_SIGMOID, shifted = unit == PTPE_SILU;
+    const int last = top - (gate_only ? 1 : shifted ? 0 : 2);
     const mask side = mean > 0;
     const vec sign = choose(side, splat(-1), ONE), low = at_least(mean * sign, splat(R(-1e15)));
     vec sums[MOST_TERMS], shifts[MOST_TERMS], centre = ZERO, gain = ZERO, bump = ZERO;
-    UNROLL for (int k = 0; k <= top; k++) sums[k] = shifts[k] = ZERO;
+    sums[0] = shifts[0] = ZERO;
+    UNROLL for (int k = 1; k <= top; k++) sums[k] = shifts[k] = ZERO;
     for (const real *row = table; row < table + 4 * terms; row += 4) {
         vec total = var + row[0], root = inverse_sqrt(total), inverse = root * root, t = -low * root;
         vec height = density(t), bell = height * root, gate = row[1] == 0 ? ZERO : height * mills(t);
@@ -46,16 +48,16 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
         }
         /* Plain Hermite terms where they cannot overflow, to be normalised once after the sum. */
         vec step = t * root * s, ratio = var * inverse, term = row[1] * bell, before = ZERO;
-        UNROLL for (int k = 0; k <= top - (gate_only ? 1 : shifted ? 0 : 2); k++) {
+        UNROLL for (int k = 0; k <= last; k++) {
             sums[k] += term;
             if (shifted) shifts[k] += row[0] * term;
             vec next = top == USUAL_TOP ? step * term - R(k) * ratio * before : hermite_next(term, before, step, ratio, k);
             before = term, term = next;
         }
     }
-    real normal = 1;
-    UNROLL for (int k = 2; top == USUAL_TOP && k <= top; k++) {
-        normal *= over_root(k), sums[k] *= normal, shifts[k] *= normal;
+    if (top == USUAL_TOP) {
+        real normal = 1;
+        UNROLL for (int k = 2; k <= USUAL_TOP; k++) normal *= over_root(k), sums[k] *= normal, shifts[k] *= normal;
     }
     if (gate_only) {
         gain = sums[0];
@@ -153,14 +155,14 @@ INLINE void elu_unit(expansion *e, real alpha, vec mean, vec var, vec s, const i
 }
 
 static void sin_unit(expansion *e, tangent at, vec var, vec s, int top) {
-    vec damping = exp_negative(-var / 2), term = damping * s, linear = term * at.slope;
+    vec damping = choose(var < R(PTPE_FLOAT ? 170 : 1400), exp_negative(-var / 2), ZERO), term = damping * s;
     for (int k = 2; k <= top; k++) {
         term *= s * over_root(k);
         e->a[k] = term * (k % 2 ? at.slope : at.value) * R(k % 4 < 2 ? 1 : -1);
     }
     vec total = R(-0.5) * expm1_negative(-var) * (1 + damping * damping * (at.slope * at.slope - at.value * at.value));
     e->mean = damping * at.value, e->gain = damping * at.slope;
-    e->residual = total - linear * linear - SLACK * at_most(var, ONE);
+    e->residual = total - var * e->gain * e->gain - SLACK * at_most(var, ONE);
 }
 
 static void exp_unit(expansion *e, vec centre, vec var, vec s, int top) {
