@@ -17,7 +17,9 @@ def _multiplications(function: Function, method: Method) -> int:
     """For one linearisation, roughly."""
     program, latent, outputs = function.program, function.target.uncertain_size, function.size
     assert program
-    dense = sum(op.size * op.inputs[0].size // int(op.params[0] * op.params[1]) for op in program.ops if op.kind == "dense")
+    dense = sum(
+        op.size * op.inputs[0].size // int(op.params[0] * op.params[1]) for op in program.ops if op.kind == "dense"
+    )
     forward, units = dense + program.value_count, program.unit_count
     if isinstance(method, UKF | MonteCarlo):
         return (len(points_of(method, latent).offsets) + 1) * (forward + 20 * units + outputs * (outputs + 2 * latent))
@@ -31,7 +33,9 @@ def _describe(function: Function, wanted: Method) -> list[str]:
     target, program, method = function.target, function.program, method_for(function, wanted)
     hidden = f", {target.hidden_size} hidden" if target.hidden_size else ""
     known = f", {sum(shape[0] if shape else 1 for shape in target.known)} known" if target.known else ""
-    lines = [f"{function.name}: {target.size} states{hidden}{known} -> {function.size - target.hidden_size * target.recurrent} values"]
+    lines = [
+        f"{function.name}: {target.size} states{hidden}{known} -> {function.size - target.hidden_size * target.recurrent} values"
+    ]
     if not program:
         how = "falls back to sigma points" if isinstance(wanted, PTPE | EKF) else "is called as it is"
         return [*lines, f"  not captured, so it {how}: {function.obstacle}"]
@@ -39,7 +43,10 @@ def _describe(function: Function, wanted: Method) -> list[str]:
     for op in program.ops:
         units["piecewise linear" if op.unit == "clamp" else op.unit] += op.size * op.is_source
     units["products"] = program.product_count
-    parts = [f"{sum(op.kind == 'dense' for op in program.ops)} dense maps", *(f"{n:,} {name}" for name, n in (+units).items())]
+    parts = [
+        f"{sum(op.kind == 'dense' for op in program.ops)} dense maps",
+        *(f"{n:,} {name}" for name, n in (+units).items()),
+    ]
     lines.append(f"  captured: {', '.join(parts)}" + ("; linear, so every method is exact" if program.linear else ""))
     lines += ["  PyTorch computes part of its known input before each step"] * function.hosted
     return [*lines, f"  cost: about {float(f'{_multiplications(function, method):.2g}'):,.0f} multiplications"]
@@ -65,7 +72,9 @@ def summary(
     arguments.require_model(model)
     kind, options = model._kind, Options(resolve_method(method))
     given = None if u is None else require_finite(kind.take(u, "u"), "u")
-    inputs = Inputs(given if given is None or given.ndim else given[None], None if dt is None else arguments.time_steps(dt, kind))
+    inputs = Inputs(
+        given if given is None or given.ndim else given[None], None if dt is None else arguments.time_steps(dt, kind)
+    )
     with engines.gradients(False):
         stager = Stager(model, kind.take(model.x0, "x0"), inputs)
         stages = [stager.stage("f"), *(stager.stage("h", sensor) for sensor in model._sensors or [None])]

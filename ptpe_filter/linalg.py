@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .transforms.fused.dispatch import fused, product
+
 
 def rounding(x: Tensor) -> float:
     """The relative size below which a pivot is rounding error."""
@@ -35,7 +37,12 @@ def identity(size: int, like: Tensor) -> Tensor:
 
 
 def gram(factor: Tensor) -> Tensor:
-    return symmetric(factor @ factor.mT)
+    return symmetric(product(factor, factor.mT))
+
+
+def sandwich(rows: Tensor, cov: Tensor) -> Tensor:
+    """A P Aᵀ"""
+    return symmetric(product(product(rows, cov), rows.mT))
 
 
 def symmetric(matrix: Tensor) -> Tensor:
@@ -66,6 +73,11 @@ def cholesky(cov: Tensor, floor: Tensor | None = None, lift: Tensor | None = Non
     floor = rounding(cov) * diagonal(cov).detach() if floor is None else floor
     if (root := _well_conditioned(cov)) is not None and (diagonal(root) ** 2 > floor).all():
         return root
+    return _eliminate(cov, floor, lift)
+
+
+@fused("matrices.CHOLESKY")
+def _eliminate(cov: Tensor, floor: Tensor, lift: Tensor | None) -> Tensor:
     columns = []
     for i in range(cov.shape[-1]):
         pivot = cov[..., 0, 0] if lift is None else torch.maximum(cov[..., 0, 0], 2 * floor[..., i] * lift[..., i])
@@ -124,6 +136,7 @@ def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) 
     return root
 
 
+@fused("matrices.SOLVE_LOWER")
 def solve_lower(root: Tensor, rhs: Tensor) -> Tensor:
     """L⁺ rhs, for a factor (..., n, n) from `cholesky` or `triangularise`: rows at its zero pivots come out zero."""
     zero = diagonal(root) == 0
@@ -132,4 +145,4 @@ def solve_lower(root: Tensor, rhs: Tensor) -> Tensor:
 
 
 def inverse_lower(root: Tensor) -> Tensor:
-    return solve_lower(root, torch.eye(root.shape[-1], dtype=root.dtype, device=root.device))
+    return solve_lower(root, torch.eye(root.shape[-1], dtype=root.dtype, device=root.device).expand_as(root))

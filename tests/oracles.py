@@ -59,7 +59,9 @@ def sampled(fn, mean, cov, count=2**14):
 def divergence(truth, mean, cov, floor=1e-7):
     """KL(truth || estimate) between Gaussians."""
     a, b, d = truth[1] + floor * np.eye(len(mean)), cov + floor * np.eye(len(mean)), truth[0] - mean
-    return (np.linalg.solve(b, a + np.outer(d, d)).trace() - len(d) + np.linalg.slogdet(b)[1] - np.linalg.slogdet(a)[1]) / 2
+    return (
+        np.linalg.solve(b, a + np.outer(d, d)).trace() - len(d) + np.linalg.slogdet(b)[1] - np.linalg.slogdet(a)[1]
+    ) / 2
 
 
 def exact_posterior(F, H, Q, R, x0, P0, z, drive=None, *, smooth=False):

@@ -107,7 +107,9 @@ def test_known_inputs_are_never_frozen():
     table = torch.tensor(A)
 
     def f(x, u, dt):
-        gear = table[u[..., 0].long()] * torch.where((u[..., 1:] > 0) & ~(u[..., 1:] >= 4), u[..., 1:].sqrt(), u[..., 1:].sign())
+        gear = table[u[..., 0].long()] * torch.where(
+            (u[..., 1:] > 0) & ~(u[..., 1:] >= 4), u[..., 1:].sqrt(), u[..., 1:].sign()
+        )
         return x @ torch.linalg.matrix_exp(table * dt).T + gear + torch.where(u[..., 1:] == 4, x, 0)
 
     u, dt = np.array([[2, 1.44], [0, -1], [1, 4]]), np.array([0.1, 0.5, 0])

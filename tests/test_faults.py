@@ -13,7 +13,14 @@ from torch import nn
 import ptpe_filter as pf
 
 NAN, EYE = np.nan, np.eye(2)
-BASE = {"F": [[0.9, 0.5], [-0.1, 1]], "H": [[1, 0]], "Q": [[0.3, 0.1], [0.1, 0.2]], "R": [[0.7]], "x0": [1, -1], "P0": EYE}
+BASE = {
+    "F": [[0.9, 0.5], [-0.1, 1]],
+    "H": [[1, 0]],
+    "Q": [[0.3, 0.1], [0.1, 0.2]],
+    "R": [[0.7]],
+    "x0": [1, -1],
+    "P0": EYE,
+}
 ONE, TWO = [[0.4], [1.9], [1.2], [3.0]], [[0.4, 1], [1.9, 0.2], [1.2, -1], [3.0, 0.5]]
 TINY = 2.0**-26
 
@@ -28,12 +35,18 @@ HARD = {
     "the same exact reading again": ({"F": EYE, "Q": 0 * EYE, "H": [[0.3, 0.7]], "R": [[0]]}, [[0.0]] * 3),
     "one exact sensor of two": ({"H": [[1, 0], [1, 1]], "R": np.diag([0, 1])}, TWO),
     "missing": ({"H": EYE, "R": [[1, 0.6], [0.6, 2]]}, [[0.4, NAN], [NAN, NAN], [NAN, -1], [3.0, 0.5]]),
-    "mixed scales": ({"F": EYE, "H": EYE} | dict.fromkeys(("Q", "R", "P0"), np.diag([1e12, 1e-12])), np.multiply(TWO, [1e6, 1e-6])),
+    "mixed scales": (
+        {"F": EYE, "H": EYE, "x0": [1e6, -1e-6]} | dict.fromkeys(("Q", "R", "P0"), np.diag([1e12, 1e-12])),
+        np.multiply(TWO, [1e6, 1e-6]),
+    ),
 }
 ONLY_FACTORED = {
     "huge prior": ({"P0": 1e16 * EYE}, ONE),
     "huge prior on one state": ({"P0": np.diag([1, 1e18]), "H": [[1, 1]]}, ONE),
-    "nearly parallel sensors": ({"F": EYE, "Q": 0 * EYE, "H": [[1, 1], [1, 1 + TINY]], "R": TINY**2 * EYE}, [[3, 3 + 2 * TINY]]),
+    "nearly parallel sensors": (
+        {"F": EYE, "Q": 0 * EYE, "H": [[1, 1], [1, 1 + TINY]], "R": TINY**2 * EYE},
+        [[3, 3 + 2 * TINY]],
+    ),
 }
 
 
@@ -75,7 +88,10 @@ def test_hard_linear_cases(case, call):
 @pytest.mark.parametrize("case", HARD)
 def test_gradients_stay_finite(case):
     changes, z = HARD[case]
-    leaves = {key: torch.tensor(np.asarray((BASE | changes)[key], float), requires_grad=True) for key in ("Q", "R", "P0", "x0")}
+    leaves = {
+        key: torch.tensor(np.asarray((BASE | changes)[key], float), requires_grad=True)
+        for key in ("Q", "R", "P0", "x0")
+    }
     for method in ("ptpe", "ukf"):
         track = pf.smooth(model(**changes | leaves), z, method=method, differentiable=True)
         total = track.log_likelihood + track.mean.sum() + track.cov.sum()
@@ -140,7 +156,14 @@ def test_arrays_in_any_layout(engine):
     z = np.arange(12).reshape(6, 2)
     built = model(H=EYE, R=1, x0=np.array([1, 2]))
     expected = pf.filter(built, z.astype(float), engine=engine)
-    for form in (z, z[::-1].copy()[::-1], np.asfortranarray(z, float), np.broadcast_to(z, z.shape), z.astype(">f4"), torch.tensor(z)):
+    for form in (
+        z,
+        z[::-1].copy()[::-1],
+        np.asfortranarray(z, float),
+        np.broadcast_to(z, z.shape),
+        z.astype(">f4"),
+        torch.tensor(z),
+    ):
         same_track(pf.filter(built, form, engine=engine), expected)
         kf = pf.KalmanFilter(built, engine=engine)
         for reading in form:
@@ -247,7 +270,9 @@ def test_nothing_is_shared_with_the_caller(engine):
 
 
 def test_a_running_filter_can_be_pickled(engine):
-    kf = pf.KalmanFilter(pf.StateSpaceModel(pf.Recurrent(Stepping(2, 3)), EYE, Q=1, R=1, x0=[0, 0], P0=1), engine=engine, lag=2)
+    kf = pf.KalmanFilter(
+        pf.StateSpaceModel(pf.Recurrent(Stepping(2, 3)), EYE, Q=1, R=1, x0=[0, 0], P0=1), engine=engine, lag=2
+    )
     kf.predict()
     twin = pickle.loads(pickle.dumps(kf))
     for each in (kf, twin):

@@ -36,7 +36,9 @@ def static(h, R, x0, P0, **settings):
 @pytest.mark.parametrize("how", [{"iterations": 4}, {"components": 3}, {"components": 2, "iterations": 2}])
 def test_options_leave_a_linear_model_exact(call, how, method):
     z = np.where(np.arange(6)[:, None] == 3, NAN, Z)
-    same_track(call(linear(), z, method=method, **how), exact_posterior(F, H, **SETTINGS, z=z, smooth=call is pf.smooth), 1e-6)
+    same_track(
+        call(linear(), z, method=method, **how), exact_posterior(F, H, **SETTINGS, z=z, smooth=call is pf.smooth), 1e-6
+    )
 
 
 @pytest.mark.parametrize("call", [pf.filter, pf.smooth])
@@ -46,7 +48,14 @@ def test_a_rejected_reading_counts_as_missing(call, how):
     z[1, 2], gaps[1, 2] = 50, True
     track = call(built, z, gate=0.9999, **how)
     assert np.array_equal(track.rejected, gaps)
-    same_track(track, [torch.as_tensor(x) for x in vars(call(built, np.where(gaps[..., None], NAN, z), **how)).values() if hasattr(x, "ndim")])
+    same_track(
+        track,
+        [
+            torch.as_tensor(x)
+            for x in vars(call(built, np.where(gaps[..., None], NAN, z), **how)).values()
+            if hasattr(x, "ndim")
+        ],
+    )
 
 
 @pytest.mark.parametrize("how", WAYS[:3])
@@ -62,7 +71,11 @@ def test_the_gate_lies_at_the_chi_square_quantile_of_what_was_read(how):
 @pytest.mark.parametrize("how", WAYS[:3])
 def test_bounds_give_the_most_probable_point_within(how):
     for _ in range(5):
-        mean, cov, bounds = 2 * np.random.randn(3), random_cov(3) + 0.3 * np.eye(3), ([0, -np.inf, -0.5], [1, 0.2, np.inf])
+        mean, cov, bounds = (
+            2 * np.random.randn(3),
+            random_cov(3) + 0.3 * np.eye(3),
+            ([0, -np.inf, -0.5], [1, 0.2, np.inf]),
+        )
         white = np.linalg.inv(np.linalg.cholesky(cov))
         track = pf.filter(static(np.eye(3), 1, mean, cov, bounds=bounds), np.full((2, 3), NAN), **how)
         close(track.mean[-1], lsq_linear(white, white @ mean, bounds, method="bvls").x, 1e-6, 1e-7)
@@ -81,7 +94,9 @@ def test_iterating_reaches_the_grid_posterior(method):
         return torch.stack([x[..., 0] * x[..., 1], torch.exp(0.5 * x[..., 0])], -1)
 
     z, x0, axis = np.array([6.0, 4.5]), np.array([1.0, 1]), np.linspace(1.7, 3.3, 500)
-    mean, cov = grid_posterior(lambda x: -((x - x0) ** 2).sum(1) / 2 - ((h(torch.tensor(x)).numpy() - z) ** 2).sum(1) / 0.005, axis, axis)
+    mean, cov = grid_posterior(
+        lambda x: -((x - x0) ** 2).sum(1) / 2 - ((h(torch.tensor(x)).numpy() - z) ** 2).sum(1) / 0.005, axis, axis
+    )
     once, track = (pf.filter(static(h, 0.0025, x0, 1), [z], method=method, iterations=count) for count in (1, 30))
     close(track.mean[0], mean, 0, 2e-3)
     close(track.cov[0], cov, 0.03, 1e-6)
@@ -90,7 +105,9 @@ def test_iterating_reaches_the_grid_posterior(method):
 
 def test_damping_converges_where_newton_diverges():
     starts = np.array([[1.5], [3.0], [-8.0]])
-    track = pf.filter(pf.StateSpaceModel(1, torch.atan, Q=0, R=1e-4, x0=starts, P0=100), [[0.0]], method="ekf", iterations=40)
+    track = pf.filter(
+        pf.StateSpaceModel(1, torch.atan, Q=0, R=1e-4, x0=starts, P0=100), [[0.0]], method="ekf", iterations=40
+    )
     close(track.mean[:, 0], 1e-6 * starts, 0, 1e-5)
 
 
@@ -113,10 +130,14 @@ def test_the_iterated_extended_smoother_finds_the_most_probable_path(engine):
 
 def test_a_mixture_follows_a_posterior_with_two_modes(method):
     """The sign is lost, and comes back with the last reading."""
-    built = pf.StateSpaceModel(1, {"size": lambda x: x * x, "side": 1}, Q=0.001, R={"size": 0.3, "side": 1}, x0=[0.2], P0=1)
+    built = pf.StateSpaceModel(
+        1, {"size": lambda x: x * x, "side": 1}, Q=0.001, R={"size": 0.3, "side": 1}, x0=[0.2], P0=1
+    )
     z = {"size": [[2.0]] * 5 + [[NAN]], "side": [[NAN]] * 5 + [[-2.0]]}
     axis = np.linspace(-4, 4, 2001)
-    mean, cov = grid_posterior(lambda x: (-((x - 0.2) ** 2) / 2 - 5 * (x * x - 2) ** 2 / 0.6 - (x + 2) ** 2 / 2)[:, 0], axis)
+    mean, cov = grid_posterior(
+        lambda x: (-((x - 0.2) ** 2) / 2 - 5 * (x * x - 2) ** 2 / 0.6 - (x + 2) ** 2 / 2)[:, 0], axis
+    )
     single, mixed = (pf.filter(built, z, method=method, components=count) for count in (1, 6))
     assert abs(mixed.mean[-1, 0] - mean[0]) < 0.15 < abs(single.mean[-1, 0] - mean[0])
     assert mixed.cov[4, 0, 0] > 1 > 3 * cov.item()
@@ -137,12 +158,23 @@ def test_a_mixture_nears_the_particle_filter():
         truth.append(np.average(particles, 1, weights))
         particles = np.stack([random.choice(p, len(p), p=w / w.sum()) for p, w in zip(particles, weights, strict=True)])
     built = pf.StateSpaceModel(f, 1, Q=0.25, R=2.25, x0=[0.0], P0=1)
-    single, mixed = (np.abs(pf.filter(built, np.stack(z, 1), components=k).mean[..., 0] - np.transpose(truth)).mean() for k in (1, 6))
+    single, mixed = (
+        np.abs(pf.filter(built, np.stack(z, 1), components=k).mean[..., 0] - np.transpose(truth)).mean() for k in (1, 6)
+    )
     assert mixed < 0.1 and mixed < single / 4
 
 
 def test_a_mixture_of_angles_stays_at_the_cut():
-    built = pf.StateSpaceModel(lambda x: x + 0.3 * torch.sin(2 * x), 1, Q=0.01, R=0.1, x0=[np.pi], P0=0.1, state_angles=[0], measurement_angles=[0])
+    built = pf.StateSpaceModel(
+        lambda x: x + 0.3 * torch.sin(2 * x),
+        1,
+        Q=0.01,
+        R=0.1,
+        x0=[np.pi],
+        P0=0.1,
+        state_angles=[0],
+        measurement_angles=[0],
+    )
     shifted = pf.StateSpaceModel(built.f, 1, Q=0.01, R=0.1, x0=[0.0], P0=0.1)
     track, reference = pf.smooth(built, np.pi + 0.2 * Z, components=3), pf.smooth(shifted, 0.2 * Z, components=3)
     close(np.sin(track.mean), -np.sin(reference.mean), 1e-5, 1e-6)
@@ -204,7 +236,9 @@ def test_a_long_run_shows_progress_only_on_a_terminal(engine, monkeypatch):
         assert ("Filtering" in stream.getvalue()) == stream.isatty()
 
 
-@pytest.mark.parametrize("how", [{"gate": 3.0}, {"iterations": 0}, {"components": 2.5}, {"components": 2, "engine": "native"}])
+@pytest.mark.parametrize(
+    "how", [{"gate": 3.0}, {"iterations": 0}, {"components": 2.5}, {"components": 2, "engine": "native"}]
+)
 def test_bad_options_are_named(how):
     with pytest.raises((ValueError, TypeError), match=next(iter(how))):
         pf.filter(linear(), Z, **how)

@@ -39,7 +39,10 @@ def check(call, built, expected, z=Z, u=None, dt=None, **settings):
             if call is pf.filter:
                 kf, total = pf.KalmanFilter(built, method, **how), 0
                 for t in range(STEPS):
-                    now = {key: None if x is None else x[t] for key, x in {"u": u, "dt": dt, "Q": None, "R": None, **settings}.items()}
+                    now = {
+                        key: None if x is None else x[t]
+                        for key, x in {"u": u, "dt": dt, "Q": None, "R": None, **settings}.items()
+                    }
                     kf.predict(now["u"], dt=now["dt"], Q=now["Q"])
                     kf.update({key: own[t] for key, own in z.items()} if isinstance(z, dict) else z[t], R=now["R"])
                     total = total + kf.log_likelihood
@@ -59,7 +62,9 @@ def test_inputs_and_time_steps_follow_one_convention(call):
 def test_noise_that_depends_on_time_or_input(call):
     Q, R = np.stack([random_cov(2) for _ in range(STEPS)]), 1 + U[:, None] ** 2
     check(call, model(), truth(call, Q=Q, R=R), Q=Q, R=R)
-    built = model(Q=lambda x, dt: torch.stack([dt**3 / 3, dt**2 / 2, dt**2 / 2, dt]).view(2, 2), R=lambda x, u: 1 + u**2)
+    built = model(
+        Q=lambda x, dt: torch.stack([dt**3 / 3, dt**2 / 2, dt**2 / 2, dt]).view(2, 2), R=lambda x, u: 1 + u**2
+    )
     check(call, built, truth(call, Q=np.array([[DT**3 / 3, DT**2 / 2], [DT**2 / 2, DT]]).T, R=R), u=U, dt=DT)
 
 
@@ -89,7 +94,10 @@ def test_noise_on_the_input(call):
 
 @both
 def test_continuous_dynamics_scale_their_noise(call):
-    built, steps = model(pf.Continuous(lambda x, u: times(F, x + u), substeps=24)), np.array([expm(F * dt) for dt in DT])
+    built, steps = (
+        model(pf.Continuous(lambda x, u: times(F, x + u), substeps=24)),
+        np.array([expm(F * dt) for dt in DT]),
+    )
     expected = truth(call, F=steps, Q=0.3 * DT[:, None, None] * EYE, drive=((steps - EYE).sum(-1) * U))
     for engine in ("native", "torch"):
         same_track(call(built, Z, U, dt=DT, engine=engine), expected, 1e-6, 1e-7)
@@ -118,7 +126,12 @@ def test_a_certain_recurrent_model_follows_its_network(kind, method, engine):
     for _ in range(STEPS):
         x, hidden = net(x, hidden)
         expected.append(x[0])
-    close(pf.filter(model(pf.Recurrent(net), Q=0, P0=0), Z, method=method, engine=engine).mean, torch.stack(expected), 1e-5, 1e-6)
+    close(
+        pf.filter(model(pf.Recurrent(net), Q=0, P0=0), Z, method=method, engine=engine).mean,
+        torch.stack(expected),
+        1e-5,
+        1e-6,
+    )
 
 
 @both
@@ -128,7 +141,12 @@ def test_narx_equals_the_companion_model(call, joined):
     net = (lambda past: past @ torch.cat([a, b])) if joined else (lambda past, inputs: past @ a + inputs @ b)
     built, first = model(pf.NARX(net, lags=3, input_lags=2), 1, x0=[1.0]), np.eye(3)[:1]
     settings = {"F": [[0.9, -0.3, 0.2], [1, 0, 0], [0, 1, 0]], "H": first, "Q": 0.3 * first.T @ first, "x0": np.ones(3)}
-    check(call, built, truth(call, **settings, P0=np.ones((3, 3)), drive=(U + 0.5 * np.vstack([U[:1], U[:-1]])) * first), u=U)
+    check(
+        call,
+        built,
+        truth(call, **settings, P0=np.ones((3, 3)), drive=(U + 0.5 * np.vstack([U[:1], U[:-1]])) * first),
+        u=U,
+    )
     unforced = model(pf.NARX(lambda past: past @ a, lags=3), 1, x0=[1.0])
     check(call, unforced, truth(call, **settings, P0=np.ones((3, 3))))
 
@@ -167,7 +185,11 @@ def test_sensors_at_their_own_times():
 @both
 def test_angles_wrap_in_innovations_and_results(call, method, engine):
     def turn(x):  # it wraps its own output, so sigma points land on both sides
-        return torch.atan2(torch.sin(x + 0.1), torch.cos(x + 0.1)) if method != "ptpe" else (x + 0.1 + np.pi) % (2 * np.pi) - np.pi
+        return (
+            torch.atan2(torch.sin(x + 0.1), torch.cos(x + 0.1))
+            if method != "ptpe"
+            else (x + 0.1 + np.pi) % (2 * np.pi) - np.pi
+        )
 
     z, settings = 3.0 + 0.1 * np.arange(STEPS)[:, None] + 0.1 * Z, {"Q": 0.01, "R": 0.02, "x0": [3.0], "P0": 0.04}
     mean, cov, total = truth(call, z, F=1, H=[[1]], drive=0.1, **settings)
@@ -233,7 +255,9 @@ def test_assigning_P_keeps_the_hidden_state_given_x(differentiable):
     close(conditional(), before)
 
 
-@pytest.mark.parametrize("how", [{"engine": "native"}, {"engine": "torch"}, {"differentiable": True}, {"components": 2}])
+@pytest.mark.parametrize(
+    "how", [{"engine": "native"}, {"engine": "torch"}, {"differentiable": True}, {"components": 2}]
+)
 def test_predicted_readings(how):
     z = np.array([[0.4, NAN], [NAN, NAN], [1, 2]])
     track = pf.filter(model(h=lambda x: times(F, x)), z, readings=True, **how)

@@ -68,7 +68,9 @@ CASES = {
     "**": lambda x: x**3 + x**1.5 + x**-2 + 2**x + V**x + x ** x.flip(0) + x ** torch.arange(6),
     "%": lambda x: (x + 7 + math.pi) % (2 * math.pi) - math.pi + (x - 5) % (V + 3),
     "@": lambda x: torch.cat([W @ x, x @ W.T, (x @ V)[None], (x.view(2, 3) @ x.view(3, 2)).flatten()]),
-    "bmm": lambda x: torch.baddbmm(V[:4], x.view(2, 1, 3), W.reshape(2, 3, 4), alpha=2) + W.view(2, 4, 3).bmm(x.view(2, 3, 1)).mT,
+    "bmm": lambda x: (
+        torch.baddbmm(V[:4], x.view(2, 1, 3), W.reshape(2, 3, 4), alpha=2) + W.view(2, 4, 3).bmm(x.view(2, 3, 1)).mT
+    ),
     "addmm": lambda x: torch.addmm(V[:4], x[None], W.T, beta=0.5),
     "einsum": lambda x: torch.einsum("ij,j,k->ik", W, x, x[:2]),
     "outer": lambda x: torch.outer(x[:2], x[2:]),

@@ -105,7 +105,10 @@ def test_higher_orders_approach_the_exact_relu_covariance(engine):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_extreme_beliefs_stay_sensible(name, dtype, engine):
     """No unit here is steeper than 1.13, which bounds both the variance and the shift of the mean."""
-    mean, var = (x.reshape(-1, 1) for x in torch.meshgrid(torch.tensor([-1e6, -50, 0, 50, 1e6]), 10.0 ** torch.arange(-24, 17, 4), indexing="ij"))
+    mean, var = (
+        x.reshape(-1, 1)
+        for x in torch.meshgrid(torch.tensor([-1e6, -50, 0, 50, 1e6]), 10.0 ** torch.arange(-24, 17, 4), indexing="ij")
+    )
     out = pf.propagate(UNITS[name], mean.to(dtype), var[..., None].to(dtype), engine=engine)
     assert (out.cov[:, 0] <= 1.3 * var + (4 * torch.finfo(dtype).eps * mean) ** 2).all()
     assert ((out.mean - UNITS[name](mean.double())).abs() <= 1.2 * var.sqrt() + 1e-6 * (1 + mean.abs())).all()
@@ -127,7 +130,11 @@ def test_gradients_match_differences_and_are_finite_at_zero_variance(name):
 
 @pytest.mark.parametrize(
     ("function", "value", "slope", "curve"),
-    [(torch.log, np.log(2), 0.5, -0.25), (torch.reciprocal, 0.5, -0.25, 0.25), (torch.sqrt, 2**0.5, 8**-0.5, -(128**-0.5))],
+    [
+        (torch.log, np.log(2), 0.5, -0.25),
+        (torch.reciprocal, 0.5, -0.25, 0.25),
+        (torch.sqrt, 2**0.5, 8**-0.5, -(128**-0.5)),
+    ],
 )
 def test_poles_take_second_order_moments_and_stay_finite_at_the_pole(function, value, slope, curve, engine):
     out = pf.propagate(function, [2.0], 0.01, engine=engine)

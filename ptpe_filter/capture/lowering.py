@@ -21,7 +21,6 @@ from .rules import FACTORIES, FIXED_ARGUMENTS, LOGICAL, MOVES, RULES
 from .tape import Call, Ref, Tape, Unsupported, leaves_of, substitute
 
 
-
 @dataclass(frozen=True)
 class Lowered:
     program: Program

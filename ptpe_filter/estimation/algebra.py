@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
+from ..transforms.fused.dispatch import product
 from ..transforms.linearise import Linearisation, Lineariser, wrap
+from ..transforms.methods import EKF, UKF
 from ..transforms.units import device_constant
 from .belief import pack, unpack
 from .bounds import project
@@ -43,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 def _finite(*tensors: Tensor | None) -> Tensor:
-    return torch.stack([(t.detach().flatten(1) * 0).sum(1) for t in tensors if t is not None]).sum(0) == 0
+    return (torch.cat([t.detach().flatten(1) for t in tensors if t is not None], 1) * 0).sum(1) == 0
 
 
 def _take(tensor: Tensor, rows: list[int]) -> Tensor:
@@ -63,6 +65,11 @@ class TorchStage:
     def __init__(self, stage: Stage, options: Options, like: Tensor, factored: bool) -> None:
         self.stage, self.options, self.factored = stage, options, factored
         self.linearise = Lineariser(stage.function, options.method, like, stage.angles)
+        self.curved = (
+            self.linearise
+        )  # judges where a mixture splits. The EKF has no Ω, and a cubature rule can miss it.
+        if options.components > 1 and isinstance(self.linearise.method, EKF | UKF):
+            self.curved = Lineariser(stage.function, UKF(), like, stage.angles)
         self._noise_constants = stage.noise.function.constants(like) if stage.noise else ()
         self._hidden = list(range(stage.hidden_start, stage.hidden_start + stage.hidden_size))
         self.inputs = list(range(stage.state_size)) + self._hidden
@@ -88,7 +95,10 @@ class TorchStage:
         out = self.linearise(centre, own, own_metric, known) if about is None else self._moved(about, centre, own, feed)
         z_mean = z_cov = None
         if stage.measures and self.options.readings:
-            z_mean, z_cov = wrap(out.mean[:, : stage.size], stage.angles), noise + spread_of(out, own_metric, stage.size)
+            z_mean, z_cov = (
+                wrap(out.mean[:, : stage.size], stage.angles),
+                noise + spread_of(out, own_metric, stage.size),
+            )
         seen = None if feed.z is None else ~feed.z.isnan()
         if seen is not None:
             out, noise = _without_missing(out, pad(seen, (0, stage.hidden_size), value=True)), _masked(noise, seen)
@@ -118,16 +128,16 @@ class TorchStage:
         log_likelihood, outside = mean.new_zeros(len(mean)), None
         if feed.z is None or seen is None:
             mean = centres
-            spread = linalg.triangularise(rows) if metric is None else linalg.symmetric(rows @ metric @ rows.mT)
+            spread = linalg.triangularise(rows) if metric is None else linalg.sandwich(rows, metric)
         else:
             innovation = wrap(feed.z.nan_to_num(0) - centres[:, : stage.size], stage.angles)
+            cancelled = self._cancelled(noise, seen, centre, own, known) if own_metric is None else None
             if metric is None:
-                floor = self._floor(rows, noise, seen, centres, centre, own, known)
-                scale, slope, spread = _condition_factored(rows, seen, floor)
+                scale, slope, spread = _condition_factored(rows, seen, self._floor(rows, centres, cancelled))
             else:
-                scale, slope, spread = _condition(rows, metric, linalg.diagonal(noise) > 0)
+                scale, slope, spread = _condition(rows, metric, linalg.diagonal(noise) > 0, cancelled)
             white = linalg.solve_lower(scale, innovation[..., None])
-            mean, pivots = centres[:, stage.size :] + (slope @ white)[..., 0], linalg.diagonal(scale)
+            mean, pivots = centres[:, stage.size :] + product(slope, white)[..., 0], linalg.diagonal(scale)
             used = seen & (pivots > 0)
             log_scale = torch.where(used, pivots, 1).log() + 0.5 * math.log(2 * math.pi)
             log_likelihood = -((0.5 * white[..., 0] ** 2 + log_scale) * used).sum(-1)
@@ -174,25 +184,35 @@ class TorchStage:
         assert noise is not None
         return noise * feed.known[:, stage.dt_index, None, None] if stage.dt_index >= 0 else noise, good
 
-    def _floor(
-        self, rows: Tensor, noise: Tensor, seen: Tensor, centres: Tensor, centre: Tensor, own: Tensor, known: Tensor
-    ) -> Tensor | None:
-        """For noise-free readings, the pivots that are only rounding error, judged by the terms that cancelled."""
-        count = seen.shape[-1]
-        exact = (linalg.factor(noise + torch.diag_embed((~seen).to(noise)))[..., -1] == 0).all(-1, keepdim=True)
-        if not exact.any():
+    def _cancelled(self, noise: Tensor, seen: Tensor, centre: Tensor, basis: Tensor, known: Tensor) -> Tensor | None:
+        """Where some reading is free of noise, each reading's deviation if the states were independent, else NaN.
+
+        That measures the terms that cancel in a reading of what is already known. Only a CPU can be asked.
+        """
+        if noise.device.type != "cpu":
             return None
-        apart = self.linearise(centre, torch.diag_embed(own.norm(dim=-1)), None, known).gain[:, :count].norm(dim=-1)
-        floor = _exactness(rows) * (rows.norm(dim=-1) + pad(apart.nan_to_num(0) * seen, (0, rows.shape[1] - count)))
+        with torch.no_grad():
+            exact = (linalg.factor(noise + torch.diag_embed((~seen).to(noise)))[..., -1] == 0).all(-1, keepdim=True)
+            if not exact.any():
+                return None
+            gain = self.linearise(centre, torch.diag_embed(basis.norm(dim=-1)), None, known).gain[:, : seen.shape[-1]]
+            return torch.where(exact, gain.norm(dim=-1).nan_to_num(0) * seen, math.nan)
+
+    def _floor(self, rows: Tensor, centres: Tensor, cancelled: Tensor | None) -> Tensor | None:
+        """For noise-free readings, the pivots that are only rounding error."""
+        if cancelled is None:
+            return None
+        count = cancelled.shape[-1]
+        floor = _exactness(rows) * (rows.norm(dim=-1) + pad(cancelled, (0, rows.shape[1] - count)))
         if self.linearise.by_points:
             floor[:, :count] += linalg.rounding(rows) * centres[:, :count].abs()
-        return floor * exact
+        return torch.where(cancelled[:, :1].isnan(), 0, floor)
 
 
 def spread_of(out: Linearisation, metric: Tensor | None, size: int) -> Tensor:
     """The covariance of the first `size` outputs."""
     gain = out.gain[:, :size]
-    cov = linalg.gram(gain) if metric is None else linalg.symmetric(gain @ metric @ gain.mT)
+    cov = linalg.gram(gain) if metric is None else linalg.sandwich(gain, metric)
     return cov if out.residual is None else cov + out.residual[:, :size, :size]
 
 
@@ -213,15 +233,16 @@ def _condition_factored(rows: Tensor, seen: Tensor, floor: Tensor | None) -> tup
     return root[:, :count, :count], root[:, count:, :count], root[:, count:, count:]
 
 
-def _condition(rows: Tensor, metric: Tensor, noisy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _condition(rows: Tensor, metric: Tensor, noisy: Tensor, cancelled: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """As `_condition_factored`, with the new covariance in Joseph form."""
     count = noisy.shape[-1]
     readings, state = rows[:, :count], rows[:, count:]
-    cross = rows @ (metric @ readings.mT)
-    terms = (rows.detach() ** 2 @ linalg.diagonal(metric).detach()[..., None])[..., 0]
-    scale = linalg.cholesky(cross[:, :count], linalg.rounding(rows) / 8 * terms[:, :count], noisy)
+    cross = product(rows, product(metric, readings.mT))
+    terms = product(rows.detach() ** 2, linalg.diagonal(metric).detach()[..., None])[..., 0]
+    largest = terms[:, :count] if cancelled is None else torch.fmax(terms[:, :count], cancelled**2)
+    scale = linalg.cholesky(cross[:, :count], linalg.rounding(rows) / 8 * largest, noisy)
     slope = linalg.solve_lower(scale, cross[:, count:].mT).mT
-    left = state - slope @ linalg.solve_lower(scale, readings)
-    cov = linalg.symmetric(left @ metric @ left.mT)
+    left = state - product(slope, linalg.solve_lower(scale, readings))
+    cov = linalg.sandwich(left, metric)
     keep = (linalg.diagonal(cov) > _exactness(rows) ** 2 * terms[:, count:]) | noisy.all(-1, keepdim=True)
     return scale, slope, cov - (cov - _masked(cov, keep)).detach()

@@ -17,7 +17,9 @@ _DEVICE_SWEEPS = 20  # where asking whether it has converged would mean waiting
 
 def project(mean: Tensor, rows: Tensor, bounds: Bounds) -> Tensor:
     """Hildreth's method, one bound at a time. `rows` (batch, n, N) are the first of the covariance of `mean`."""
-    limits = {i: (low, high) for i, (low, high) in enumerate(zip(*bounds, strict=True)) if low > -math.inf or high < math.inf}
+    limits = {
+        i: (low, high) for i, (low, high) in enumerate(zip(*bounds, strict=True)) if low > -math.inf or high < math.inf
+    }
     pushes = {i: torch.zeros_like(mean[:, 0]) for i in limits}
     on_cpu, tolerance = mean.device.type == "cpu", torch.finfo(mean.dtype).eps ** 1.5
     for _ in range(1 if len(limits) < 2 else _SWEEPS if on_cpu else _DEVICE_SWEEPS):

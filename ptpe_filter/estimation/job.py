@@ -79,5 +79,7 @@ def blank_reports(job: Job) -> list[Report]:
         shape = (len(like), job.steps, stage.size, stage.size)
         predicts, gates = (stage.measures and wanted for wanted in (job.options.readings, job.options.gate))
         prediction = [like.new_full(shape[:axes], math.nan) if predicts else None for axes in (3, 4)]
-        reports.append(Report(prediction[0], prediction[1], like.new_zeros(shape[:2], dtype=torch.bool) if gates else None))
+        reports.append(
+            Report(prediction[0], prediction[1], like.new_zeros(shape[:2], dtype=torch.bool) if gates else None)
+        )
     return reports

@@ -38,8 +38,13 @@ def _is_empty(z: Any) -> bool:
 def smoothed(moments: Sequence[Moment], model: StateSpaceModel, factored: bool) -> tuple[Tensor, Tensor]:
     """The mean (batch, T, n) and covariance of the state at the end of each moment, given all of them."""
     joints = [moment.joint.reshape(-1, *moment.joint.shape[-2:]) for moment in moments if moment.joint is not None]
-    last, start = unfactored(smoothing.without_passengers(joints[-1]), factored), smoothing.without_passengers(joints[0])
+    last, start = (
+        unfactored(smoothing.without_passengers(joints[-1]), factored),
+        smoothing.without_passengers(joints[0]),
+    )
     earlier = list(smoothing.backwards(start, joints[1:], factored))
     angles = angle_flags(model.state_angles, model._size, "state_angles")
-    means, covs = zip(*(smoothing.reported(packed, angles, model.bounds) for packed in [*earlier[::-1], last]), strict=True)
+    means, covs = zip(
+        *(smoothing.reported(packed, angles, model.bounds) for packed in [*earlier[::-1], last]), strict=True
+    )
     return torch.stack(means, 1), torch.stack(covs, 1)

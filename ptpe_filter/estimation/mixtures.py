@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
-from ..transforms.linearise import Lineariser, wrap
-from ..transforms.methods import EKF, UKF
+from ..transforms.linearise import wrap
 from .algebra import Feed, TorchStage, spread_of
 from .belief import pack, unpack
 
@@ -47,9 +46,7 @@ def each_component(feed: Feed, count: int) -> Feed:
 @torch.no_grad()
 def _split_offsets(stage: TorchStage, packed: Tensor, feed: Feed) -> Tensor:
     """(batch, r): a times the whitened direction of the input along which the gain changes most."""
-    (mean, cov, known), size, linearise = stage.input_of(packed, feed), stage.stage.size, stage.linearise
-    if isinstance(linearise.method, EKF | UKF):  # the EKF has no Ω, and a cubature rule can miss it
-        linearise = Lineariser(linearise.function, UKF(), mean, linearise.angles)
+    (mean, cov, known), size, linearise = stage.input_of(packed, feed), stage.stage.size, stage.curved
     root, noise = linalg.cholesky(cov), stage.noise(packed[:, 0], feed)[0]
     out = linearise(mean, root, None, known)
     assert out.residual is not None
@@ -66,7 +63,9 @@ def _split_offsets(stage: TorchStage, packed: Tensor, feed: Feed) -> Tensor:
     for _ in range(2):
         along = (root @ direction[..., None]).mT
         points = mean[:, None] + torch.cat([columns + along, columns - along], 1)
-        values = linearise.function.evaluate(linearise.constants, points, known[:, None].expand(-1, points.shape[1], -1))
+        values = linearise.function.evaluate(
+            linearise.constants, points, known[:, None].expand(-1, points.shape[1], -1)
+        )
         a, b, c, d = values[..., :size].chunk(4, 1)
         direction = _strongest(whiten @ wrap(a - b - c + d, stage.stage.angles).mT)
     return direction * (_WIDEST * (nonlinearity / _TOO_NONLINEAR).clamp(max=1).sqrt())[:, None]
@@ -119,7 +118,11 @@ def merge(mixture: Mixture, count: int, size: int, angles: Sequence[bool]) -> Mi
 
     while (held := mixture.weights.shape[1]) > count:
         weights, corners = mixture.weights.detach(), mixture.packed.detach()[..., : size + 1, :size]
-        costs = cost(_pooled(Mixture(weights[:, None], corners[:, None]), Mixture(weights[..., None], corners[:, :, None]), angles))
+        costs = cost(
+            _pooled(
+                Mixture(weights[:, None], corners[:, None]), Mixture(weights[..., None], corners[:, :, None]), angles
+            )
+        )
         alone = linalg.diagonal(costs) / 2
         losses = (costs - alone[:, None] - alone[..., None]).nan_to_num(1e30, 1e30, 1e30)
         losses = losses + torch.full_like(losses, math.inf).tril()

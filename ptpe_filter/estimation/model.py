@@ -265,7 +265,9 @@ class StateSpaceModel(nn.Module):
         return matrix
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name in (name for name, form in self._forms.items() if form == "scalar"):  # a scalar becomes a matrix once its size is known
+        for name in (
+            name for name, form in self._forms.items() if form == "scalar"
+        ):  # a scalar becomes a matrix once its size is known
             held, saved = self._buffers.get(name), state_dict.get(prefix + name)
             if held is not None and saved is not None and held.shape != saved.shape:
                 self._buffers[name] = saved.to(held, copy=True)
@@ -294,7 +296,9 @@ class StateSpaceModel(nn.Module):
         """As it is stored, or as the scalar that it was given as if that alone fits `size`."""
         value: Tensor = self._raw(name, sensor)
         resized = sensor is None and self._forms.get(name) == "scalar" and value.ndim == 2 and len(value) != size
-        return value[0, 0] if resized and torch.equal(value, covariance_matrix(value[0, 0], len(value), name)) else value
+        return (
+            value[0, 0] if resized and torch.equal(value, covariance_matrix(value[0, 0], len(value), name)) else value
+        )
 
     def _noise_tensors(self) -> dict[str, Tensor]:
         parts = {name: self._raw(name) for name in ("Q", "R", "input_noise")}

@@ -109,7 +109,9 @@ class KalmanFilter:
                 return
         require_integer("delay", delay, 0, 1_000_000)
         if delay and delay >= len(self._moments):
-            raise ValueError(f"delay is {delay}, and the filter remembers {max(0, len(self._moments) - 1)} of lag={self._lag} steps")
+            raise ValueError(
+                f"delay is {delay}, and the filter remembers {max(0, len(self._moments) - 1)} of lag={self._lag} steps"
+            )
         if h is not None and self._model._sensors:
             raise ValueError("h cannot stand in for named sensors: add it to the model's")
         sensors = arguments.by_sensor(self._model, {} if z is None and self._model._sensors else z, R)
@@ -221,7 +223,9 @@ class KalmanFilter:
         if self._kind.numpy and not isinstance(value, Tensor) and self._packed.ndim == 2:
             return value
         dtype = torch.bool if type(value) is bool else getattr(value, "dtype", self._kind.dtype)
-        return self._kind.give(torch.as_tensor(value, dtype=dtype, device=self._kind.device).expand(self._batch).clone())
+        return self._kind.give(
+            torch.as_tensor(value, dtype=dtype, device=self._kind.device).expand(self._batch).clone()
+        )
 
     @property
     def model(self) -> StateSpaceModel:

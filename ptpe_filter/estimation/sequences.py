@@ -164,7 +164,9 @@ def _estimate(
         stages.append(stage)
         parts.append((stage.known(inputs, packed), log, added, None if on_input is None else on_input[..., None, :, :]))
 
-    engine = choose_engine(engine, kind, options.needs_torch, [function for stage in stages for function in stage.functions])
+    engine = choose_engine(
+        engine, kind, options.needs_torch, [function for stage in stages for function in stage.functions]
+    )
     for stage in stages:
         warn_if_fallback(stage.function, options.method)
     batch, state = broadcast_batches(batches), engines.with_hidden(state, stager, "start")

@@ -1,5 +1,6 @@
 """The backward pass. Going forward, each step carries *passengers*: a copy of the previous state's error."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
+from ..transforms.fused.dispatch import product
 from ..transforms.linearise import wrap
 from .belief import pack, unpack
 from .bounds import Bounds, project
+from .graphs import replayed
 
 
 def with_passengers(packed: Tensor, factored: bool) -> Tensor:
@@ -34,17 +37,21 @@ def _step_back(joint: Tensor, error: Tensor | None, factored: bool) -> Tensor:
     mean, spread = unpack(joint)
     size = mean.shape[-1] // 2
     if error is None:
-        error = pack(torch.zeros_like(mean[:, :size]), linalg.identity(size, mean) if factored else spread[:, :size, :size])
+        error = pack(
+            torch.zeros_like(mean[:, :size]), linalg.identity(size, mean) if factored else spread[:, :size, :size]
+        )
     offset, later = unpack(error)
     if factored:
         slope = spread[:, size:, :size]
         earlier = linalg.triangularise(torch.cat([slope @ later, spread[:, size:, size:]], -1))
     else:
-        inverse = linalg.inverse_lower(linalg.cholesky(spread[:, :size, :size]))
-        slope = spread[:, size:, :size] @ inverse.mT @ inverse
+        # Rounding has built up over the steps, so a pivot must stand well clear of it to count.
+        cov = spread[:, :size, :size]
+        root = linalg.cholesky(cov, torch.finfo(cov.dtype).eps ** 0.75 * linalg.diagonal(cov).detach())
+        slope = product(linalg.solve_lower(root, spread[:, :size, size:]).mT, linalg.inverse_lower(root))
         left = torch.cat([-slope, linalg.identity(size, mean)], -1)
-        earlier = linalg.symmetric(left @ spread @ left.mT + slope @ later @ slope.mT)
-    return pack(mean[:, size:] + (slope @ offset[..., None])[..., 0], earlier)
+        earlier = linalg.sandwich(left, spread) + linalg.sandwich(slope, later)
+    return pack(mean[:, size:] + product(slope, offset[..., None])[..., 0], earlier)
 
 
 def backwards(start: Tensor, joints: list[Tensor], factored: bool) -> Iterator[Tensor]:
@@ -52,9 +59,9 @@ def backwards(start: Tensor, joints: list[Tensor], factored: bool) -> Iterator[T
 
     `start` is the belief before the first of them.
     """
-    error = None
+    error, step_back = None, replayed(functools.partial(_step_back, factored=factored), len(joints), start.device)
     while joints:
-        error = _step_back(joints.pop(), error, factored)
+        error = step_back(joints.pop(), error)
         (mean, spread), (offset, later) = unpack(without_passengers(joints[-1]) if joints else start), unpack(error)
         if factored:
             offset, later = (spread @ offset[..., None])[..., 0], linalg.gram(spread @ later)

@@ -194,7 +194,18 @@ class Stager:
         scaled = not measures and isinstance(model._raw("f"), Continuous)
         dt_index = sum(shape[0] for shape in function.target.known if shape) if scaled else -1
         return Stage(
-            captured, noise, noise_name, sensor, measures, outputs, size, start, angles, state_angles, dt_index, model.bounds
+            captured,
+            noise,
+            noise_name,
+            sensor,
+            measures,
+            outputs,
+            size,
+            start,
+            angles,
+            state_angles,
+            dt_index,
+            model.bounds,
         )
 
 

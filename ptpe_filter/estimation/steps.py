@@ -126,7 +126,11 @@ class Steps:
         start, factored = engines.flat_state(state, batch), self.options.factored(kind)
         job = Job([stage], [feed], self.options, start, factored, 1, batch, online=True)
         out = engines.unflatten(engines.run(job, step.engine), batch)
-        return out.final, out.log_likelihood, False if out.reports[0].rejected is None else out.reports[0].rejected[..., 0]
+        return (
+            out.final,
+            out.log_likelihood,
+            False if out.reports[0].rejected is None else out.reports[0].rejected[..., 0],
+        )
 
     def _stepper(self, step: Step, packed: Tensor, covs: tuple[Tensor | None, Tensor | None]) -> Stepper:
         if step.stepper is None or step.stepper.size != packed.shape[-1] or not step.stepper.is_current():

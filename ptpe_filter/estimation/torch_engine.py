@@ -29,7 +29,9 @@ class _Step(NamedTuple):
     joints: list[Tensor]  # for the smoother: the belief after each stage, with its passengers
 
 
-def _step(stages: Sequence[TorchStage], smooth: bool, state: State, feeds: Sequence[Feed], ended: Tensor | None) -> _Step:
+def _step(
+    stages: Sequence[TorchStage], smooth: bool, state: State, feeds: Sequence[Feed], ended: Tensor | None
+) -> _Step:
     start, total = state, state.packed.new_zeros(len(state.packed))
     fault, reports, joints = torch.zeros_like(total, dtype=torch.int64), [], []
     for index, (stage, feed) in enumerate(zip(stages, feeds, strict=True)):

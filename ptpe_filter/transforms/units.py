@@ -183,7 +183,10 @@ def _sin(mean: Tensor, var: Tensor, s: Tensor, top: int, quarter_turns: float) -
     orders = [terms[k] * (value, slope, -value, -slope)[k % 4] for k in range(2, top + 1)]
     total = -0.5 * torch.expm1(-var) * (1 + terms[0] ** 2 * (slope**2 - value**2))
     return Expansion(
-        terms[0] * value, terms[0] * slope, orders, total - var * (terms[0] * slope) ** 2 - _rounding(s) * var.clamp(max=1)
+        terms[0] * value,
+        terms[0] * slope,
+        orders,
+        total - var * (terms[0] * slope) ** 2 - _rounding(s) * var.clamp(max=1),
     )
 
 

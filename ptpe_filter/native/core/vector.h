@@ -25,7 +25,7 @@ typedef int64_t whole;
 #define PI R(3.14159265358979323846)
 #define ROUNDING (32 * EPSILON) /* the relative size below which a pivot is rounding error */
 
-#ifdef __GNUC__
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__) /* a small target wants small code */
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 16")
 #else
