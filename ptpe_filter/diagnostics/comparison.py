@@ -1,0 +1,109 @@
+"""Methods side by side, on one model and its data."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arrays import ArrayLike
+from ..estimation import sequences
+from ..estimation.model import StateSpaceModel
+from ..estimation.track import Track
+from ..transforms.methods import Method, resolve_method
+from . import checks, residuals
+
+if TYPE_CHECKING:
+    import pandas
+
+_TAIL = 0.001  # of bounds that the table does not show
+_QUICK = 1.0  # seconds: a shorter run is repeated, since a first call also captures the model
+
+
+def compare(
+    model: StateSpaceModel,
+    z: ArrayLike,
+    u: ArrayLike = None,
+    *,
+    truth: ArrayLike = None,
+    methods: Iterable[str | Method] | Mapping[str, Any] = ("ptpe", "ekf", "ukf", "ckf"),
+    **options: Any,
+) -> "pandas.DataFrame":
+    """Filter the same data by each method, and tabulate the results.
+
+    Args:
+        model: The model.
+        z: Readings, as for `filter`.
+        u: Known inputs, as for `filter`.
+        truth: The true states (..., T, n), NaN where unknown.
+        methods: Names or objects. Or a dict from each row's name to a method, or to a dict of `filter`'s options.
+        options: For `filter`, in every row.
+
+    Returns:
+        A row for each method. `log_likelihood` is summed over the tracks, and higher is better. `nis` is per degree of
+        freedom, and should be near 1. Given `truth`: `rmse` over all states and steps, `median_rmse` over the tracks if
+        there are several, and `coverage`, the share of steps inside the 95% ellipsoid. Then `seconds`, and `error`,
+        which is empty unless the method failed.
+    """
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("compare needs pandas: pip install 'ptpe_filter[tables]'") from error
+    if "method" in options:
+        raise TypeError("compare takes methods, a list, in place of method")
+    rows: dict[str, dict[str, Any]] = {}
+    failures = []
+    for name, own in _settings(methods).items():
+        settings = options | own | {"readings": True}
+        try:
+            track, seconds = _timed(model, z, u, settings)
+        except (ValueError, RuntimeError, MemoryError) as error:
+            rows[name] = {"error": str(error)}
+            failures.append(error)
+        else:
+            rows[name] = _scores(model, track, z, truth, settings.get("gate")) | {"seconds": seconds, "error": ""}
+    if len(failures) == len(rows) and len(set(map(str, failures))) == 1 and " at step " not in str(failures[0]):
+        raise failures[0]  # no method took a step: the arguments are at fault
+    medians = ["median_rmse"] if any("median_rmse" in row for row in rows.values()) else []
+    columns = ["log_likelihood", "nis", *([] if truth is None else ["rmse", *medians, "coverage"]), "seconds", "error"]
+    return pandas.DataFrame(list(rows.values()), pandas.Index(list(rows), name="method"), columns)
+
+
+def _settings(methods: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(methods, Mapping):
+        listed = [methods] if isinstance(methods, str | Method) else methods
+        methods = {method if isinstance(method, str) else repr(method): method for method in listed}
+    if not methods:
+        raise ValueError("methods must name at least one method")
+    settings = {name: dict(own) if isinstance(own, Mapping) else {"method": own} for name, own in methods.items()}
+    for own in settings.values():
+        resolve_method(own.get("method", "ptpe"))
+    return settings
+
+
+def _timed(model: StateSpaceModel, z: Any, u: Any, settings: dict[str, Any]) -> tuple[Track, float]:
+    times: list[float] = []
+    while not times or (len(times) == 1 and times[0] < _QUICK):
+        began = time.perf_counter()
+        track = sequences.filter(model, z, u, **settings)
+        residuals.flat(track.log_likelihood, 0)  # waits for the device
+        times.append(time.perf_counter() - began)
+    return track, min(times)
+
+
+def _scores(model: StateSpaceModel, track: Track, z: Any, truth: Any, gate: float | None) -> dict[str, Any]:
+    found = residuals.innovations(model, track, z)
+    scores = {
+        "log_likelihood": float(residuals.flat(track.log_likelihood, 0).sum()),
+        "nis": checks.nis(found, residuals.accepted(track, found), gate, _TAIL).value,
+    }
+    if truth is not None:
+        errors = residuals.errors(model, track, truth)
+        squares = errors.error.square()
+        scores |= {
+            "rmse": float(squares.nanmean().sqrt()),
+            "coverage": checks.nees_and_coverage(errors, _TAIL)[1].value,
+        }
+        if len(squares) > 1:
+            scores["median_rmse"] = float(np.nanmedian(squares.nanmean((1, 2)).sqrt().numpy()))
+    return scores

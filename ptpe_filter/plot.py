@@ -1,0 +1,239 @@
+"""Plots of results. Each returns its Matplotlib figure, to show, save or add to."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import chdtri
+
+from .arrays import ArrayLike
+from .diagnostics import Diagnosis
+from .diagnostics.residuals import PLAIN, flat, matched
+from .estimation.track import Track
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = ["ellipses", "innovations", "states"]
+
+_MOST_PANELS, _MOST_ROWS = 48, 8
+_AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+_TRUTH: dict[str, Any] = {"color": "black", "linewidth": 1, "zorder": 3}
+
+Index = int | tuple[int, ...] | None
+
+
+def states(
+    track: Track,
+    *,
+    truth: ArrayLike = None,
+    t: ArrayLike = None,
+    states: Sequence[int | str] | None = None,
+    index: Index = None,
+    probability: float = 0.95,
+    label: str = "estimate",
+    axes: "Sequence[Axes] | None" = None,
+) -> "Figure":
+    """Each state against time, with its band.
+
+    Args:
+        track: From `filter`, `smooth` or `forecast`.
+        truth: The true states, shaped like `track.mean`, NaN where unknown.
+        t: Times or dates (T,). By default, the steps' numbers.
+        states: Which to draw, by name or position. By default all, up to 48.
+        index: Which track of a batch.
+        probability: Of the band.
+        label: For the legend.
+        axes: One for each state, such as an earlier figure's `axes`, to draw on.
+    """
+    mean, cov, true = _one_track(track, truth, index)
+    chosen, radius = _positions(states, track.state_names, "states"), _radius(probability, 1)
+    times = _times(t, len(mean))
+    figure, panels = _panels(len(chosen), axes, "step" if t is None else "time")
+    for ax, i in zip(panels, chosen, strict=True):
+        centre, margin = mean[:, i], radius * np.sqrt(cov[:, i, i].clip(0))
+        (line,) = ax.plot(times, centre, marker="o" if len(centre) == 1 else "", linewidth=1.4)
+        shade: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
+        # A vague start would set the scale for the whole plot, so its band runs off the edge.
+        limits = ax.dataLim.frozen()
+        band = ax.fill_between(times, centre - margin, centre + margin, **shade)
+        ax.dataLim.set(limits)
+        if (known := np.isfinite(margin)).any():
+            shown = np.minimum(margin[known], 3 * np.quantile(margin[known], 0.9, method="lower"))
+            edges = [(centre[known] - shown).min(), (centre[known] + shown).max()]
+            ax.update_datalim([(0, edge) for edge in edges], updatex=False)
+        entries = {f"{label}, {100 * probability:g}% band": (band, line)}
+        if true is not None:
+            entries["truth"] = _draw_truth(ax, times, true[:, i])
+        ax.autoscale_view()
+        ax.set_ylabel(track.state_names[i], **_AS_TYPED)
+        if ax is panels[0]:
+            _extend_legend(ax, entries)
+    return figure
+
+
+def ellipses(
+    track: Track,
+    states: Sequence[int | str] = (0, 1),
+    *,
+    truth: ArrayLike = None,
+    index: Index = None,
+    every: int | None = None,
+    probability: float = 0.95,
+    label: str = "estimate",
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """The path in the plane of two states, with ellipses that each hold the state with the given probability.
+
+    `every` is the number of steps between ellipses, by default enough for about 25. The other arguments are those of
+    `states`.
+    """
+    mean, cov, true = _one_track(track, truth, index)
+    pair, radius = _positions(states, track.state_names, "states"), _radius(probability, 2)
+    if len(pair) != 2:
+        raise ValueError(f"states must name two states, got {len(pair)}")
+    steps = np.flatnonzero(np.isfinite(mean[:, 0]))
+    every = max(1, round(len(steps) / 25)) if every is None else every
+    if not isinstance(every, numbers.Integral) or every < 1:
+        raise ValueError(f"every must be a positive integer, got {every!r}")
+    figure, (panel,) = _panels(1, None if ax is None else [ax], "", size=(6.5, 6))
+    from matplotlib.patches import Ellipse
+
+    (line,) = panel.plot(*mean[:, pair].T, linewidth=1.4)
+    entries: dict[str, Any] = {}
+    for step in steps[::-every]:
+        variances, directions = np.linalg.eigh(cov[step][np.ix_(pair, pair)])
+        width, height = 2 * radius * np.sqrt(variances.clip(0))
+        angle = math.degrees(math.atan2(directions[1, 0], directions[0, 0]))
+        patch = Ellipse(tuple(mean[step, pair]), width, height, angle=angle, color=line.get_color(), alpha=0.25)
+        entries[f"{label}, {100 * probability:g}% ellipses"] = (panel.add_patch(patch), line)
+    if true is not None:
+        entries["truth"] = _draw_truth(panel, *true[:, pair].T)
+    panel.margins(0.05)
+    panel.set_xlabel(track.state_names[pair[0]], **_AS_TYPED)
+    panel.set_ylabel(track.state_names[pair[1]], **_AS_TYPED)
+    _extend_legend(panel, entries)
+    return figure
+
+
+def innovations(
+    diagnosis: Diagnosis,
+    *,
+    t: ArrayLike = None,
+    readings: Sequence[int | str] | None = None,
+    index: Index = None,
+    probability: float = 0.95,
+    axes: "Sequence[Axes] | None" = None,
+) -> "Figure":
+    """Each reading's innovations in standard deviations. A right model scatters them inside the band, with no pattern.
+
+    `diagnosis` is from `diagnose`, and `readings` chooses among its `innovations` by name or position. The other
+    arguments are those of `states`.
+    """
+    if not isinstance(diagnosis, Diagnosis):
+        raise TypeError(f"diagnosis must be the result of diagnose, got {type(diagnosis).__name__}")
+    names, radius = list(diagnosis.innovations), _radius(probability, 1)
+    chosen = [names[i] for i in _positions(readings, names, "readings")]
+    *batch, steps = diagnosis.innovations[names[0]].shape
+    row, times = _row(index, batch), _times(t, steps)
+    figure, panels = _panels(len(chosen), axes, "step" if t is None else "time")
+    for ax, name in zip(panels, chosen, strict=True):
+        values = diagnosis.innovations[name].reshape(-1, steps)[row]
+        outside = np.abs(values) > radius
+        band = ax.axhspan(-radius, radius, color="0.9", zorder=0)
+        ax.axhline(0, color="0.5", linewidth=0.8)
+        (within,) = ax.plot(times, np.where(outside, np.nan, values), ".", color="C0", markersize=4)
+        (beyond,) = ax.plot(times, np.where(outside, values, np.nan), "x", color="C3", markersize=4)
+        if (np.abs(values) > 10 * radius).any():
+            ax.set_yscale("symlog", linthresh=10, linscale=3)
+        ax.set_ylabel(f"{name} (σ)", **_AS_TYPED)
+        if ax is panels[0]:
+            _extend_legend(ax, {f"inside the {100 * probability:g}% band": (band, within), "outside": beyond})
+    return figure
+
+
+def _one_track(track: Track, truth: ArrayLike, index: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    if not isinstance(track, Track):
+        raise TypeError(f"track must be the result of filter, smooth or forecast, got {type(track).__name__}")
+    row = _row(index, track.mean.shape[:-2])
+    true = None if truth is None else matched(truth, "truth", track.mean)[row].numpy()
+    return flat(track.mean, 2)[row].numpy(), flat(track.cov, 3)[row].numpy(), true
+
+
+def _row(index: Index, batch: Sequence[int]) -> int:
+    rows = np.arange(math.prod(batch)).reshape(batch)
+    try:
+        return int(rows.item() if index is None else rows[index].item())
+    except (IndexError, ValueError):
+        raise ValueError(f"index must choose one of the tracks, of shape {tuple(batch)}, got {index!r}") from None
+
+
+def _positions(wanted: Any, names: Sequence[str], what: str) -> list[int]:
+    wanted = range(len(names)) if wanted is None else [wanted] if isinstance(wanted, str | int) else list(wanted)
+    if not 0 < len(wanted) <= _MOST_PANELS:
+        raise ValueError(f"a figure holds 1 to {_MOST_PANELS} {what}, got {len(wanted)}: choose some with {what}=")
+    places: dict[Any, int] = {key: i for i, name in enumerate(names) for key in (name, i, i - len(names))}
+    if unknown := [item for item in wanted if item not in places]:
+        raise ValueError(f"{what} must be names or positions among {list(names)}, got {unknown[0]!r}")
+    return [places[item] for item in wanted]
+
+
+def _radius(probability: float, dimensions: int) -> float:
+    if not 0 < probability < 1:
+        raise ValueError(f"probability must be between 0 and 1, got {probability}")
+    return math.sqrt(chdtri(dimensions, 1 - probability))
+
+
+def _times(t: ArrayLike, steps: int) -> np.ndarray:
+    times = np.arange(steps) if t is None else PLAIN.take(t, "t").detach().numpy() if hasattr(t, "detach") else t
+    if np.shape(times) != (steps,):
+        raise ValueError(f"t must have shape ({steps},), got {np.shape(times)}")
+    return np.asarray(times)
+
+
+def _panels(
+    count: int, axes: Any, xlabel: str, size: tuple[float, float] | None = None
+) -> tuple["Figure", list["Axes"]]:
+    if axes is not None:
+        if len(given := list(np.ravel(axes))) != count:
+            raise ValueError(f"axes must hold {count} axes, got {len(given)}")
+        return given[0].figure, given
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("plots need Matplotlib: pip install 'ptpe_filter[plot]'") from error
+    columns = math.ceil(count / _MOST_ROWS)
+    rows = math.ceil(count / columns)
+    figure = pyplot.figure(figsize=size or (5 + 4 * columns, 1.4 + 1.5 * rows), layout="constrained")
+    panels: list[Axes] = []
+    for i in range(count):
+        ax = figure.add_subplot(rows, columns, i + 1, sharex=panels[0] if panels else None)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.margins(x=0.01)
+        if i + columns >= count:
+            ax.set_xlabel(xlabel)
+        else:
+            ax.tick_params(labelbottom=False)
+        panels.append(ax)
+    figure.align_ylabels()
+    return figure, panels
+
+
+def _draw_truth(ax: "Axes", x: np.ndarray, y: np.ndarray) -> Any:
+    """A line, with dots at the values that have no neighbour to join."""
+    known = np.pad(np.isfinite(y), 1)
+    alone = known[1:-1] & ~known[:-2] & ~known[2:]
+    return ax.plot(x, y, marker="." if alone.any() else "", markevery=alone.tolist(), **_TRUTH)[0]
+
+
+def _extend_legend(ax: "Axes", entries: dict[str, Any]) -> None:
+    """Above the panel, keeping the entries of earlier calls."""
+    entries = vars(ax).setdefault("_ptpe_filter_legend", {}) | entries
+    vars(ax)["_ptpe_filter_legend"] = entries
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.1}
+    legend = ax.legend(list(entries.values()), ["entry"] * len(entries), ncols=3, frameon=False, **place)
+    for text, name in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=name, **_AS_TYPED)

@@ -1,0 +1,165 @@
+"""Forecasts against closed forms, and simulations against closed forms and the user's own functions."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch import nn
+
+import ptpe_filter as pf
+
+F, B, H = np.array([[0.9, 0.5], [-0.2, 0.8]]), np.array([[0.3], [1.0]]), np.array([[1.0, -0.5]])
+Q, R = np.array([[0.2, 0.1], [0.1, 0.3]]), np.array([[0.4]])
+X0, P0 = np.array([1.0, -2.0]), np.array([[1.0, -0.6], [-0.6, 0.5]])
+U = np.array([[1.0], [-2.0], [0.5], [3.0]])
+
+
+def driven(**changes):
+    def f(x, u):
+        return x @ torch.tensor(F.T) + u @ torch.tensor(B.T)
+
+    return pf.StateSpaceModel(**{"f": f, "h": H, "Q": Q, "R": R, "x0": X0, "P0": P0} | changes)
+
+
+def exact_moments(mean, cov, input_noise=0.0):
+    for u in U:
+        mean, cov = F @ mean + B @ u, F @ cov @ F.T + Q + input_noise * B @ B.T
+        yield mean, cov
+
+
+class Cell(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(2, 3), nn.Linear(3, outputs)
+
+    def forward(self, x, hidden=None):
+        hidden = self.cell(x, hidden)
+        return self.head(hidden), hidden
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+@pytest.mark.parametrize("method", ["ptpe", "ekf", "ukf"])
+def test_a_linear_forecast_is_the_closed_form(method, engine):
+    model = driven()
+    past = pf.filter(model, [[0.3], [1.0]], U[:2])
+    ahead = pf.forecast(model, past.final, u=U, method=method, engine=engine)
+    for t, (mean, cov) in enumerate(exact_moments(past.mean[-1], past.cov[-1])):
+        assert_allclose(ahead.mean[t], mean)
+        assert_allclose(ahead.cov[t], cov)
+        assert_allclose(ahead.z_mean[t], H @ mean)
+        assert_allclose(ahead.z_cov[t], H @ cov @ H.T + R)
+
+
+def test_a_forecast_carries_the_hidden_state_and_leaves_the_filter_alone():
+    torch.manual_seed(0)
+    kf = pf.KalmanFilter(driven(f=pf.Recurrent(Cell(2))))
+    kf.predict()
+    kf.update([0.5])
+    ahead = pf.forecast(kf.model, kf.belief, 3)
+    for t in range(3):
+        kf.predict()
+        assert_allclose(ahead.mean[t], kf.x)
+        assert_allclose(ahead.cov[t], kf.P)
+
+
+def test_a_forecast_follows_the_beliefs_type_and_batch_and_names_the_sensors():
+    model = pf.StateSpaceModel(F, {"one": H, "both": np.eye(2)}, Q=Q, R={"one": R, "both": 2}, x0=X0, P0=P0)
+    ahead = pf.forecast(model, pf.Belief(torch.ones(5, 2), 0.0), 3)
+    assert ahead.mean.dtype == torch.float32
+    assert ahead.z_cov["one"].shape == (5, 3, 1, 1)
+    assert_allclose(ahead.z_cov["both"][4, 0], Q + 2 * np.eye(2), rtol=1e-5)
+
+
+def test_time_steps_give_the_horizon():
+    model = pf.StateSpaceModel(pf.Continuous(lambda x: -x, substeps=8), np.eye(1), Q=0, R=0, x0=[1.0], P0=0)
+    expected = np.exp(-np.array([[0.1], [0.6], [0.8]]))
+    assert_allclose(pf.forecast(model, dt=[0.1, 0.5, 0.2]).mean, expected, rtol=1e-6)
+    assert_allclose(pf.simulate(model, dt=[0.1, 0.5, 0.2]).z, expected, rtol=1e-6)
+
+
+def test_draws_have_the_exact_moments_with_noisy_inputs():
+    x, z = pf.simulate(driven(input_noise=0.5), u=U, runs=40_000, seed=0)
+    for t, (mean, cov) in enumerate(exact_moments(X0, P0, 0.5)):
+        assert_allclose(x[:, t].mean(0), mean, atol=0.03)
+        assert_allclose(np.cov(x[:, t].T), cov, atol=0.06)
+    assert_allclose(np.var(z - x @ H.T), R[0, 0], rtol=0.02)
+    assert_allclose(np.cov(x[:, 1].T, x[:, 0].T)[:2, 2:], F @ next(exact_moments(X0, P0, 0.5))[1], atol=0.03)
+
+
+def test_recurrent_dynamics_and_sensors_each_keep_their_own_memory():
+    torch.manual_seed(0)
+    f, h = Cell(2).double(), Cell(1).double()
+    model = driven(f=pf.Recurrent(f), h={"plain": H, "slow": pf.Recurrent(h)}, Q=0, R=0, P0=0)
+    x, z = pf.simulate(model, 5)
+    state, of_f, of_h = torch.tensor(X0)[None], None, None
+    for t in range(5):
+        state, of_f = f(state, of_f)
+        reading, of_h = h(state, of_h)
+        assert_allclose(x[t], state[0].detach())
+        assert_allclose(z["slow"][t], reading[0].detach())
+    assert_allclose(z["plain"], x @ H.T)
+
+
+def test_noise_functions_see_the_drawn_state_and_continuous_noise_grows_with_dt():
+    f = pf.Continuous(lambda x: 0 * x)
+    model = pf.StateSpaceModel(f, np.eye(1), Q=lambda x: 3 * x**2, R=lambda x: x**4, x0=[0.0], P0=1.0)
+    x, z = pf.simulate(model, dt=[0.0, 0.25], runs=20_000, seed=1)
+    assert_allclose(np.var((x[:, 1] - x[:, 0]) / x[:, 0]), 0.75, rtol=0.04)
+    assert_allclose(np.var((z - x) / x**2), 1, rtol=0.04)
+
+
+def test_angles_wrap_and_functions_that_cannot_be_captured_run():
+    def turn(x):
+        return torch.as_tensor(x.numpy() + 1)
+
+    model = pf.StateSpaceModel(turn, [[2.0]], Q=0, R=0, x0=[0.0], P0=0, state_angles=[0], measurement_angles=[0])
+    x, z = pf.simulate(model, 8)
+    assert_allclose(x[:, 0], np.angle(np.exp(1j * np.arange(1, 9))))
+    assert_allclose(z[:, 0], np.angle(np.exp(2j * np.arange(1, 9))))
+
+
+def test_batches_broadcast_and_singular_noise_stays_in_its_subspace():
+    model = driven(x0=np.zeros((3, 2)), P0=0, Q=np.array([0, 1, 4])[:, None, None] * np.ones((2, 2)))
+    x, z = pf.simulate(model, 1, u=[[0.0]], runs=4000, seed=0)
+    assert (x.shape, z.shape) == ((4000, 3, 1, 2), (4000, 3, 1, 1))
+    assert_allclose(x[..., 0], x[..., 1])
+    assert_allclose(x[..., 0, 0].std(0), [0, 1, 2], rtol=0.05)
+
+
+def test_draws_are_clipped_to_the_bounds():
+    model = pf.StateSpaceModel(np.eye(2), np.eye(2), Q=1, R=0, x0=[0.0, 0.0], P0=0, bounds=([0, None], [1, None]))
+    x, z = pf.simulate(model, 1, runs=10_000, seed=0)
+    assert_allclose([np.mean(x[..., 0] == 0), np.mean(x[..., 0] == 1), x[..., 1].std()], [0.5, 0.159, 1], atol=0.02)
+    assert_array_equal(z, x)
+
+
+def test_a_seed_repeats_the_draws_and_no_global_generator_is_touched():
+    state, model = torch.get_rng_state(), driven()
+    first, again, other, fresh = (pf.simulate(model, u=U, seed=seed).z for seed in (7, 7, 8, None))
+    assert_array_equal(first, again)
+    assert len({first[0, 0], other[0, 0], fresh[0, 0], pf.simulate(model, u=U).z[0, 0]}) == 4
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("run", [pf.simulate, lambda model, **given: pf.forecast(model, **given)])
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        ({}, ValueError, "give steps"),
+        ({"steps": 3}, ValueError, "f takes u"),
+        ({"steps": 3, "u": U}, ValueError, "u must have shape"),
+        ({"steps": -1, "u": U}, ValueError, "steps must be"),
+        ({"steps": 2.5, "u": U}, TypeError, "steps must be an integer"),
+        ({"steps": 10**12, "u": U[:1]}, ValueError, "GB of memory"),
+        ({"u": U, "start": X0}, TypeError, "start must be a Belief"),
+    ],
+)
+def test_bad_arguments_are_named(run, given, error, message):
+    with pytest.raises(error, match=message):
+        run(driven(), **given)
+
+
+def test_a_simulation_that_leaves_a_functions_domain_says_where():
+    model = pf.StateSpaceModel(lambda x: x - 1, torch.log, Q=0, R=0, x0=[[9.0], [2.5]], P0=0)
+    with pytest.raises(ValueError, match=r"h returned NaN.* at step 2 in track 1"):
+        pf.simulate(model, 5)

@@ -1,0 +1,98 @@
+"""What the plots draw, read back from their artists."""
+
+import io
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import ptpe_filter as pf
+
+NAMES = [r"$\frac{$ cost", "_speed"]
+
+
+@pytest.fixture(autouse=True)
+def headless():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def model():
+    return pf.StateSpaceModel([[1, 1], [0, 1]], [[1, 0]], Q=0.1, R=1, x0=[0, 0], P0=1, state_names=NAMES)
+
+
+@pytest.fixture
+def z():
+    return np.random.default_rng(0).normal(np.arange(40.0), size=(3, 40))[..., None]
+
+
+def test_bands_are_the_normal_quantiles_of_the_chosen_track(model, z):
+    track = pf.filter(model, torch.tensor(z))
+    (ax,) = pf.plot.states(track, states=["_speed"], index=2, t=0.5 * np.arange(40), probability=0.9).axes
+    assert_allclose(ax.lines[0].get_ydata(), track.mean[2, :, 1])
+    corners = ax.collections[0].get_paths()[0].vertices
+    heights = corners[corners[:, 0] == 5.0, 1]
+    assert_allclose(
+        sorted(heights), track.mean[2, 10, 1] + torch.tensor([-1, 1]) * 1.644854 * track.std[2, 10, 1], 1e-5
+    )
+
+
+def test_an_ellipse_is_a_contour_of_the_gaussian(model, z):
+    track = pf.filter(model, [z[0, :25], z[1]])
+    (ax,) = pf.plot.ellipses(track, (1, 0), index=0, every=10).axes
+    assert len(ax.patches) == 3
+    angles = np.linspace(0, 6, 7)
+    rim = ax.patches[0].get_patch_transform().transform(np.column_stack([np.cos(angles), np.sin(angles)]))
+    offsets = rim[:, ::-1] - track.mean[0, 24]
+    assert_allclose(np.sum(offsets @ np.linalg.inv(track.cov[0, 24]) * offsets, 1), -2 * np.log(0.05))
+
+
+def test_innovations_outside_the_band_are_marked(model, z):
+    z[0, -1] += 50
+    track = pf.filter(model, z[0], readings=True)
+    expected = (z[0] - track.z_mean)[:, 0] / np.sqrt(track.z_cov[:, 0, 0])
+    _, inside, outside = pf.plot.innovations(pf.diagnose(model, z[0], blame=False)).axes[0].lines
+    assert_allclose(inside.get_ydata(), np.where(abs(expected) < 1.96, expected, np.nan))
+    assert outside.get_ydata()[-1] == pytest.approx(expected[-1])
+
+
+def test_names_are_drawn_as_typed_and_layers_share_a_legend(model, z):
+    figure = pf.plot.states(pf.filter(model, z[0]), label="_$x^{$", truth=np.zeros((40, 2)))
+    assert pf.plot.states(pf.smooth(model, z[0]), label="smoothed", axes=figure.axes) is figure
+    assert [ax.get_ylabel() for ax in figure.axes] == NAMES
+    legend = [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
+    assert legend == ["_$x^{$, 95% band", "truth", "smoothed, 95% band"]
+
+    named = pf.StateSpaceModel(np.eye(1), {NAMES[0]: np.eye(1)}, Q=1, R=1, x0=[0], P0=1)
+    diagnosis = pf.diagnose(named, {NAMES[0]: z[0]}, blame=False)
+    for drawn in (figure, pf.plot.ellipses(pf.filter(model, z[0])), pf.plot.innovations(diagnosis)):
+        drawn.savefig(io.BytesIO(), dpi=30)  # broken mathtext would raise here
+
+
+def test_a_vague_start_does_not_set_the_scale_and_dates_serve_as_times(model, z):
+    model.P0 = 1e12
+    days = np.datetime64("2020-01-01") + np.arange(40)
+    low, high = pf.plot.states(pf.filter(model, z[0] + 500), t=days).axes[0].get_ylim()
+    assert 480 < low < 500 < 539 < high < 560
+    assert np.ptp(pf.plot.states(pf.filter(model, z[0]), t=days).axes[1].get_ylim()) < 20
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"index": None}, r"index must choose one of the tracks, of shape \(3,\)"),
+        ({"index": 3}, "index must choose"),
+        ({"states": ["height"]}, "got 'height'"),
+        ({"t": [1, 2]}, r"t must have shape \(40,\)"),
+        ({"probability": 95}, "probability"),
+        ({"truth": np.zeros((40, 3))}, "truth must have shape"),
+    ],
+)
+def test_bad_arguments_are_named_and_leave_no_figure(model, z, given, message):
+    with pytest.raises(ValueError, match=message):
+        pf.plot.states(pf.filter(model, z), **{"index": 0} | given)
+    assert not plt.get_fignums()
