@@ -305,7 +305,7 @@ def test_networks_give_the_cores_results(method):
     ukf, ekf = UKF(2, 1, 0.1, h, f, method=method), EKF(2, 1, method=method)
     ekf.F = f
     for z in Z[:4]:
-        core.predict(z), ukf.predict(u=z), ekf.predict(z[0])
+        core.predict(z), ukf.predict(u=z[0]), ekf.predict(z[0])
         core.update(z), ukf.update(z), ekf.update(z, Hx=h)
     assert_same(ukf, core, ("x", "P", "log_likelihood"))
     assert_allclose(ekf.x, core.x[:, None])

@@ -167,6 +167,9 @@ CASES = [
     *((op, [weights(3)], {}) for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Mean", "PRelu")),
     *((f"Reduce{op}", [[-1]], {"keepdims": 0}) for op in REDUCTIONS),
     ("Pow", [3.0], {}),
+    ("Swish", [], {"alpha": 1.5, "opset": 24}),
+    ("RMSNormalization", [weights(3)], {"opset": 23}),
+    ("CastLike", [1.0], {}),
     ("Clip", [None, 0.5], {}),
     ("Softmax", [], {"axis": 1, "opset": 11}),
     ("Slice", [], {"starts": [1], "ends": [99], "axes": [2], "opset": 9}),
@@ -198,6 +201,42 @@ def test_each_operator_is_right_and_is_captured(op, given, attributes, load):
     x *= np.float32(1 if op in ("Log", "Sqrt", "ReduceProd") else [1, -1, 1, 1, -1, 1])
     out = pf.propagate(load(model), x, 0, engine="native")
     assert_allclose(out.mean, runtime(model, x.reshape(1, 2, 3))[0].ravel(), 1e-5, 1e-6)
+
+
+def test_local_functions_and_branches_on_shapes(load):
+    branches = {
+        f"{side}_branch": build([node(op, ["x"], [side])], {}, [side]).graph
+        for side, op in (("then", "Sin"), ("else", "Cos"))
+    }
+    nodes = [
+        node("Size", ["x"], ["size"]),
+        node("Range", ["zero", "size", "one"], ["range"]),
+        node("Cast", ["range"], ["ramp"], to=TensorProto.FLOAT),
+        node("Equal", ["size", "one"], ["single"]),
+        node("If", ["single"], ["wave"], **branches),
+        node("Product", ["wave", "ramp"], ["y"], domain="lab"),
+    ]
+    model = build(nodes, {"x": [3]}, ["y"], {"zero": 0, "one": 1})
+    body = [node("Mul", ["a", "b"], ["c"])]
+    model.functions.append(helper.make_function("lab", "Product", ["a", "b"], ["c"], body, model.opset_import))
+    model.opset_import.append(helper.make_opsetid("lab", 1))
+    assert_allclose(pf.propagate(load(model), [1, 1, 1], 1).mean, np.arange(3) * np.cos(1) * np.exp(-0.5))
+
+
+def test_a_batch_size_that_is_built_into_the_weights(load):
+    model = build([node("Mul", ["x", "twos"], ["y"])], {"x": [4, 2]}, ["y"], {"twos": np.full((4, 2), 2.0)})
+    assert_allclose(load(model)(torch.tensor(weights(7, 2))), 2 * weights(7, 2))
+    assert_allclose(pf.propagate(load(model), [1, 2], 1).cov, 4 * np.eye(2))
+
+
+def test_a_batch_first_layout_equals_the_time_first_one(load):
+    def net(layout):
+        nodes = [node("GRU", ["x", "W", "R", "", "", "h_in"], ["y", "h_out"], hidden_size=4, layout=layout)]
+        shapes = {"x": ["n", 3, 2], "h_in": ["n", 1, 4]} if layout else {"x": [3, "n", 2], "h_in": [1, "n", 4]}
+        return load(build(nodes, shapes, ["y", "h_out"], {"W": weights(1, 12, 2), "R": weights(1, 12, 4)}))
+
+    (y, (h,)), (expected, (state,)) = (net(i)(torch.tensor(weights(5, 6)), torch.tensor(weights(5, 4))) for i in (1, 0))
+    assert_allclose(torch.cat([y, h], 1), torch.cat([expected, state], 1), atol=1e-6)
 
 
 def test_gemm_scan_and_image_shaped_dense_layers(load):

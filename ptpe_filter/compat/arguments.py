@@ -16,7 +16,7 @@ _NUMBERS = (float, int, np.floating, np.integer)
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    layout: Hashable
+    layout: tuple[Any, ...]
     leaves: list[Any]  # numbers, arrays and opaque objects
     kinds: list[str]  # for each leaf: "f" for floats, "i" for integers, "o" for anything else
 
@@ -29,11 +29,11 @@ class Arguments(NamedTuple):
 
     def with_leaves(self, leaves: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         supply, count = iter(leaves), len(self.args)
-        values = [_join(part, supply) for part in self.layout[0]]  # type: ignore[index]
+        values = [_join(part, supply) for part in self.layout[0]]
         return values[:count], dict(zip(self.kwargs, values[count:], strict=True))
 
 
-def _split(value: Any, leaves: list[Any], kinds: list[str]) -> Hashable:
+def _split(value: Any, leaves: list[Any], kinds: list[str]) -> tuple[Any, ...]:
     kind, shape = "o", ()
     if isinstance(value, _NUMBERS) and not isinstance(value, bool):
         kind = "f" if isinstance(value, float | np.floating) else "i"
@@ -71,7 +71,7 @@ def fingerprint(value: Any) -> Hashable:
     return value if value is None or isinstance(value, (*_NUMBERS, str)) else (id(value),)
 
 
-_signatures: dict[Hashable, list[Parameter]] = {}
+_signatures: dict[Any, list[Parameter]] = {}
 
 
 def parameters_of(fn: Any) -> list[Parameter]:

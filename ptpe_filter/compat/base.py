@@ -160,7 +160,7 @@ class Filter:
 
     @property
     def likelihood(self) -> float:
-        """exp(log_likelihood). Where that would underflow it stays positive and ordered, for code that divides by it."""
+        """exp(log_likelihood). Where that would underflow it stays positive and ordered, as an IMM needs."""
         log = self.log_likelihood
         if log >= _SMALLEST_LOG:
             return math.exp(min(log, -_SMALLEST_LOG))
@@ -180,7 +180,7 @@ class Filter:
     # The belief
 
     def _current(self) -> Belief:
-        """From `x` and `P`. The last step's factor, which is more precise than P, serves for as long as P is unchanged."""
+        """From `x` and `P`. The last step's factor is more precise than P, and serves until P is changed."""
         size, P, belief = self._dim_x, self.P, self._belief
         x = finite(as_vector(self.x, "x", size), "x")
         same = type(P) is np.ndarray and P.tobytes() == self._published
@@ -317,7 +317,7 @@ class Filter:
 
 
 def _scores(scale: np.ndarray, white: np.ndarray) -> tuple[float, float]:
-    """The log-likelihood and the Mahalanobis distance. A reading that was certain to be what it is counts for nothing."""
+    """The log-likelihood and the Mahalanobis distance. A reading that was certain counts for nothing."""
     square, pivots = float(white @ white), [pivot for pivot in scale.diagonal().tolist() if pivot > 0]
     return -0.5 * (square + len(pivots) * math.log(2 * math.pi)) - sum(map(math.log, pivots)), math.sqrt(square)
 

@@ -62,12 +62,13 @@ class Route:
         self.call = call
         self.captured: Captured | None = None  # for the call in progress, if it has a Program
         self.spare: Captured | None = None  # any that can call it on tensors
-        self.obstacle, self._failure = "", None
+        self.obstacle = ""
         self._manner, self._refused = Manner(()), set[Manner]()
         self._kept: dict[Hashable, Captured] = {}
         self._seen: list[set[Hashable]] = [set() for _ in arguments.leaves]
         self._allowance, self._warned, self._closed = _ALLOWANCE, False, False
-        self.numpy, self._numpy_failure, self._coarse = False, None, False
+        self.numpy = self._coarse = False  # whether it works on NumPy arrays, and whether it then gives float32
+        self._numpy_failure: Exception | None = None
         if not isinstance(call.fn, nn.Module):
             self._try_numpy(x)
 
@@ -80,7 +81,7 @@ class Route:
                 self.call.vector(result)
                 self.numpy, self._coarse = True, getattr(result, "dtype", None) == np.float32
         except Exception as error:
-            self._numpy_failure = error  # type: ignore[assignment]
+            self._numpy_failure = error
 
     def prepare(self, arguments: Arguments, surroundings: Hashable, probe: np.ndarray) -> None:
         """Find or make the capture for this call, and check it against the callback at `probe`."""
@@ -131,7 +132,7 @@ class Route:
         return [manner for manner in dict.fromkeys(manners) if manner not in self._refused]
 
     def _capture(self, arguments: Arguments, surroundings: Hashable, probe: np.ndarray) -> None:
-        call, refused, obstacles, failures = self.call, [], [], []
+        call, refused, obstacles, failures = self.call, list[Manner](), list[str](), list[ValueError]()
         for manner in self._manners(arguments):
             try:
                 captured = Captured(call.fn, call.name, arguments, manner, probe)
@@ -237,7 +238,7 @@ class Routes:
         return route
 
 
-def _identify(fn: Any) -> tuple[Hashable, Hashable]:
+def _identify(fn: Any) -> tuple[Any, Any]:
     """Its code, and the objects that the code is bound to."""
     if type(fn) is FunctionType:
         bound = list(fn.__defaults__ or ())

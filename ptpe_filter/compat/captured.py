@@ -101,7 +101,8 @@ class Captured:
         self._natives: dict[tuple[Method, int], _Native] = {}
 
     def load(self, fn: Callable[..., Any], arguments: Arguments) -> None:
-        self._fn, self._arguments, self._whole = fn, arguments, None
+        self._fn, self._arguments = fn, arguments
+        self._whole: np.ndarray | None = None  # the known input, with the part that PyTorch computes
         for i, start, end in zip(self.manner.inputs, self._ends, self._ends[1:], strict=False):
             leaf = arguments.leaves[i]
             self._given[start:end] = leaf.ravel() if type(leaf) is np.ndarray else leaf
@@ -183,8 +184,8 @@ class Captured:
             return self._given
         if self._whole is None:
             with torch.no_grad():
-                self._whole = self.function.complete(torch.from_numpy(self._given)).numpy()  # type: ignore[assignment]
-        return self._whole  # type: ignore[return-value]
+                self._whole = self.function.complete(torch.from_numpy(self._given)).numpy()
+        return self._whole
 
     def _native(self, method: Method, latent: int) -> _Native:
         if (native := self._natives.get((method, latent))) is None:

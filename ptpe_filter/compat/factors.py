@@ -1,4 +1,4 @@
-"""One track's arrays and factors in NumPy. LAPACK takes the ordinary cases, and the core's `linalg` the delicate ones."""
+"""One track's arrays and factors in NumPy. LAPACK takes ordinary cases, and the core's `linalg` delicate ones."""
 
 import functools
 from typing import Any, NamedTuple

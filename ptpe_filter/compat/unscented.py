@@ -87,6 +87,7 @@ class UnscentedKalmanFilter(Filter):
     def _dynamics(self, dt: Any, fx: Any, fx_args: dict[str, Any]) -> Call:
         fx, dt = self.fx if fx is None else fx, self._dt if dt is None else dt
         dt = float(dt) if type(dt) is int and isinstance(fx, nn.Module) else dt
+        fx_args = _for_network(fx, fx_args)
         if isinstance(fx, Recurrent):
             return Call("fx", fx, (), fx_args | {"dt": dt} if fx.signature.dt else fx_args, self._dim_x)
         found = parameters_of(fx) if callable(fx) else []
@@ -136,7 +137,7 @@ class UnscentedKalmanFilter(Filter):
             return
         reading = np.full(self._dim_z, np.nan) if z is None else as_vector(z, "z")
         hooks, size = Hooks(self.z_mean, self.residual_z, UT), len(reading)
-        step = self._through(Call("hx", hx, (), hx_args, size), self._current(), hooks)
+        step = self._through(Call("hx", hx, (), _for_network(hx, hx_args), size), self._current(), hooks)
         offsets = self._points().offsets
         out = self._correct(step, z, reading, R, hooks, self.state_add)
         by_own_points = out.outputs is not None and len(out.outputs) == len(offsets)
@@ -199,7 +200,8 @@ class UnscentedKalmanFilter(Filter):
         count, size = len(given), self._dim_x
         if given.size != count * size or covariances.shape != (count, size, size):
             raise ValueError(
-                f"Xs and Ps must have shapes (T, {size}) and (T, {size}, {size}), got {given.shape} and {covariances.shape}"
+                f"Xs and Ps must have shapes (T, {size}) and (T, {size}, {size}), "
+                f"got {given.shape} and {covariances.shape}"
             )
         Qs, dts, us = _each(Qs, "Qs", count), _each(dts, "dts", count), _each(us, "us", count)
         means, gains = given.reshape(count, size).copy(), np.zeros_like(covariances)
@@ -215,6 +217,13 @@ class UnscentedKalmanFilter(Filter):
             root = roots[t - 1] = triangularise(np.hstack([joint.root, gain @ roots[t]]))
             covariances[t - 1] = root @ root.T
         return means.reshape(given.shape), covariances, gains
+
+
+def _for_network(fn: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A module gets `u` as a vector of floats, as it does everywhere else in this package."""
+    if isinstance(fn, nn.Module) and isinstance(keywords.get("u"), int | float | np.number | list):
+        return keywords | {"u": np.atleast_1d(as_array(keywords["u"], "u"))}
+    return keywords
 
 
 def _each(values: Any, name: str, count: int) -> Sequence[Any]:

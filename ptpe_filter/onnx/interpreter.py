@@ -60,7 +60,7 @@ class Interpreter:
         if op == "Unit":  # see units.py
             return [attributes["function"](self.tensor(inputs[0]))]
         if op in ("If", "Loop", "Scan"):
-            return getattr(self, f"_{op.lower()}")(inputs, scope, **attributes)  # type: ignore[no-any-return]
+            return getattr(self, f"_{op.lower()}")(inputs, scope, **attributes)
         if op in ("Shape", "Size"):
             shape = inputs[0].shape[attributes.get("start") : attributes.get("end")]
             return [np.array(shape if op == "Shape" else math.prod(shape), np.int64)]
@@ -82,7 +82,7 @@ class Interpreter:
             {"opset": node.opset} if op.endswith("Softmax") else {"outputs": len(node.outputs)} if op == "Split" else {}
         )
         result = (LAYERS.get(op) or OPERATORS[op])(*inputs, **attributes, **extras)
-        return [result] if isinstance(result, Tensor) else result  # type: ignore[no-any-return]
+        return [result] if isinstance(result, Tensor) else result
 
     def _cast(self, value: Any, family: str) -> Any:
         if isinstance(value, Tensor):

@@ -161,9 +161,9 @@ class Network(nn.Module):
         layout = layout._replace(output_axes=axes)
         try:
             single = self._results(layout, [part[:1] for part in rows])
-            if all(_same(_rows(a, None), _rows(b, i)[0]) for a, b, i in zip(single, together, axes, strict=True)):
-                if all(result.ndim == other.ndim for result, other in zip(single, together, strict=True)):
-                    return layout
+            triples = zip(single, together, axes, strict=True)
+            if all(a.ndim == b.ndim and _same(_rows(a, None), _rows(b, axis)[0]) for a, b, axis in triples):
+                return layout
         except NodeError:
             pass
         return layout._replace(chunk=written) if written else None

@@ -21,9 +21,13 @@ def _ints(values: Any) -> list[int]:
     return [int(value) for value in (values.flatten().tolist() if hasattr(values, "flatten") else values)]
 
 
+def _number(value: Any) -> float:
+    return float(value.item() if hasattr(value, "item") else value)
+
+
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     for bound, side in ((min, torch.clamp_min), (max, torch.clamp_max)):
-        if bound is not None and abs(limit := float(bound if np.isscalar(bound) else bound.item())) < 3e38:
+        if bound is not None and abs(limit := _number(bound)) < 3e38:
             x = side(x, limit)
     return x
 
@@ -167,8 +171,8 @@ def _rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5
 def _softmax(function: Operator) -> Operator:
     def apply(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
         if opset >= 13:
-            return function(x, -1 if axis is None else axis)  # type: ignore[no-any-return]
-        return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)  # type: ignore[no-any-return]
+            return function(x, -1 if axis is None else axis)
+        return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
     return apply
 
@@ -249,12 +253,12 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "n
 
 
 def _split(x: Tensor, split: Any = None, *, outputs: int, axis: int = 0, num_outputs: int = 0) -> Sequence[Tensor]:
-    return x.split(math.ceil(x.shape[axis] / outputs) if split is None else _ints(split), axis)  # type: ignore[no-untyped-call, no-any-return]
+    return x.split(math.ceil(x.shape[axis] / outputs) if split is None else _ints(split), axis)
 
 
 def _pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Tensor:
     pads, axes = _ints(pads), range(x.ndim) if axes is None else _ints(axes)
-    fill = 0.0 if value is None else float(value if np.isscalar(value) else value.item())
+    fill = 0.0 if value is None else _number(value)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if mode == "constant" and (before or after):
             x = functional.pad(x.movedim(axis, -1), (before, after), value=fill).movedim(-1, axis)

@@ -54,7 +54,7 @@ def _recognise(piece: Graph) -> _Scaled | None:
     values = values.flatten()
     values[-2:] = torch.where(values[-2:].isfinite(), values[-2:], torch.nan)  # a naive formula may overflow there
     leak = float(values[0] / z[0] / (values[-3] / z[-3]))
-    shaped = [
+    shaped: list[Callable[[Tensor], Tensor]] = [
         functools.partial(functional.leaky_relu, negative_slope=leak),
         functools.partial(functional.elu, alpha=leak * float(reach[-1])),
     ]
