@@ -86,6 +86,79 @@ def test_a_checkpoint_keeps_its_options_and_its_precision(options, path):
     assert torch.equal(resumed.x, kf.x) and torch.equal(resumed.P, kf.P)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("sensors", {"gate": 0.5, "lag": 2}),
+        ("batch", {"gate": 0.5, "lag": 3}),
+        ("network", {"components": 2, "iterations": 2, "lag": 2}),
+        ("continuous", {"components": 2}),
+    ],
+)
+def test_a_checkpoint_keeps_its_gate_its_mixture_and_its_past(name, options, path):
+    case = zoo.case(name)
+    kf = pf.KalmanFilter(case.model, **options)
+    for t in range(3):
+        zoo.step(kf, case, t)
+    far, late = ({"odometer": z} if name == "sensors" else np.full(case.z.shape[1], z) for z in (9.0, 0.1))
+    kf.update(far)
+    kf.predict(None if case.u is None else case.u[3], dt=0.1)
+    resumed = reloaded(kf, path)
+    np.testing.assert_equal(resumed.rejected, kf.rejected)
+    for each in (kf, resumed):
+        each.update(late)
+        each.update(late, delay=min(2, options.get("lag", 0)))
+        each.update(far)
+    np.testing.assert_equal(resumed.rejected, kf.rejected)
+    assert_array_equal(resumed.belief.cov, kf.belief.cov)
+    assert_array_equal(resumed.x, kf.x)
+    if "lag" in options:
+        assert_same_track(resumed.smoothed(), kf.smoothed())
+
+
+def test_a_past_update_with_its_own_h(path):
+    kf = pf.KalmanFilter(zoo.case("matrices").model, lag=1)
+    kf.update([0.1, 0.2], h=np.eye(2), R=0.3)
+    kf.predict()
+    resumed = reloaded(kf, path)
+    for each in (kf, resumed):
+        each.update(0.3, delay=1)
+    assert_array_equal(resumed.x, kf.x)
+    kf.update(0.3, h=lambda x: x[:1])
+    with pytest.raises(ValueError, match="its lag remembers an update with a function"):
+        pf.save(kf, path)
+
+
+def test_each_covariance_keeps_its_form(path):
+    model = zoo.model(
+        lambda x, u: x + u, {"a": np.eye(2), "b": np.eye(2), "c": np.eye(2)}, P0=np.eye(2), input_noise=0.1
+    )
+    model.R = {"a": 0.1, "b": [0.1, 0.1], "c": 0.1 * np.eye(2)}
+    assert reloaded(model, path, u=[0, 0])._forms == model._forms
+    assert set(model._forms.values()) == {"scalar", "diagonal", "full"}
+    model.Q[0, 1] = model.Q[1, 0] = 0.01
+    assert torch.equal(reloaded(model, path, u=[0, 0]).Q, model.Q)
+
+
+def test_the_first_format_version_still_loads():
+    """A linear filter with an integrator as its hidden state, so that the right values need no other filter of ours."""
+    kf = pf.load(FIXTURES / "model_v1.safetensors")
+    assert kf.model.state_names == ("position", "speed") and kf.model.bounds == ((-9, -np.inf), (9, np.inf))
+    F, H = np.array([[1, 0.5, 0], [0, 0.75, 0.25], [0.125, 0, 1]]), np.array([[1.0, 0, 0]])
+    x, P = np.array([0.25, -0.5, 1]), np.diag([1, 2, 0])
+    for t, (u, z) in enumerate([(1.0, 0.5), (-2.0, 0.25)]):  # the first step ran before it was saved
+        x, P = F @ x + [0, 0.5 * u, 0], F @ P @ F.T + np.diag([0.125, 0.125, 0])
+        gain = P @ H.T / (P[0, 0] + 0.25)
+        x, P = x + gain[:, 0] * (z - x[0]), P - gain @ H @ P
+        if t:
+            kf.predict(u, dt=0.5)
+            kf.update({"encoder": z})
+        assert_allclose(kf.belief.mean, x, rtol=1e-12)
+        assert_allclose(kf.belief.cov, P, rtol=1e-12, atol=1e-15)
+    state = torch.tensor([0.3, 0.4], dtype=torch.float64)
+    assert_allclose(kf.model.h["camera"](state), [np.tanh(0.3 - 0.8), 0.4 / 1.16], rtol=1e-9)
+
+
 def test_a_checkpoint_from_before_the_hidden_state_has_its_size(path):
     case = zoo.case("recurrent")
     kf = pf.KalmanFilter(case.model)
@@ -134,7 +207,7 @@ def test_sizes_name_each_sensor():
 
 def test_the_size_of_u_comes_from_a_run_or_an_example(path):
     case = zoo.case("narx")
-    with pytest.raises(ValueError, match="f takes u, and its size is not known.*u="):
+    with pytest.raises(ValueError, match=r"f takes u, and its size is not known.*u="):
         pf.save(case.model, path)
     assert not path.exists()
     case.run()
@@ -188,7 +261,7 @@ def test_what_cannot_be_saved_is_refused_with_the_reason(f, reason, path):
 def test_weights_that_are_not_finite_are_refused(path):
     net = nn.Linear(2, 2)
     net.weight.data[0, 0] = torch.nan
-    with pytest.raises(ValueError, match="in f, operation 1.*not finite"):
+    with pytest.raises(ValueError, match=r"in f, operation 1.*not finite"):
         pf.save(zoo.model(net, np.eye(2)), path)
 
 

@@ -11,7 +11,8 @@ from ..arrays import ArrayLike
 from ..atomic import atomic_write
 from ..estimation.model import StateSpaceModel
 from ..estimation.online import KalmanFilter
-from . import checkpoints, container, schema
+from . import container, schema
+from .checkpoints import FilterReader, FilterWriter, last_inputs
 from .container import Tensors
 from .models import Reader, Writer
 from .survey import Survey, example_inputs
@@ -59,7 +60,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             model = reader.restore()
             if description.filter is None:
                 return model
-            return checkpoints.restore(description.filter, model, reader.whole_size, tensors)
+            return FilterReader(description.filter, model, tensors).restore(reader.whole_size)
     except MemoryError:
         raise
     except (ValueError, TypeError) as fault:
@@ -91,7 +92,7 @@ def sizes(model: StateSpaceModel, *, u: ArrayLike = None) -> Sizes:
         states=reader.size,
         hidden=reader.whole_size - reader.size,
         readings=reader.reading_sizes,
-        u=next((fn.u_size for fn in functions if fn.u_size), 0),
+        u=next((len(fn.example_u) for fn in functions if fn.example_u), 0),
         needs_u=needs("u"),
         takes_dt=any("dt" in program.given for fn in functions for program in fn.programs),
         needs_dt=needs("dt"),
@@ -108,10 +109,10 @@ def _describe(saved: StateSpaceModel | KalmanFilter, u: Any, dt: Any) -> tuple[s
     """The description is read back here, so that whatever is written can be loaded."""
     tensors, asked = Tensors(), example_inputs(u, dt)
     if isinstance(saved, KalmanFilter):
-        survey = Survey(saved.model, asked, example_inputs(*checkpoints.last_inputs(saved)))
+        survey = Survey(saved.model, asked, example_inputs(*last_inputs(saved)))
         # Constants in the filter's own precision, to resume with the very same numbers.
         model = Writer(survey, tensors, saved._kind.dtype).describe()
-        description = schema.Description(model, checkpoints.describe(saved, tensors))
+        description = schema.Description(model, FilterWriter(tensors).describe(saved))
     else:
         description = schema.Description(Writer(Survey(saved, asked), tensors, torch.float64).describe())
     try:

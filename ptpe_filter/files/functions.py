@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..capture.stored import StoredProgram
 from ..estimation.dynamics import Continuous
+from ..estimation.stages import Inputs
 
 
 class StoredFunction(nn.Module):
@@ -20,6 +21,7 @@ class StoredFunction(nn.Module):
         programs: One for each set of the inputs "u" and "dt" that it may be given.
         takes: The inputs that it has parameters for.
         sizes: Of x, of u and of the flat hidden state.
+        example: Inputs that it has been given, where there are any.
         recurrent: Whether it returns (y, hidden).
     """
 
@@ -28,11 +30,12 @@ class StoredFunction(nn.Module):
         programs: Mapping[tuple[str, ...], StoredProgram],
         takes: Sequence[str],
         sizes: Mapping[str, int],
+        example: Inputs,
         recurrent: bool,
     ) -> None:
         nn.Module.__init__(self)
         self.ways, self.programs = list(programs), nn.ModuleList(programs.values())
-        self.takes, self.sizes, self.recurrent = tuple(takes), dict(sizes), recurrent
+        self.takes, self.sizes, self.example, self.recurrent = tuple(takes), dict(sizes), example, recurrent
 
     def extra_repr(self) -> str:
         return f"takes={self.takes}, sizes={self.sizes}"

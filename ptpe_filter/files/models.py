@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from . import programs, schema
 from .container import Tensors
 from .functions import StoredContinuous, StoredFunction
 from .programs import require
-from .survey import Survey, Ways, noise_of
+from .survey import Survey, Ways, example_inputs, noise_of
 
 _WAYS = ((), ("u",), ("dt",), ("u", "dt"))
 
@@ -43,6 +44,7 @@ class Writer:
             input_noise=None
             if on_input is None
             else self._covariance("input_noise", None, _u_size(dynamics.function), "input_noise"),
+            bounds=model.bounds and self.tensors.put("bounds", torch.from_numpy(np.array(model.bounds))),
         )
 
     def _stage(self, role: str, sensor: str | None, suffix: str) -> schema.Stage:
@@ -72,19 +74,21 @@ class Writer:
             assert function.program
             constants, name = function.constants(self.like), ".".join((prefix, *way))
             described.append(programs.describe(function.program, constants, way, self.tensors, name))  # type: ignore[arg-type]
-        return schema.Function(tuple(described), ways.takes, ways.u_size, ways.first.target.hidden_size)  # type: ignore[arg-type]
+        u, dt = (() if x is None else tuple(x.tolist()) for x in ways.example)
+        return schema.Function(tuple(described), ways.takes, ways.first.target.hidden_size, u, dt[0] if dt else None)  # type: ignore[arg-type]
 
     def _covariance(self, name: str, sensor: str | None, size: int, key: str) -> schema.Name:
         """In the form in which it was given, unless it has been edited out of that form."""
         value = self.model._covariance(name, sensor, size)
-        if value.ndim == 2 and name in self.model._scalars:
-            short = value[0, 0]
+        form = self.model._forms.get(label(name, sensor), "full")
+        if value.ndim == 2 and form != "full":
+            short = value[0, 0] if form == "scalar" else value.diagonal()
             value = short if torch.equal(covariance_matrix(short, len(value), name), value) else value
         return self.tensors.put(key, value)
 
 
 def _u_size(function: schema.Name | schema.Function) -> int:
-    return function.u_size if isinstance(function, schema.Function) else 0
+    return len(function.example_u) if isinstance(function, schema.Function) else 0
 
 
 class Reader:
@@ -109,6 +113,7 @@ class Reader:
             on_input = self._covariance(saved.input_noise, k, "input_noise")
         f, Q = self._stage(saved.dynamics, "f")
         parts = {sensor.name: (*self._stage(sensor, "h"), sensor.angles) for sensor in saved.sensors}
+        angles: Any
         h, R, angles = ({name: part[i] for name, part in parts.items()} if named else parts[None][i] for i in range(3))
         return StateSpaceModel(
             f,
@@ -120,6 +125,7 @@ class Reader:
             state_angles=saved.dynamics.angles,
             measurement_angles=angles,
             input_noise=on_input,
+            bounds=None if saved.bounds is None else tuple(torch.atleast_1d(self.tensors.real(saved.bounds))),
             state_names=saved.state_names,
         )
 
@@ -177,10 +183,13 @@ class Reader:
             f"{name} must list its inputs as u and then dt, and have one program for each way of calling it",
         )
         require(all(way in _WAYS and set(way) <= set(saved.takes) for way in ways), f"{name} cannot be given {ways}")
-        require(any("u" in way for way in ways) == bool(saved.u_size), f"{name} needs u's size exactly if it reads u")
+        require(
+            any("u" in way for way in ways) == bool(len(saved.example_u)),
+            f"{name} needs u's size exactly if it reads u",
+        )
         noisy, stored = name == "f" and self.saved.input_noise is not None, {}
         for program in saved.programs:
-            u_size = saved.u_size * ("u" in program.given)
+            u_size = len(saved.example_u) * ("u" in program.given)
             uncertain = self.size + saved.hidden_size + u_size * noisy
             known = u_size * (not noisy) + ("dt" in program.given)
             try:
@@ -189,7 +198,8 @@ class Reader:
                 raise
             except ValueError as fault:
                 raise ValueError(f"in {name}, {fault}") from None
-        sizes = {"x": self.size, "u": saved.u_size, "hidden": saved.hidden_size}
+        sizes = {"x": self.size, "u": len(saved.example_u), "hidden": saved.hidden_size}
+        example = example_inputs(saved.example_u or None, saved.example_dt)
         recurrent = bool(saved.hidden_size) and name[0] in "fh"
-        function = (StoredContinuous if continuous else StoredFunction)(stored, saved.takes, sizes, recurrent)  # type: ignore[arg-type]
+        function = (StoredContinuous if continuous else StoredFunction)(stored, saved.takes, sizes, example, recurrent)  # type: ignore[arg-type]
         return function, {module.program.output.size for module in stored.values()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..capture.pointwise import UNITS
-from ..capture.program import Level, Op, Program, Span
+from ..capture.program import Level, Op, Program, Span, level_of
 from ..capture.tables import DEGREE
 from ..errors import require_memory
 from . import schema
@@ -25,7 +25,7 @@ _COUNTS = {
     "total": (1, 0, 0),
     "add": (2, 1, 0),
     "product": (2, 0, 0),
-    "mean": (1, 0, 0),
+    "mask": (2, 0, 0),
     "bearing": (2, 0, 0),
 }
 
@@ -84,7 +84,7 @@ def restore(
             require(weights <= schema.MOST_WEIGHTS, f"the program reads over {schema.MOST_WEIGHTS:,} weights")
             _check_counts(op, len(own))
             _check_sizes(op, own, known_size)
-            level = _level(op, [ops[span.block].level for span in inputs])
+            level = level_of(op.kind, op.unit, [ops[span.block].level for span in inputs])
         except ValueError as fault:
             raise ValueError(f"operation {number} ({entry.unit or entry.kind!r}): {fault}") from None
         for name, constant in zip(entry.constants, own, strict=True):
@@ -101,11 +101,6 @@ def _span(saved: schema.Span, earlier: Sequence[Op]) -> Span:
     require(span.block < len(earlier), f"the span {list(span)} is of an operation that has not run yet")
     require(span.start + span.size <= earlier[span.block].size, f"the span {list(span)} runs past its operation's end")
     return span
-
-
-def _level(op: Op, levels: Sequence[Level]) -> Level:
-    level = Level.KNOWN if op.kind in ("mean", "bearing") else max(levels, default=Level.KNOWN)
-    return Level.NONLINEAR if level and (op.kind == "unit" or (op.kind == "product" and all(levels))) else level
 
 
 def _check_counts(op: Op, constants: int) -> None:

@@ -44,8 +44,9 @@ class Function(Record):
 
     programs: Annotated[tuple[Program, ...], Meta(min_length=1, max_length=4)]
     takes: tuple[Role, ...] = ()
-    u_size: Count = 0
     hidden_size: Count = 0
+    example_u: tuple[float, ...] = ()
+    example_dt: Annotated[float, Meta(ge=0)] | None = None
 
 
 class Stage(Record):
@@ -67,6 +68,7 @@ class Model(Record):
     sensors: Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MOST_SENSORS)]
     continuous: bool = False
     input_noise: Name | None = None
+    bounds: Name | None = None
 
 
 class Method(Record):
@@ -74,15 +76,52 @@ class Method(Record):
     settings: dict[str, int | float | str | bool | None]
 
 
+class Belief(Record):
+    packed: Name
+    mixture: tuple[Name, Name] | None = None  # the weights, and the packed components
+
+
+class Call(Record):
+    """A predict or an update, as it was given."""
+
+    role: Literal["f", "h"]
+    sensor: str | None = None
+    h: Name | None = None
+    u: Name | None = None
+    dt: Name | None = None
+    z: Name | None = None
+    noise: Name | None = None
+
+
+class Moment(Record):
+    before: Belief
+    calls: tuple[Call, ...]
+    joint: Name
+    log_likelihood: Name
+
+
+class Past(Record):
+    """What a filter with a lag remembers."""
+
+    moments: Annotated[tuple[Moment, ...], Meta(min_length=1)]
+    riding: Belief
+
+
 class Filter(Record):
     method: Method
     engine: Literal["auto", "native", "torch"]
-    belief: Name
+    belief: Belief
     factored: bool
     log_likelihood: Name
+    rejected: Name | dict[str, Name]
+    gate: float | None = None
+    iterations: int = 1
+    components: int = 1
+    lag: int = 0
     differentiable: bool = False
     u: Name | None = None
     dt: Name | None = None
+    past: Past | None = None
 
 
 class Description(Record):

@@ -11,13 +11,11 @@ from torch import Tensor
 from ..arrays import ArrayLike, Kind, require_finite
 from ..capture.function import Function
 from ..capture.signature import is_required
-from ..estimation import readings
+from ..estimation import arguments
 from ..estimation.dynamics import Continuous, Recurrent
 from ..estimation.model import StateSpaceModel
 from ..estimation.stages import Captured, Inputs, Stager, _first_row, _signature_of, label
 from .functions import StoredFunction
-
-_SOME_DT = 0.1
 
 
 class Ways(NamedTuple):
@@ -25,7 +23,7 @@ class Ways(NamedTuple):
 
     functions: dict[tuple[str, ...], Function]
     takes: tuple[str, ...]
-    u_size: int
+    example: Inputs  # None where it reads none, or where no example of dt is known
 
     @property
     def first(self) -> Function:
@@ -39,7 +37,7 @@ def example_inputs(u: ArrayLike, dt: ArrayLike) -> Inputs:
         u = require_finite(torch.atleast_1d(kind.take(u, "u")), "u")
         if not u.shape[-1]:
             raise ValueError(f"u must have shape (..., k) with at least one value, got {tuple(u.shape)}")
-    steps = None if dt is None else readings.time_steps(dt, kind)
+    steps = None if dt is None else arguments.time_steps(dt, kind)
     return Inputs(*(None if x is None else _first_row(x) for x in (u, steps)))
 
 
@@ -59,15 +57,19 @@ def require_program(function: Function) -> Function:
 class Survey:
     def __init__(self, model: StateSpaceModel, asked: Inputs, last: Inputs | None = None) -> None:
         """`asked` holds the user's examples, and `last` the inputs of a running filter."""
-        readings.require_model(model)
+        arguments.require_model(model)
         self.model = copy.copy(model)
-        self.model._captures = dict(model._captures)
+        vars(self.model).update({key: dict(table) for key, table in vars(model).items() if type(table) is dict})
         self.asked, self._last = asked, last or Inputs()
         self._runs: list[Captured] = list(reversed(model._captures.values()))
 
     @property
     def places(self) -> list[tuple[str, str | None]]:
         return [("f", None), *(("h", sensor) for sensor in self.model._sensors or [None])]
+
+    @staticmethod
+    def some_dt() -> Tensor:
+        return torch.tensor([0.1], dtype=torch.float64, device="cpu")
 
     def stager(self, inputs: Inputs) -> Stager:
         return Stager(self.model, Kind(True).take(self.model.x0, "x0"), inputs)
@@ -84,10 +86,9 @@ class Survey:
         yield from map(_inputs_of, self._runs)
         for role, sensor in self.places:
             yield from (_stored_inputs(self.model._raw(name, sensor)) for name in (role, noise_of(role)))
-        yield Inputs(dt=torch.tensor([_SOME_DT], dtype=torch.float64, device="cpu"))
 
     def inputs_for(self, fn: Any) -> Inputs:
-        """Plausible inputs. `u` is None if nothing tells its size."""
+        """Plausible inputs. Each is None if nothing tells it."""
         columns = zip(*self._examples(fn), strict=True)
         return Inputs(*(next((x for x in column if x is not None), None) for column in columns))
 
@@ -102,7 +103,8 @@ class Survey:
     def ways(self, part: str, sensor: str | None, owner: Function | None = None) -> Ways:
         """Of "f", "h", "Q" or "R". A way that fails is left out, unless the user has run it or asked for it."""
         fn, name = self.model._raw(part, sensor), label(part, sensor)
-        required, inputs = self._parameters(fn, name), self.inputs_for(fn)
+        required, example = self._parameters(fn, name), self.inputs_for(fn)
+        inputs = example._replace(dt=self.some_dt() if example.dt is None else example.dt)
         wanted = {tuple(role for role in run.roles if role in required) for run in self.runs_of(fn)}
         if "u" in required and inputs.u is None and (required["u"] or not (wanted or _stored(fn))):
             raise ValueError(
@@ -126,8 +128,8 @@ class Survey:
                 faults.append(fault)
         if not functions:
             raise faults[0]
-        with_u = inputs.u is not None and any("u" in way for way in functions)
-        return Ways(functions, tuple(required), len(inputs.u) if with_u and inputs.u is not None else 0)
+        read = {role: getattr(example, role) for way in functions for role in way}
+        return Ways(functions, tuple(required), Inputs(**read))
 
 
 def noise_of(role: str) -> str:
@@ -150,5 +152,4 @@ def _stored(fn: Any) -> StoredFunction | None:
 
 
 def _stored_inputs(fn: Any) -> Inputs:
-    size = stored.sizes["u"] if (stored := _stored(fn)) else 0
-    return Inputs(torch.ones(size, dtype=torch.float64, device="cpu") if size else None)
+    return stored.example if (stored := _stored(fn)) else Inputs()

@@ -1,0 +1,119 @@
+"""Python values as C text."""
+
+import ctypes
+import hashlib
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+_TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "uint8": "uint8_t"}
+_LONGEST_NAME = 60
+
+
+def number(value: Any) -> str:
+    """The shortest literal that reads back as the same number of the same precision."""
+    if isinstance(value, int | np.integer):
+        return str(int(value))
+    if not math.isfinite(value):
+        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    return str(value) + "f" * isinstance(value, np.float32)
+
+
+def numbers(array: np.ndarray) -> str:
+    """An initialiser. C has no empty arrays, so there is at least one number."""
+    lines, items = [], [number(value) for value in array.ravel()] or ["0"]
+    count = max(1, 116 // (2 + max(map(len, items))))
+    for start in range(0, len(items), count):
+        lines.append("    " + ", ".join(items[start : start + count]) + ",\n")
+    return "{\n" + "".join(lines) + "}"
+
+
+def quoted(text: str) -> str:
+    """A string literal that is also safe inside a comment. A long text is cut short."""
+    data = (text if len(text) <= _LONGEST_NAME else text[:_LONGEST_NAME] + "...").encode(errors="replace")
+    return '"' + re.sub(rb"[^\w .,:;()\[\]+=&<>-]", lambda byte: b"\\%03o" % byte[0][0], data).decode() + '"'
+
+
+def identifiers(names: Sequence[str]) -> list[str]:
+    """Distinct lower-case endings for C names. Where the users' names do not give those, their positions lead."""
+    words = [re.sub(r"[^a-z0-9]+", "_", name.lower())[:30].strip("_") for name in names]
+    if all(words) and len(set(words)) == len(words):
+        return words
+    return [f"{i}_{word}".rstrip("_") for i, word in enumerate(words)]
+
+
+def _held(owner: Any) -> Iterator[Any]:
+    """The arrays that `owner` keeps alive, at any depth."""
+    if isinstance(owner, np.ndarray | ctypes.Array):
+        yield owner
+    elif isinstance(owner, list | tuple):
+        for item in owner:
+            yield from _held(item)
+    elif type(owner).__module__.startswith(__name__.partition(".")[0]) and hasattr(owner, "__dict__"):
+        yield from _held(list(vars(owner).values()))
+
+
+class Constants:
+    """Definitions of C constants, written from the core's ctypes structures and whatever these point to."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self.size = 0  # in bytes, with pointers as on this machine
+        self._names: dict[tuple[str, bytes], str] = {}
+
+    def _define(self, kind: str, name: str, declarator: str, initialiser: str, size: int) -> str:
+        key = kind, hashlib.sha256(initialiser.encode()).digest()
+        if key not in self._names:
+            self._names[key] = name
+            self.definitions.append(f"static const {kind} {name}{declarator} = {initialiser};")
+            self.size += size
+        return self._names[key]
+
+    def array(self, name: str, array: np.ndarray | None) -> str:
+        """An expression for the array. Equal arrays are defined once."""
+        if array is None:
+            return "NULL"
+        return self._define(_TYPES[array.dtype.name], name, "[]", numbers(array), max(array.nbytes, array.itemsize))
+
+    def structure(self, name: str, struct: ctypes.Structure, owner: Any) -> str:
+        """An expression for the structure's address. `owner` holds the arrays that it points to."""
+        arrays = sorted(_held(owner), key=len)  # an empty array may share its address with another
+        targets = {a.ctypes.data if isinstance(a, np.ndarray) else ctypes.addressof(a): a for a in arrays}
+        text = _wrapped(self._initialiser(name, struct, targets))
+        return "&" + self._define(_type_of(struct), name, "", text.lstrip(), ctypes.sizeof(struct))
+
+    def _initialiser(self, name: str, struct: ctypes.Structure, targets: dict[int, Any]) -> str:
+        """By field name, so that it holds for any order and padding. Fields that are zero are left out."""
+        parts = []
+        for field, kind, *_ in struct._fields_:
+            value, inner = getattr(struct, field), f"{name}_{field}"
+            if not (any(bytes(value)) if isinstance(value, ctypes.Structure | ctypes.Array) else value):
+                continue
+            if isinstance(value, ctypes.Structure):
+                text = self._initialiser(inner, value, targets)
+            elif isinstance(value, ctypes.Array):
+                text = "{" + ", ".join(map(number, value)) + "}"
+            else:
+                text = self._target(inner, targets[value]) if kind is ctypes.c_void_p else number(value)
+            parts.append(f".{field}={text}")
+        return "{" + ", ".join(parts) + "}"
+
+    def _target(self, name: str, target: Any) -> str:
+        if isinstance(target, np.ndarray):
+            return self.array(name, target)
+        rows = "".join(_wrapped(self._initialiser(name, item, {})) + ",\n" for item in target)
+        return self._define(_type_of(target[0]), name, "[]", "{\n" + rows + "}", ctypes.sizeof(target))
+
+
+def _type_of(struct: ctypes.Structure) -> str:
+    return f"ptpe_{type(struct).__name__.lower()}"
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(
+        text, 119, initial_indent=" " * 4, subsequent_indent=" " * 5, break_long_words=False, break_on_hyphens=False
+    )
