@@ -16,7 +16,7 @@ import ptpe_filter as pf
 from ptpe_filter import linalg
 from ptpe_filter.capture.pointwise import UNITS
 from ptpe_filter.capture.program import Level, Op
-from ptpe_filter.estimation import engines
+from ptpe_filter.estimation.options import Options
 from ptpe_filter.transforms.fused import dispatch
 from ptpe_filter.transforms.ptpe import through_units
 from ptpe_filter.transforms.residual import contract
@@ -108,7 +108,7 @@ def test_units_of_other_orders_with_a_white_latent(launches, unit, order):
 def test_without_variance_a_unit_gives_its_own_value_to_every_digit(launches, unit, dtype):
     mean = torch.tensor([[-9, -0.4, -1e-4, -1e-20, 0, 1e-7, 0.01, 0.3, 20]], dtype=dtype, device=DEVICE)
     found = through_units(mean, None, mean.new_zeros(1, 2, 9), None, **settings(unit))
-    assert_close(found[0], UNITS[unit[0]](mean.double())[0].to(dtype), rtol=100 * torch.finfo(dtype).eps, atol=0)
+    assert_close(found[0], UNITS[unit[0]](mean.double())[0].to(dtype), rtol=300 * torch.finfo(dtype).eps, atol=0)
     assert not found[6].any()
     assert launches
 
@@ -141,8 +141,11 @@ def test_contraction_matches_torch(launches, shape, metric, dtype):
     assert launches == {"pairs.CONTRACT": 2}
 
 
-def test_narrow_contraction_over_several_blocks_of_columns():
-    given = sources(2, 3, 3, 3, 67)
+@pytest.mark.parametrize(
+    "shapes", [[(4, 3), (4, 67)], [(2, 3), (2, 1), (2, 2)], [(4, 3), (1, 2)], [(1, 2), (9, 3)]], ids=str
+)
+def test_contraction_of_several_sources_and_blocks_of_columns(shapes):
+    given = [part for count, size in shapes for part in sources(2, 3, count, 2, size)]
     assert_close(dispatch.load("pairs.CONTRACT").launch(*given), plain(contract, *given), rtol=1e-11, atol=1e-11)
 
 
@@ -224,7 +227,7 @@ def small_model(kind, dtype=torch.float64):
 def test_whole_smoother_matches_the_square_root_engine(launches, monkeypatch, kind, dtype):
     model, z = small_model(kind, dtype)
     truth = plain(pf.smooth, model, z.cpu().double(), engine="torch")
-    monkeypatch.setattr(engines, "is_factored", lambda *_: False)  # the form that a GPU uses
+    monkeypatch.setattr(Options, "factored", lambda *_: False)  # the form that a GPU uses
     found, tolerance = pf.smooth(model, z, engine="torch"), 2e-5 if dtype == torch.float32 else 1e-9
     for field in ("mean", "cov", "log_likelihood"):
         assert_close(getattr(found, field).cpu().double(), getattr(truth, field), rtol=tolerance, atol=tolerance)

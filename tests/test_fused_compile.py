@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
@@ -47,7 +48,7 @@ def compile_all():
         ("coefficients.THROUGH_UNITS", white, unit("gelu")),
         ("coefficients.THROUGH_UNITS", full, unit("clamp", 0.0, float("inf"), 0.0) | {"order": 1}),
         ("coefficients.THROUGH_UNITS", white, unit("clamp", -1.0, 1.0, 0.0)),
-        ("pairs.CONTRACT", [(4, 128), (4, 128), (4, 128), (4, 128), (128,)], {}),
+        ("pairs.CONTRACT", 2 * [(4, 64), (4, 64), (4, 64), (4, 64), (64,)], {}),
         ("pairs.CONTRACT", [(1, 45), None, (1, 45), (1, 45), (45,)], {}),
         ("pairs.CONTRACT", [(34, 177), (34, 177), (4, 177), (34, 177), (177,)], {}),
         ("matrices.PRODUCT", [(4, 4), (4, 64)], {}),
@@ -62,6 +63,7 @@ def compile_all():
                 for s in shapes
             ]
             load(name).launch(*tensors, **settings)
+        while compiled:
             kernel = compiled.pop()
             yield {
                 "name": kernel.name,
@@ -84,10 +86,12 @@ def test_kernels_compile_for_sm_90_in_full_precision(tmp_path):
         assert ".target sm_90" in kernel["ptx"]
         assert kernel["binary"] > 0
         assert kernel["shared"] <= 48 * 1024, kernel["name"]
-        assert not re.search(r"mma\S*\.tf32", kernel["ptx"]), kernel["name"]
+        assert not re.search(r"mma\S*\.tf32|lg2\.approx", kernel["ptx"]), kernel["name"]
         # Triton makes a Python number float32 in some places. Any such number in a float64 kernel loses digits.
         other = "f32" if kernel["double"] else "f64"
         assert not re.search(rf"[ x<]{other}\b", kernel["ttir"]), kernel["name"]
+        numbers = map(float, re.findall(r"constant (?:dense<)?(-?\d\.\d{10,}[-+E\d]*)>? : \S*f64", kernel["ttir"]))
+        assert not [x for x in numbers if abs(x) > 1e-3 and float(np.float32(x)) == x], kernel["name"]
 
 
 if __name__ == "__main__":

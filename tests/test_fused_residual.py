@@ -12,7 +12,7 @@ from ptpe_filter.transforms import residual
 def written_out(direction, dual, orders, slope, lone):
     rho = torch.einsum("bri,brj->bij", direction, direction if dual is None else dual)
     pairs = sum(torch.einsum("bi,bj,bij->bij", a, a, rho**k) for k, a in enumerate(orders.unbind(1), 2))
-    return slope @ (pairs + torch.diag_embed(lone)) @ slope.mT
+    return slope @ ((pairs + pairs.mT) / 2 + torch.diag_embed(lone)) @ slope.mT
 
 
 def arguments(tracks, latent, count, size, metric):

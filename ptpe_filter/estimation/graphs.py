@@ -16,7 +16,7 @@ from ..errors import warn_fallback
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _FEWEST_STEPS = 8  # recording costs about as much as a few eager steps
-_RECORDING = threading.Lock()  # PyTorch allows one capture at a time
+_RECORDING = threading.RLock()  # PyTorch allows one capture at a time
 
 
 class CudaRecorder:
@@ -31,9 +31,11 @@ class CudaRecorder:
         with _RECORDING, torch.cuda.device(self._device):
             own = torch.cuda.current_stream()
             self._stream.wait_stream(own)
-            with torch.cuda.stream(self._stream):
-                yield
-            own.wait_stream(self._stream)
+            try:
+                with torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                own.wait_stream(self._stream)
 
     def rehearse(self, work: Callable[[], Any]) -> Any:
         """Run `work` where it will be recorded. That compiles kernels, and sets up constants and workspaces."""

@@ -6,9 +6,10 @@ monomials of a white latent it is linear in the units, but only a few latent var
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,21 +35,28 @@ class Source(NamedTuple):
 
 def residual_covariance(sources: Sequence[Source], slopes: Sequence[Tensor]) -> Tensor:
     """Ω (batch, m, m), from the slopes T (batch, m, size) of the output against each source."""
-    count = max(source.orders.shape[1] for source in sources)
-    orders = [s.orders for s in sources]
-    orders = [a if a.shape[1] == count else torch.nn.functional.pad(a, (0, 0, 0, count - a.shape[1])) for a in orders]
-    duals = [s.dual for s in sources if s.dual is not None]
-    direction, lone = _joined([s.direction for s in sources]), _joined([s.lone for s in sources])
-    return symmetric(contract(direction, _joined(duals) if duals else None, _joined(orders), _joined(slopes), lone))
+    each = ((s.direction, s.dual, s.orders, slope, s.lone) for s, slope in zip(sources, slopes, strict=True))
+    return contract(*itertools.chain(*each))
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(tuple(parts), -1) if len(parts) > 1 else parts[0]
+def by_source(parts: Sequence[Any]) -> list[Sequence[Any]]:
+    return [parts[i : i + 5] for i in range(0, len(parts), 5)]
+
+
+def joined(parts: Sequence[Any]) -> Sequence[Any]:
+    """The arguments of `contract`, as those of a single source."""
+    if len(parts) == 5:
+        return parts
+    directions, duals, orders, slopes, lones = zip(*by_source(parts), strict=True)
+    count = max(a.shape[1] for a in orders)
+    padded = [torch.nn.functional.pad(a, (0, 0, 0, count - a.shape[1])) if a.shape[1] < count else a for a in orders]
+    return [None if each[0] is None else torch.cat(each, -1) for each in (directions, duals, padded, slopes, lones)]
 
 
 @fused("pairs.CONTRACT")
-def contract(direction: Tensor, dual: Tensor | None, orders: Tensor, slope: Tensor, lone: Tensor) -> Tensor:
-    """T (R + diag(lone)) Tᵀ, a tile at a time, for the parts of a `Source` and the slopes T (batch, m, size)."""
+def contract(*parts: Tensor | None) -> Tensor:
+    """T (R + diag(lone)) Tᵀ, a tile at a time. `parts` are direction, dual, orders, T and lone, for each source."""
+    direction, dual, orders, slope, lone = joined(parts)
     (latent, size), count, outputs = direction.shape[1:], orders.shape[1], slope.shape[1]
     monomials = math.comb(latent + count + 1, latent) - latent - 1
     # Passes over memory for each unit. A metric rules monomials out: near a singular one, their terms cancel.
@@ -61,7 +69,7 @@ def contract(direction: Tensor, dual: Tensor | None, orders: Tensor, slope: Tens
     tracks = max(1, budget // (rows * size))
     tiles = [(slice(i, i + tracks), term) for i in range(0, len(slope), tracks) for term in terms]
     tensors = (direction, orders, slope) if dual is None else (direction, orders, slope, dual)
-    return add_tiles(tiles, (slope * lone[:, None]) @ slope.mT, *tensors)
+    return symmetric(add_tiles(tiles, (slope * lone[:, None]) @ slope.mT, *tensors))
 
 
 def _sum_pairs(rows: slice, direction: Tensor, orders: Tensor, slope: Tensor, dual: Tensor | None = None) -> Tensor:

@@ -120,7 +120,7 @@ def _exact(z, NAME: tl.constexpr, MILLS: tl.constexpr):
     if NAME == "tanh":
         e = tl.exp(-2 * size)
         near = tl.where((e > 0.5) & (e < 1), e, 0.5)
-        drop = tl.where(e == 1, 2 * size, tl.where(e > 0.5, (near - 1) * 2 * size / tl.log(near), 1 - e))
+        drop = tl.where(e >= 1, 2 * size, tl.where(e > 0.5, (near - 1) * 2 * size / tl.log(near), 1 - e))
         value = tl.where(z < 0, -drop, drop) / (1 + e)
         slope = 1 - value * value
     elif NAME == "gelu":
