@@ -10,19 +10,20 @@ import torch
 
 from ..arrays import ArrayLike
 from ..errors import user_frame
-from ..estimation import readings
+from ..estimation import arguments
 from ..estimation.model import StateSpaceModel
-from ..estimation.stages import Stager
+from ..estimation.stages import Stage, Stager
 from ..native.kernels import choose_engine
 from ..transforms.methods import Method, require_integer, resolve_method
+from .descent import adam, lbfgs
 from .likelihood import Likelihood
 from .log import Log
 from .progress import progress_bar
-from .search import Search, adam, quasi_newton
+from .scoring import climb
+from .search import Search, converge
 from .unknowns import Unknowns
 
-_FEW_WEIGHTS = 100  # up to here quasi-Newton is the default
-_FEW_UNKNOWNS = 40  # up to here native finite differences are quicker than autograd
+_FEW = 100  # unknowns, up to which native finite differences beat autograd
 _ADAM_WINDOWS, _EXACT_WINDOWS = 64, 1024  # side by side, at most
 _UPDATES = 300
 
@@ -32,6 +33,15 @@ def require_rate(value: object) -> None:
         raise TypeError(f"learning_rate must be a number, got {value!r}")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"learning_rate must be positive and finite, got {value}")
+
+
+def _suitable(unknowns: Unknowns, log: Log, stages: list[Stage]) -> str:
+    count, functions = len(unknowns.origin), [function for stage in stages for function in stage.functions]
+    if count - unknowns.first_weight > _FEW:
+        return "adam"
+    if not all(function.program for function in functions):  # autograd may not see through it either
+        return "scoring"
+    return "scoring" if count <= _FEW and choose_engine("auto", log.kind, False, functions) == "native" else "lbfgs"
 
 
 def fit(
@@ -62,9 +72,11 @@ def fit(
             mean its weights that require gradients, or all its parameters if every one is frozen.
         dt: The time step, or one for each step, (..., T).
         method: As for `filter`.
-        optimiser: "lbfgs", "adam", or "auto": Adam for more than 100 weights or if `learning_rate` is given.
-        epochs: How often to go through the log. By default L-BFGS runs until it converges, and Adam for about 300
-            updates.
+        optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes Adam for more than
+            100 weights or if `learning_rate` is given, scoring for up to 100 unknowns on the native engine, and
+            otherwise L-BFGS.
+        epochs: How often to go through the log. By default Adam makes about 300 updates, and the others run until
+            they converge.
         learning_rate: Adam's, at its peak. By default 0.01.
         window: How many steps of a track are differentiated at a time. Adam's gradients reach back three windows.
         seed: For the order in which Adam visits a long log.
@@ -73,14 +85,14 @@ def fit(
     Returns:
         The whole log's log-likelihood at the start and after each epoch. The largest is the fitted model's.
     """
-    readings.require_model(model)
+    arguments.require_model(model)
     method = resolve_method(method)
-    if optimiser not in ("auto", "lbfgs", "adam"):
-        raise ValueError(f"optimiser must be 'auto', 'lbfgs' or 'adam', got {optimiser!r}")
+    if optimiser not in ("auto", "scoring", "lbfgs", "adam"):
+        raise ValueError(f"optimiser must be 'auto', 'scoring', 'lbfgs' or 'adam', got {optimiser!r}")
     if learning_rate is not None:
         require_rate(learning_rate)
-        if optimiser == "lbfgs":
-            raise ValueError("learning_rate is a setting of the optimiser 'adam', and 'lbfgs' was asked for")
+        if optimiser not in ("auto", "adam"):
+            raise ValueError(f"learning_rate is a setting of the optimiser 'adam', and {optimiser!r} was asked for")
     require_integer("epochs", 1 if epochs is None else epochs, 1, 10**9)
     require_integer("window", window, 1, 10**9)
     require_integer("seed", seed, 0, 2**63 - 1)
@@ -90,15 +102,12 @@ def fit(
         stager = Stager(model, log.kind.take(model.x0, "x0"), log.inputs)
         stages = [stager.stage("f"), *(stager.stage("h", sensor) for sensor in log.z)]
         unknowns = Unknowns(model, learn, log, stages)
-        count, functions = len(unknowns.origin), [function for stage in stages for function in stage.functions]
-        many = count - unknowns.first_weight > _FEW_WEIGHTS
-        by_adam = optimiser == "adam" or (optimiser == "auto" and (many or learning_rate is not None))
-        native = choose_engine("auto", log.kind, False, functions) == "native"
-        # Autograd may not see through what could not be captured.
-        by_differences = (native and count <= _FEW_UNKNOWNS) or not all(function.program for function in functions)
-
-        likelihood = Likelihood(log, unknowns, method, window)
-        if by_adam or not by_differences:
+        if optimiser == "auto":
+            optimiser = _suitable(unknowns, log, stages) if learning_rate is None else "adam"
+        likelihood, by_adam = Likelihood(log, unknowns, method, window), optimiser == "adam"
+        if optimiser == "scoring":
+            likelihood.plan_for_differences()
+        else:
             likelihood.plan_for_gradients(_ADAM_WINDOWS if by_adam else _EXACT_WINDOWS)
         first, converged = likelihood.run(None), True
         total = epochs or (math.ceil(_UPDATES / len(likelihood.blocks)) if by_adam else None)
@@ -108,7 +117,7 @@ def fit(
                 if by_adam and total:
                     adam(search, total, learning_rate or 0.01, seed)
                 else:
-                    converged = quasi_newton(search, total or _UPDATES, by_differences=by_differences)
+                    converged = converge(search, total or _UPDATES, climb if optimiser == "scoring" else lbfgs)
             finally:
                 unknowns.keep(search.best)
     if not converged and epochs is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from ..errors import require_memory
 from ..estimation import sequences
 from ..estimation.belief import Belief, pack
 from ..estimation.stages import label
+from ..estimation.track import Track
 from ..transforms.methods import Method
 from .log import Log, Stretch
 from .unknowns import Place, Unknowns
 
-_GRAPH_BYTES, _RESULT_BYTES = 4e8, 2e7  # for one block
+_GRAPH_BYTES, _RESULT_BYTES = 4e8, 5e7  # for one block
 
 Values = dict[Place, Tensor]  # x0 and the covariances
 
@@ -34,7 +36,13 @@ class Likelihood:
     def __init__(self, log: Log, unknowns: Unknowns, method: Method, window: int) -> None:
         self.log, self.unknowns, self.method, self.window = log, unknowns, method, window
         self._size, self._factored = unknowns.model._size, log.kind.device.type == "cpu"
-        self.blocks = list(log.blocks(window, math.ceil(_RESULT_BYTES / (8 * window * (self._size + 1) ** 2))))
+        self.blocks: list[list[Stretch]] = []
+
+    def plan_for_differences(self) -> None:
+        """Cut the log into blocks whose predicted readings fit in memory, once for each unknown."""
+        readings = sum((log.shape[-1] + 1) ** 2 for log in self.log.z.values())
+        each_step = 8 * (4 * (self._size + 1) ** 2 + (len(self.unknowns.origin) + 4) * readings)
+        self.blocks = list(self.log.blocks(self.window, math.ceil(_RESULT_BYTES / (each_step * self.window))))
 
     def plan_for_gradients(self, most_windows: int) -> None:
         """Cut the log into blocks whose graphs fit in memory, going by what one more step adds to a graph."""
@@ -74,7 +82,7 @@ class Likelihood:
         packed = pack(self._rows(values["x0", None], stretches, 1), self._rows(values["P0", None], stretches, 2))
         return Belief._of(packed, False, False)
 
-    def _filter(self, values: Values, stretches: list[Stretch], start: Belief, **options: Any) -> sequences.Track:
+    def _filter(self, values: Values, stretches: list[Stretch], start: Belief, **options: Any) -> Track:
         noise = {
             place: cov if cov.ndim == 2 else self._rows(cov, stretches, 2)[:, None]
             for place, cov in values.items()
@@ -84,27 +92,31 @@ class Likelihood:
         options |= self.log.arguments(stretches) | {"Q": noise.get(("Q", None)), "R": R.get(None, R or None)}
         return sequences.filter(self.unknowns.model, method=self.method, start=start, **options)
 
-    def run(self, vector: Tensor | None) -> Pass:
-        """Raises ValueError where the filter fails."""
-        values, total, starts = self._values(vector), 0.0, []
+    def tracks(self, vector: Tensor | None, **options: Any) -> Iterator[tuple[Belief, Track]]:
+        """Each block's starting belief and result. Raises ValueError where the filter fails."""
         latest: dict[int, Tensor] = {}
         for block in self.blocks:
+            values = self._values(vector)  # again for each block, since several runs may take turns
             if block[0].begin:
                 start = Belief._of(torch.stack([latest[stretch.track] for stretch in block]), self._factored, False)
             else:
                 start = self._prior(values, block)
             try:
-                track = self._filter(values, block, start)
+                track = self._filter(values, block, start, **options)
             except ValueError as error:
                 if len(self.blocks) == 1:
                     raise
                 raise ValueError(f"{error} (counting from step {block[0].begin} of track {block[0].track})") from error
-            latest.update(zip((s.track for s in block), track.final._as(self.log.kind.like, self._factored)))  # noqa: B905
-            total += float(track.log_likelihood.sum())
-            starts.append(start)
-        if not math.isfinite(total):
-            raise ValueError(f"the log-likelihood is {total}: the readings are far outside what Q, R and P0 allow")
-        return Pass(total, starts)
+            if not track.log_likelihood.isfinite().all():
+                raise ValueError("the log-likelihood is not finite: z is far outside what Q, R and P0 allow")
+            for stretch, final in zip(block, track.final._as(self.log.kind.like, self._factored), strict=True):
+                if stretch.end < self.log.lengths[stretch.track]:
+                    latest[stretch.track] = final
+            yield start, track
+
+    def run(self, vector: Tensor | None) -> Pass:
+        starts, totals = zip(*((start, float(t.log_likelihood.sum())) for start, t in self.tracks(vector)), strict=True)
+        return Pass(sum(totals), list(starts))
 
     def _windows(self, values: Values, block: list[Stretch], start: Belief) -> tuple[list[Stretch], Tensor]:
         """A block's windows, earliest first, and the belief before each: packed, with its covariance."""
@@ -142,50 +154,47 @@ class Likelihood:
         later: dict[int, Tensor],
         *,
         tolerance: float,
-        sweeps: float = math.inf,
+        sweeps: int | None = None,
     ) -> Tensor:
         """The gradient through one block, whose windows run side by side.
 
         The first backward sweep finds each window's gradient with its starting belief held fixed. Each further sweep
-        hands the gradients of those beliefs one window back, until the sum has settled. Filters forget, so that is soon.
+        hands the gradients of those beliefs one window back, until the sum has settled. Filters forget, so that is
+        usually soon.
 
         `later` holds the gradient of the rest of the log against each track's belief at the end of the block. It is
         replaced by that at the block's start.
         """
-        weights, vector = self.unknowns.weights, vector.detach().requires_grad_()
-        with self.unknowns.tracked():
+        unknowns, vector = self.unknowns, vector.detach().requires_grad_()
+        with unknowns.tracked():
             values = self._values(vector)
             windows, starts = self._windows(values, block, start)
-            # Only at a track's beginning does a belief depend on the unknowns directly.
-            handed = torch.zeros_like(starts, requires_grad=True)
+            handed = torch.zeros_like(starts, requires_grad=True)  # collects the gradient against each start
             track = self._filter(values, windows, Belief._of(starts + handed, False, False), differentiable=True)
             outputs = track.log_likelihood, track.final._as(starts, False)
-        by_track = defaultdict(list)
-        for i, window in enumerate(windows):
-            by_track[window.track].append(i)
-        before, after = ([i for own in by_track.values() for i in own[part]] for part in (slice(-1), slice(1, None)))
-        seeds, total, outgoing = (
-            [torch.ones_like(outputs[0]), torch.zeros_like(starts)],
-            0 * vector.detach(),
-            0 * starts,
-        )
-        for number, own in by_track.items():
-            seeds[1][own[-1]] = later.get(number, 0)
-        while True:
-            on_starts, direct, *on_weights = torch.autograd.grad(
-                outputs, [handed, vector, *weights], seeds, retain_graph=True, materialize_grads=True
-            )
-            change = torch.cat([direct[: self.unknowns.first_weight], *(g.flatten().to(direct) for g in on_weights)])
-            total, outgoing, sweeps = total + change, outgoing.detach() + on_starts, sweeps - 1
-            if not total.isfinite().all():
-                raise ValueError("the gradient of the log-likelihood is not finite")
-            seeds = [torch.zeros_like(seed) for seed in seeds]
-            seeds[1][before] = on_starts[after]
-            settled = (change * self.unknowns.scale).norm() < tolerance * (total * self.unknowns.scale).norm()
-            if settled or not sweeps or not seeds[1].any():
-                break
-        later.update((number, outgoing[own[0]].clone()) for number, own in by_track.items())
-        return total.detach()
+
+            rows = defaultdict(list)
+            for row, window in enumerate(windows):
+                rows[window.track].append(row)
+            before, after = ([i for own in rows.values() for i in own[part]] for part in (slice(-1), slice(1, None)))
+            seeds = [torch.ones_like(outputs[0]), torch.zeros_like(starts)]
+            for number, own in rows.items():
+                seeds[1][own[-1]] = later.get(number, 0)
+            total, outgoing = torch.zeros_like(vector), torch.zeros_like(starts)
+            for _ in range(sweeps or len(windows)):
+                on_starts, direct, *on_weights = torch.autograd.grad(
+                    outputs, [handed, vector, *unknowns.weights], seeds, retain_graph=True, materialize_grads=True
+                )
+                change = torch.cat([direct[: unknowns.first_weight], *(g.flatten().to(direct) for g in on_weights)])
+                total, outgoing = (total + change).detach(), (outgoing + on_starts).detach()
+                if not total.isfinite().all():
+                    raise ValueError("the gradient of the log-likelihood is not finite")
+                seeds = [torch.zeros_like(seed) for seed in seeds]
+                seeds[1][before] = on_starts[after].detach()
+                if not seeds[1].any() or (change * unknowns.scale).norm() < tolerance * (total * unknowns.scale).norm():
+                    break
+        later.update((number, outgoing[own[0]].clone()) for number, own in rows.items())
+        return total
 
     def gradient(self, vector: Tensor, forward: Pass) -> Tensor:
         """Of the whole log-likelihood, from the last block back to the first."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Kind, broadcast_batches, flatten_batch
-from ..estimation import readings, sequences
+from ..estimation import arguments, sequences
 from ..estimation.model import StateSpaceModel
 from ..estimation.stages import Inputs, label
 
@@ -24,9 +24,9 @@ class Log:
     """The arguments of `filter`, on one flat axis of tracks, in float64 on the device of `z`."""
 
     def __init__(self, model: StateSpaceModel, z: Any, u: Any, dt: Any) -> None:
-        if not (sensors := readings.by_sensor(model, z, None)):
+        if not (sensors := arguments.by_sensor(model, z, None)):
             raise ValueError("z must name at least one sensor")
-        device, lengths = Kind.of(sensors[0][1], "z").device, readings.ragged_lengths(sensors[0][1])
+        device, lengths = Kind.of(sensors[0][1], "z").device, arguments.ragged_lengths(sensors[0][1])
         self.kind = kind = Kind(False, torch.float32 if device.type == "mps" else torch.float64, device)
         logs = {sensor: sequences._log(own, label("z", sensor), kind, lengths).detach() for sensor, own, _ in sensors}
         logs = {sensor: log if log.ndim > 1 else log[:, None] for sensor, log in logs.items()}
@@ -63,6 +63,12 @@ class Log:
 
         z, (u, dt) = {sensor: cut(log) for sensor, log in self.z.items()}, self.inputs
         return {"z": z.get(None, z), "u": None if u is None else cut(u), "dt": None if dt is None else cut(dt[..., 0])}
+
+    def seen(self, block: list[Stretch]) -> dict[str | None, Tensor]:
+        """For each sensor (tracks, T, m), whether a reading is there."""
+        tracks, begins, ends = zip(*block, strict=True)
+        inside = (torch.arange(begins[0], max(ends)) < torch.tensor(ends)[:, None]).to(self.kind.device)[..., None]
+        return {sensor: inside & ~log[:, begins[0] : max(ends)][list(tracks)].isnan() for sensor, log in self.z.items()}
 
     def blocks(self, window: int, windows: int) -> Iterator[list[Stretch]]:
         """The whole log, earliest first, in blocks of at most `windows` windows. A track appears once in a block."""

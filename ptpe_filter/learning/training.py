@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from ..arrays import ArrayLike, Kind, require_finite
 from ..errors import require_memory
-from ..estimation import readings
+from ..estimation import arguments
 from ..estimation.dynamics import Recurrent
 from ..estimation.model import StateSpaceModel, angle_flags
 from ..estimation.stages import Inputs, Stager
 from ..transforms.linearise import wrap
 from ..transforms.methods import require_integer
+from .descent import schedule
 from .fitting import require_rate
 from .networks import Memory, RecurrentStep, Step, deviation, features_of, mlp
 from .progress import progress_bar
-from .search import schedule
 
 _KIND = Kind(True)
 _FEWEST_PAIRS, _MOST_SAMPLES = 25, 4096
@@ -42,7 +42,7 @@ def _tracks(value: Any, name: str, ragged: bool) -> list[Tensor]:
 
 def _pairs(states: Any, u: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     """For each complete step: the state before, the input, the state after, and the number of its unbroken run."""
-    ragged = readings.ragged_lengths(states) is not None
+    ragged = arguments.ragged_lengths(states) is not None
     tracks = _tracks(states, "states", ragged)
     inputs = [track[:, :0] for track in tracks] if u is None else _tracks(u, "u", ragged)
     if len(inputs) == 1:

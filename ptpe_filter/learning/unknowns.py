@@ -71,8 +71,6 @@ class Covariance:
 class Mean:
     """x0, in steps of its standard deviation after the first predict, roughly."""
 
-    deviations = 0
-
     def __init__(self, start: Tensor, covariances: Iterable[Tensor]) -> None:
         variances = torch.stack([c.diagonal(0, -2, -1).reshape(-1, start.shape[-1]).mean(0) for c in covariances])
         spread = variances.sum(0).sqrt()
@@ -118,7 +116,8 @@ class Unknowns:
     Attributes:
         origin: The vector at the start.
         scale: A typical change of each entry.
-        deviations: Where the log standard deviations lie, for each covariance.
+        deviations: Where the log standard deviations lie.
+        in_covariances: Whether each entry belongs to a covariance.
     """
 
     def __init__(self, model: StateSpaceModel, learn: Any, log: Log, stages: list[Stage]) -> None:
@@ -150,15 +149,18 @@ class Unknowns:
         self.scale = torch.cat([*(part.scale for part in parts), torch.ones_like(weights)])
         self._sizes = [len(part.origin) for part in parts]
         self.first_weight = sum(self._sizes)
-        positions = torch.arange(self.first_weight).split(self._sizes)
-        self.deviations = [own[: part.deviations].tolist() for own, part in zip(positions, parts, strict=False)]
+        self.deviations: list[int] = []
+        self.in_covariances = torch.zeros_like(self.origin, dtype=torch.bool)
+        for own, part in zip(torch.arange(self.first_weight).split(self._sizes), parts, strict=False):
+            if isinstance(part, Covariance):
+                self.deviations += own[: part.deviations].tolist()
+                self.in_covariances[own] = True
 
     def _part(self, place: Place) -> Covariance | Mean:
         if place[0] == "x0":
             return Mean(self.given[place], [self.given[p] for p in (("P0", None), ("Q", None)) if p in self.given])
-        name, held = label(*place), self.model._raw(*place)
-        forms = getattr(self.model, "_forms", None) or dict.fromkeys(self.model._scalars, "scalar")
-        return Covariance(self.given[place], forms.get(name, _FORMS[min(held.ndim, 2)]), name)
+        name = label(*place)
+        return Covariance(self.given[place], self.model._forms[name], name)
 
     def _read_weights(self) -> Tensor:
         return torch.cat([self._kind.like, *(w.detach().flatten().to(self._kind.like) for w in self.weights)])
