@@ -201,10 +201,8 @@ def _panels(
         if len(given := list(np.ravel(axes))) != count:
             raise ValueError(f"axes must hold {count} axes, got {len(given)}")
         return given[0].figure, given
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("plots need Matplotlib: pip install 'ptpe_filter[plot]'") from error
+    from matplotlib import pyplot
+
     columns = math.ceil(count / _MOST_ROWS)
     rows = math.ceil(count / columns)
     figure = pyplot.figure(figsize=size or (5 + 4 * columns, 1.4 + 1.5 * rows), layout="constrained")

@@ -45,10 +45,8 @@ def compare(
         there are several, and `coverage`, the share of steps inside the 95% ellipsoid. Then `seconds`, and `error`,
         which is empty unless the method failed.
     """
-    try:
-        import pandas
-    except ImportError as error:
-        raise ImportError("compare needs pandas: pip install 'ptpe_filter[tables]'") from error
+    import pandas
+
     if "method" in options:
         raise TypeError("compare takes methods, a list, in place of method")
     rows: dict[str, dict[str, Any]] = {}

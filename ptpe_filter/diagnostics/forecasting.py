@@ -1,6 +1,7 @@
 """Run a model forward without readings: as a belief, or as random draws."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -122,7 +123,7 @@ def simulate(
     horizon = _Horizon(model, start, steps, u, dt)
     kind, steps = horizon.kind, horizon.steps
     draw = _Gaussian(seed, kind.like)
-    batches = {"the starting belief": horizon.packed.shape[:-2]}
+    batches: dict[str, Sequence[int]] = {"the starting belief": horizon.packed.shape[:-2]}
     batches |= {name: x.shape[:-2] for name, x in horizon.inputs._asdict().items() if x is not None}
     parts = []
     for stage in horizon.stages:
