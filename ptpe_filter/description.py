@@ -33,9 +33,8 @@ def _describe(function: Function, wanted: Method) -> list[str]:
     target, program, method = function.target, function.program, method_for(function, wanted)
     hidden = f", {target.hidden_size} hidden" if target.hidden_size else ""
     known = f", {sum(shape[0] if shape else 1 for shape in target.known)} known" if target.known else ""
-    lines = [
-        f"{function.name}: {target.size} states{hidden}{known} -> {function.size - target.hidden_size * target.recurrent} values"
-    ]
+    outputs = function.size - target.hidden_size * target.recurrent
+    lines = [f"{function.name}: {target.size} states{hidden}{known} -> {outputs} values"]
     if not program:
         how = "falls back to sigma points" if isinstance(wanted, PTPE | EKF) else "is called as it is"
         return [*lines, f"  not captured, so it {how}: {function.obstacle}"]

@@ -12,8 +12,8 @@ from .arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, fl
 from .capture.calling import Target
 from .capture.function import Function
 from .estimation.belief import lower_factor
-from .native import packing
 from .native.kernels import check_engine, choose_engine
+from .native.linearise import NativeLineariser
 from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
 from .transforms.methods import EKF, UKF, Method, MonteCarlo, resolve_method
 
@@ -100,9 +100,8 @@ class Transform:
         size, method = mean.shape[-1], method_for(function, self._method)
 
         def linearise(method: Method, basis: Tensor, metric: Tensor | None, known: Tensor) -> Linearisation:
-            if native:
-                return packing.linearise(function, method, mean, basis, function.complete(known))
-            return Lineariser(function, method, mean)(mean, basis, metric, function.complete(known), jacobian=True)
+            lineariser = (NativeLineariser if native else Lineariser)(function, method, mean)
+            return lineariser(mean, basis, metric, function.complete(known), jacobian=True)
 
         eye = linalg.identity(size, mean)
         if isinstance(method, UKF | MonteCarlo):
@@ -113,7 +112,7 @@ class Transform:
             inputs = _slopes(lambda known: linearise(method, root, None, known).mean, known, function.size, function)
             cross, explained = root @ out.gain.mT, linalg.gram(out.gain)
         else:
-            out = linearise(method, linalg.factor(cov), None, known) if native else linearise(method, eye, cov, known)
+            out = linearise(method, eye, cov, known)
             assert out.jacobian is not None
             jacobian, inputs, hosted = out.jacobian.tensor_split([size, size + known.shape[-1]], -1)
             if function.hosted:
@@ -122,7 +121,7 @@ class Transform:
                     + hosted @ _slopes(function.complete, known, function.known_size, function)[:, known.shape[-1] :]
                 )
             cross = cov @ jacobian.mT
-            explained = linalg.gram(out.gain) if native else linalg.symmetric(jacobian @ cross)
+            explained = linalg.symmetric(jacobian @ cross) if graph else linalg.gram(jacobian @ linalg.factor(cov))
         residual = torch.zeros_like(explained) if out.residual is None else linalg.symmetric(out.residual)
         total = explained + residual
         if not (finite := (out.mean.isfinite() & total.isfinite().all(-1)).all(-1)).all():

@@ -108,7 +108,7 @@ def test_gradients_match_differences(method):
         track = pf.smooth(built, z, method=method, differentiable=True)
         return track.log_likelihood + track.mean.sum() + track.cov.sum()
 
-    assert torch.autograd.gradcheck(outputs, (Q, R, next(built.f.parameters())), fast_mode=True)
+    assert torch.autograd.gradcheck(outputs, (Q, R, next(built.f.parameters())), eps=1e-4, fast_mode=True)
     assert not pf.filter(built, z).mean.requires_grad
 
 

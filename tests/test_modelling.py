@@ -1,4 +1,4 @@
-"""Recurrent state, inputs, time steps, noise models, sensors, angles and batches, against the exact linear posterior."""
+"""Recurrent state, inputs, time steps, noises, sensors, angles and batches, against the exact linear posterior."""
 
 import numpy as np
 import pytest
@@ -137,7 +137,7 @@ def test_a_certain_recurrent_model_follows_its_network(kind, method, engine):
 @both
 @pytest.mark.parametrize("joined", [False, True])
 def test_narx_equals_the_companion_model(call, joined):
-    a, b = torch.tensor([0.2, -0.3, 0.9]).double(), torch.tensor([0.5, 1.0]).double()
+    a, b = torch.tensor([0.2, -0.3, 0.9], dtype=torch.float64), torch.tensor([0.5, 1.0]).double()
     net = (lambda past: past @ torch.cat([a, b])) if joined else (lambda past, inputs: past @ a + inputs @ b)
     built, first = model(pf.NARX(net, lags=3, input_lags=2), 1, x0=[1.0]), np.eye(3)[:1]
     settings = {"F": [[0.9, -0.3, 0.2], [1, 0, 0], [0, 1, 0]], "H": first, "Q": 0.3 * first.T @ first, "x0": np.ones(3)}

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
+from ..native.kernels import core
+from ..native.linearise import NativeLineariser
 from ..transforms.fused.dispatch import product
 from ..transforms.linearise import Linearisation, Lineariser, wrap
 from ..transforms.methods import EKF, UKF
@@ -64,12 +66,15 @@ class TorchStage:
 
     def __init__(self, stage: Stage, options: Options, like: Tensor, factored: bool) -> None:
         self.stage, self.options, self.factored = stage, options, factored
-        self.linearise = Lineariser(stage.function, options.method, like, stage.angles)
+        # Where the user has not asked for PyTorch alone, the core still does the costly part.
+        borrow = options.engine == "auto" and not options.differentiable and like.is_cpu and stage.function.program
+        lineariser = NativeLineariser if borrow and core else Lineariser
+        self.linearise = lineariser(stage.function, options.method, like, stage.angles)
         self.curved = (
             self.linearise
         )  # judges where a mixture splits. The EKF has no Ω, and a cubature rule can miss it.
         if options.components > 1 and isinstance(self.linearise.method, EKF | UKF):
-            self.curved = Lineariser(stage.function, UKF(), like, stage.angles)
+            self.curved = lineariser(stage.function, UKF(), like, stage.angles)
         self._noise_constants = stage.noise.function.constants(like) if stage.noise else ()
         self._hidden = list(range(stage.hidden_start, stage.hidden_start + stage.hidden_size))
         self.inputs = list(range(stage.state_size)) + self._hidden

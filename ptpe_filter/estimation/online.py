@@ -53,7 +53,7 @@ class KalmanFilter:
     ) -> None:
         arguments.require_model(model)
         require_integer("lag", lag, 0, 1_000_000)
-        self._options = Options(resolve_method(method), gate, iterations, components, False, differentiable)
+        self._options = Options(resolve_method(method), gate, iterations, components, False, differentiable, engine)
         self._kind = model._kind._replace(numpy=model._kind.numpy and not differentiable)
         self._steps = Steps(model, self._options, engine, self._kind)
         self._model, self._size, self._lag, self._factored = model, model._size, lag, self._options.factored(self._kind)

@@ -16,6 +16,7 @@ class Options:
     components: int = 1
     readings: bool = False  # also report the prediction of each reading
     differentiable: bool = False
+    engine: str = "torch"  # as asked for
 
     def __post_init__(self) -> None:
         require_integer("iterations", self.iterations, 1, 1000)

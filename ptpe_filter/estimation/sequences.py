@@ -55,7 +55,7 @@ def filter(
         readings: Also give the prediction of each reading, as `Track.z_mean` and `Track.z_cov`.
         differentiable: Keep the graph, and return tensors.
     """
-    options = Options(resolve_method(method), gate, iterations, components, readings, differentiable)
+    options = Options(resolve_method(method), gate, iterations, components, readings, differentiable, engine)
     with engines.gradients(differentiable):
         return _estimate(model, z, u, dt, options, engine, start, Q, R, smooth=False)
 
@@ -82,7 +82,7 @@ def smooth(
     The arguments are those of `filter`, and so are the result's `log_likelihood` and `final`. With `iterations`, the
     whole sequence is also linearised again that often, about the smoothed states.
     """
-    options = Options(resolve_method(method), gate, iterations, components, readings, differentiable)
+    options = Options(resolve_method(method), gate, iterations, components, readings, differentiable, engine)
     with engines.gradients(differentiable):
         return _estimate(model, z, u, dt, options, engine, start, Q, R, smooth=True)
 

@@ -61,21 +61,23 @@ def advance(stage: TorchStage, state: State, feed: Feed) -> tuple[State, Outcome
     return State(out.packed), out
 
 
-def _advance_mixture(stage: TorchStage, mixture: Mixture, feed: Feed) -> tuple[State, Outcome]:
+def _advance_mixture(stage: TorchStage, start: Mixture, given: Feed, gated: bool = True) -> tuple[State, Outcome]:
     """A predict leaves its parts apart, so that the reading can choose among them."""
     info, options = stage.stage, stage.options
 
     def merged(mixture: Mixture) -> Mixture:
         return mixtures.merge(mixture, options.components, info.state_size, info.state_angles)
 
-    if not stage.linearise.is_exact:
-        mixture = mixtures.split(stage, merged(mixture), feed)
+    mixture = start if stage.linearise.is_exact else mixtures.split(stage, merged(start), given)
     weights, shape = mixture.weights, mixture.weights.shape
-    packed, feed, rejected = mixture.packed.flatten(0, 1), mixtures.each_component(feed, shape[1]), None
+    packed, feed, rejected = mixture.packed.flatten(0, 1), mixtures.each_component(given, shape[1]), None
     out = stage(packed, feed)
-    if out.outside is not None and options.gate is not None:  # it passes if enough of the weight lets it
+    if gated and out.outside is not None and options.gate is not None:  # it passes if enough of the weight lets it
         rejected = (weights * ~out.outside.view(shape)).sum(1) < min(0.5, 1 - options.gate)
-    out = _finish(stage, packed, feed, out, None if rejected is None else rejected[:, None].expand(shape).flatten())
+        if rejected.device.type != "cpu" or rejected.any():
+            state, out = _advance_mixture(stage, start, _without(given, rejected), gated=False)
+            return state, out._replace(outside=rejected)
+    out = _finish(stage, packed, feed, out, None)
     z_mean = z_cov = None
     if out.z_mean is not None and out.z_cov is not None:
         predicted = Mixture(weights, pack(out.z_mean, out.z_cov).unflatten(0, shape))

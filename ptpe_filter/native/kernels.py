@@ -73,7 +73,7 @@ def check_engine(engine: str) -> str:
 
 
 def choose_engine(engine: str, kind: Kind, obstacle: str, functions: Iterable[Function] = ()) -> str:
-    """ "native" wherever it can run, unless `engine` says otherwise. `obstacle` is the caller's reason that it cannot."""
+    """Native wherever it can run, unless `engine` says otherwise. `obstacle` is a caller's reason that it cannot."""
     if check_engine(engine) == "torch":
         return engine
     obstacles = [f"{f.name} cannot be captured: {f.obstacle}" for f in functions if not f.program]

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..capture.function import Function
 from ..capture.program import Level, Op, Program, Span
-from ..transforms.linearise import Linearisation, method_for
+from ..transforms.linearise import method_for
 from ..transforms.methods import PTPE, UKF, Method, MonteCarlo, points_of
 from ..transforms.units import MIXTURES
 from . import structs
-from .kernels import Kernel, core, kernel_for
+from .kernels import Kernel, core
 
 _MOST_SLOTS = 2**31 - 1
 
@@ -151,21 +151,3 @@ def pack_function(
             kept.clear()
         packed = kept[key] = PackedFunction(function, *key)
     return packed
-
-
-def linearise(function: Function, method: Method, mean: Tensor, basis: Tensor, known: Tensor) -> Linearisation:
-    """As `Lineariser`, on the native engine. By points, the Jacobian is left at zero."""
-    kernel, (count, size, latent), outputs = kernel_for(mean.dtype), basis.shape, function.size
-    packed = pack_function(function, method, kernel, latent, jacobian=True)
-    struct = ctypes.addressof(packed.struct)
-    inputs, known = torch.cat([mean[:, None], basis.mT], 1), known.contiguous()
-    widths = [1, latent, outputs, size + function.known_size]
-    results, work = (
-        mean.new_empty(count, outputs, sum(widths)),
-        kernel.workspace(core.transform_work(kernel.address, struct)),
-    )
-    core.transform(
-        kernel.address, struct, count, inputs.data_ptr(), known.data_ptr(), results.data_ptr(), address(work)
-    )
-    centre, *rest = results.split(widths, -1)
-    return Linearisation(centre[..., 0], *rest)

@@ -1,5 +1,6 @@
 """Every method gives the same thing: f(m + B ξ) ≈ mean + G ξ + e, with e ~ N(0, Ω)."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,10 +59,14 @@ class Lineariser:
     def __init__(self, function: Function, method: Method, like: Tensor, angles: Sequence[bool] = ()) -> None:
         """Outputs marked in `angles` may jump by 2π between sigma points."""
         self.function, self.method, self.angles = function, method_for(function, method), angles
-        self.constants = function.constants(like)
+        self._like = like.new_empty(0)
         self.by_points = isinstance(self.method, UKF | MonteCarlo)
         self.is_exact = bool(function.program and function.program.linear)
         self._offsets: dict[int, Tensor] = {}
+
+    @functools.cached_property
+    def constants(self) -> Sequence[Tensor]:
+        return self.function.constants(self._like)
 
     def __call__(
         self, mean: Tensor, basis: Tensor, metric: Tensor | None, known: Tensor, *, jacobian: bool = False
