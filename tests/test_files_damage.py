@@ -178,6 +178,12 @@ def test_a_small_file_cannot_ask_for_much_memory(path, monkeypatch):
         load(with_ops([spread, again], {"w": np.ones((1, 1000, 1)), "b": np.ones((1, 1000))}), path)
 
 
+def test_a_small_file_cannot_ask_for_endless_work(path):
+    wide = op("constant", 100_000, [], constants=["c"])
+    with pytest.raises(ValueError, match="the program reads over"):
+        load(with_ops([wide, *[op("total", 1, [[1, 0, 100_000]])] * 6000], {"c": np.zeros(100_000)}), path)
+
+
 def places(tree):
     """(container, key) for everything in a JSON tree."""
     for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ():

@@ -32,7 +32,7 @@ _TAKEN = (
 
 @dataclass(frozen=True)
 class Footprint:
-    """Upper bounds in bytes, on a Cortex-M4.
+    """Upper bounds in bytes, on a Cortex-M4 at -Os.
 
     Attributes:
         ram: The struct of one filter, on any 32-bit or 64-bit target.
@@ -48,7 +48,7 @@ class Footprint:
 
     def __str__(self) -> str:
         return (
-            f"RAM:   at most {self.ram:,} bytes for each filter, and {self.stack:,} of stack on a Cortex-M4\n"
+            f"RAM:   at most {self.ram:,} bytes for each filter, and {self.stack:,} of stack on a Cortex-M4 at -Os\n"
             f"Flash: at most {self.flash:,} bytes there, of which {self.constants:,} are the model's constants"
         )
 

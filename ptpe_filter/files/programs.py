@@ -81,7 +81,8 @@ def restore(
             op = Op(entry.kind, entry.size, Level.KNOWN, inputs, tuple(map(float, entry.params)), (), entry.unit)
             own = [(tensors.integer if op.kind == "gather" else tensors.wide)(name) for name in entry.constants]
             weights += sum(constant.numel() for constant in own)
-            require(weights <= schema.MOST_WEIGHTS, f"the program reads over {schema.MOST_WEIGHTS:,} weights")
+            values += sum(span.size for span in inputs)
+            require(weights + values <= schema.MOST_READS, f"the program reads over {schema.MOST_READS:,} numbers")
             _check_counts(op, len(own))
             _check_sizes(op, own, known_size)
             level = level_of(op.kind, op.unit, [ops[span.block].level for span in inputs])

@@ -9,7 +9,7 @@ VERSION = 1
 
 MOST_OPS = 200_000  # in one program
 MOST_VALUES = 2**24  # in one program
-MOST_WEIGHTS = 2**29  # in one program, counted at each use
+MOST_READS = 2**29  # of weights and values in one program, counted at each use
 MOST_SENSORS = 1000
 
 Name = str
