@@ -49,6 +49,8 @@ def _identity(path: Any, stream: Any) -> tuple[int, int] | None:
 @contextlib.contextmanager
 def table_writer(path: str | os.PathLike[str], format: str | None = None) -> Iterator[Callable[[Any], None]]:
     """Give a function that appends a `pyarrow.Table`. A file appears only once it is whole; "-" is standard output."""
+    if not (format or format_of(path)) and Path(path).suffix.lower() not in ("", ".txt"):
+        raise ValueError(f"{os.fspath(path)} must end in .csv or .parquet, unless --format says which it is")
     with contextlib.ExitStack() as stack:
         sink = (
             sys.stdout.buffer

@@ -1,0 +1,166 @@
+"""The commands `train` and `fit`."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..logs import names
+from . import shared
+from .shared import Command, examples, say
+
+if TYPE_CHECKING:
+    from ..logs.reading import Chunk
+
+_out_option = click.option("--out", required=True, metavar="FILE", help="The model to write, a .safetensors file.")
+
+
+@click.command(
+    cls=Command,
+    short_help="Learn a model from a log of states and inputs.",
+    epilog=examples(
+        "train bench.csv --states angle,rate --u torque --z angle --out model.safetensors",
+        "train runs/*.csv --states level --u pump --time time --kind lstm --out tank.safetensors",
+    ),
+)
+@shared.logs_argument
+@shared.columns("--states", "The states, by name or position: angle,@3.", required=True)
+@shared.columns("--u", "The known inputs. A row's input is the one that led to its state.")
+@shared.columns("--z", "Those of the states that the filter will get readings of. [default: all]", metavar="STATES")
+@shared.columns("--angles", "Those of the states that are angles in radians.", metavar="STATES")
+@shared.columns("--time", "The time, to check the sampling and to leave out steps across gaps.", metavar="COLUMN")
+@_out_option
+@click.option("--kind", type=click.Choice(["mlp", "lstm"]), default="mlp", show_default=True, help="The network.")
+@click.option("--width", type=int, help="Units in a layer. [default: 64 for mlp, 16 for lstm]")
+@click.option("--updates", type=int, default=2000, show_default=True, help="Steps of the optimiser.")
+@click.option("--seed", type=int, default=0, show_default=True, help="For the first weights and the batches.")
+@shared.reading_options
+def train(
+    logs: Sequence[str],
+    states: Sequence[str],
+    u: Sequence[str],
+    z: Sequence[str],
+    angles: Sequence[str],
+    time: Sequence[str],
+    out: str,
+    kind: str,
+    width: int | None,
+    updates: int,
+    seed: int,
+    **reading: Any,
+) -> None:
+    """Learn how the states in each evenly sampled LOG move from one row to the next, and save the model.
+
+    The process noise comes from held-out rows. The measurement noise is only a guess: tune it with fit.
+    """
+    import numpy as np
+
+    from .. import files, learning
+    from ..logs.options import Format
+    from ..logs.reading import Log
+
+    _require_free(out, logs)
+    tables, state_names = {}, list(states)
+    for path in logs:
+        log = Log(path, states, u, time, Format(**reading), timed=False)
+        tables[log.name] = shared.read_whole(log)
+    for i, name in enumerate(states):
+        if names.position(name) is not None:
+            state_names[i] = f"x{i}" if log.names[i] == name else log.names[i]
+    read, wrapped = (_among(*given, states, state_names) for given in ((z or states, "--z"), (angles, "--angles")))
+    pieces = _even_stretches(tables) if time else list(tables.values())
+    model = learning.train(
+        [piece.z for piece in pieces],
+        [piece.u for piece in pieces] if u else None,
+        kind=kind,
+        h=np.eye(len(states))[read],
+        state_names=state_names,
+        state_angles=wrapped,
+        width=width,
+        updates=updates,
+        seed=seed,
+    )
+    model.measurement_angles = [i for i, state in enumerate(read) if state in wrapped]
+    files.save(model, out, u=pieces[0].u[0] if u else None)
+    errors = ", ".join(f"{name} {std:.3g}" for name, std in zip(state_names, model.Q.diagonal().sqrt(), strict=True))
+    say(f"Wrote {out}, from {sum(map(len, pieces)):,} rows. One-step error on held-out rows (RMS): {errors}")
+
+
+def _require_free(out: str, inputs: Sequence[str]) -> None:
+    """Before the work, not after it."""
+    from ..logs.writing import require_apart
+
+    require_apart([out], inputs)
+    if out == "-" or os.path.isdir(out) or not os.access(os.path.dirname(out) or ".", os.W_OK):
+        raise ValueError(f"--out must be a file in a folder that exists and can be written, got {out!r}")
+
+
+def _among(chosen: Sequence[str], option: str, states: Sequence[str], state_names: Sequence[str]) -> list[int]:
+    found = [names.matches(name, states) or names.matches(name, state_names) for name in chosen]
+    for name, places in zip(chosen, found, strict=True):
+        if len(places) != 1:
+            raise ValueError(f"{option} names {name!r}, which must be exactly one of --states ({', '.join(states)})")
+    return [places[0] for places in found]
+
+
+def _even_stretches(tables: dict[str, "Chunk"]) -> list["Chunk"]:
+    """The logs, cut wherever a step is not of the usual length."""
+    import numpy as np
+
+    steps: dict[str, Any] = {name: table.dt[1:] for name, table in tables.items() if table.dt is not None}
+    usual, pieces = float(np.median(np.concatenate([*steps.values(), [0.0]]))), []
+    for name, table in tables.items():
+        cuts = np.flatnonzero(np.abs(steps[name] - usual) >= usual / 2) + 1
+        if len(cuts):
+            where = f"{name}: line {table.lines[cuts[0]]}: a step of {steps[name][cuts[0] - 1]:g} s"
+            cause = f"{where} among steps of {usual:g} s ({len(cuts):,} such in all)"
+            if len(cuts) > len(table) / 5:
+                raise ValueError(f"{cause}: resample the log evenly, or leave out --time to take each row as one step")
+            shared.report([f"{cause}: such steps were left out"])
+        pieces += [table[start:end] for start, end in zip([0, *cuts], [*cuts, len(table)], strict=True)]
+    return pieces
+
+
+@click.command(
+    cls=Command,
+    short_help="Tune a model's noise on a log.",
+    epilog=examples(
+        "fit model.safetensors field.csv --z angle --u torque --out tuned.safetensors",
+        "fit model.safetensors logs/*.csv --z angle --learn R,x0 --out tuned.safetensors",
+    ),
+)
+@shared.model_argument
+@shared.logs_argument
+@shared.column_options()
+@_out_option
+@shared.columns("--learn", "Among Q, R, x0 and P0.", metavar="PARTS", default=["Q,R"], show_default=True)
+@click.option("--epochs", type=int, metavar="N", help="Passes over the logs. [default: until it converges]")
+@shared.method_option
+@shared.reading_options
+def fit(model: str, logs: Sequence[str], out: str, learn: Sequence[str], epochs: int | None, **options: Any) -> None:
+    """Tune the noise of a saved MODEL to make the readings in each LOG most likely. No true states are needed.
+
+    Ctrl-C saves the best model so far.
+    """
+    from .. import files, learning
+
+    _require_free(out, [model, *logs])
+    binding = shared.bind(model, options)
+    tracks = [binding.arguments(shared.read_whole(binding.open(path))) for path in logs]
+    given = tracks[0] if len(tracks) == 1 else _gathered(tracks)
+    try:
+        history = learning.fit(binding.model, **given, learn=learn, epochs=epochs, method=binding.settings.method)
+    except KeyboardInterrupt:
+        files.save(binding.model, out)
+        say(f"Wrote the best model so far to {out}.")
+        raise
+    files.save(binding.model, out)
+    say(f"Wrote {out}. The log-likelihood went from {history[0]:.6g} to {history.max():.6g}.")
+
+
+def _gathered(tracks: list[Any]) -> Any:
+    """Turn a list of nested dicts into nested dicts of lists."""
+    if isinstance(tracks[0], dict):
+        return {key: _gathered([track[key] for track in tracks]) for key in tracks[0]}
+    return None if tracks[0] is None else tracks

@@ -1,0 +1,102 @@
+"""The commands `inspect` and `export`."""
+
+import shlex
+from typing import Any
+
+import click
+
+from . import shared
+from .shared import Command, examples
+
+_REPLAYED = 1000
+
+
+@click.command(
+    cls=Command,
+    short_help="Describe a saved model, or the columns of a log.",
+    epilog=examples("inspect model.safetensors", "inspect log.csv"),
+)
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@shared.layout_options
+def inspect(file: str, **reading: Any) -> None:
+    """Describe FILE: what a saved model takes and holds, or which columns a log has."""
+    with open(file, "rb") as stream:
+        start = stream.read(9)
+    is_model = file.lower().endswith(".safetensors") or start[5:] == b"\0\0\0{"  # a length, and then JSON
+    click.echo(_describe_model(file) if is_model else _describe_log(file, reading))
+
+
+def _describe_model(path: str) -> str:
+    import numpy as np
+
+    from .. import KalmanFilter, summary
+    from ..files import load, sizes
+
+    saved = load(path)
+    model = saved.model if isinstance(saved, KalmanFilter) else saved
+    takes = sizes(model)
+    words = [f"--z {'' if name is None else name + '='}{_placeholders(size)}" for name, size in takes.readings.items()]
+    words += [f"--u {_placeholders(takes.u)}"] * bool(takes.u) + ["--time COLUMN"] * takes.takes_dt
+    lines = [
+        summary(model, u=np.ones(takes.u) if takes.u else None, dt=1.0 if takes.takes_dt else None),
+        f"run it with: {' '.join(words)}",
+    ]
+    if saved is not model:
+        lines.append("a checkpoint: runs start from the saved filter's belief")
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(lines))
+
+
+def _placeholders(count: int) -> str:
+    return ",".join(["COLUMN"] * count) if count < 4 else f"<{count} columns>"
+
+
+def _describe_log(path: str, reading: dict[str, Any]) -> str:
+    from ..logs.options import Format
+    from ..logs.reading import Log
+
+    with Log(path, format=Format(**reading)) as log:
+        return log.describe()
+
+
+@click.command(
+    cls=Command,
+    short_help="Write a model's filter as C.",
+    epilog=examples(
+        "export model.safetensors --out c",
+        "export model.safetensors --out c --dtype float --name pendulum --log field.csv --z angle --u torque",
+    ),
+)
+@shared.model_argument
+@click.option("--out", required=True, metavar="FOLDER", help="Where to write.")
+@click.option("--dtype", type=click.Choice(["double", "float"]), default="double", show_default=True, help="In C.")
+@click.option("--name", default="kalman", show_default=True, help="The prefix of the C names and files.")
+@shared.method_option
+@shared.gate_option
+@click.option("--log", metavar="LOG", help="Have make check replay this log's first 1,000 rows, not simulated ones.")
+@shared.column_options(required=False)
+@shared.reading_options
+def export(model: str, out: str, dtype: str, name: str, log: str | None, **options: Any) -> None:
+    """Write the filter for a saved MODEL as C99 that needs no heap and no library but libm.
+
+    In the folder, make check builds it and compares it with Python.
+    """
+    if bool(log) != bool(options["z"]) or (not log and (options["u"] or options["time"])):
+        raise click.UsageError("--log and its columns (--z, --u, --time) go together")
+    from ..export import export_c
+    from ..files import load
+    from ..logs.reading import Chunk
+
+    if log:
+        binding, chunks = shared.bind(model, options), []
+        with binding.open(log) as source:
+            for chunk in source:
+                chunks.append(chunk)
+                if sum(map(len, chunks)) >= _REPLAYED:
+                    break
+        shared.report(source.notes)
+        saved, replay = binding.model, binding.arguments(Chunk.join(chunks)[:_REPLAYED])
+    else:
+        saved, replay = load(model), {"dt": options["dt"]}
+        saved = getattr(saved, "model", saved)
+    click.echo(export_c(saved, out, dtype=dtype, name=name, method=options["method"], gate=options["gate"], **replay))
+    shared.say(f"Build and check it with: make -C {shlex.quote(out)} check")

@@ -1,0 +1,156 @@
+"""Options and messages that several commands share."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..logs.options import SECONDS
+
+if TYPE_CHECKING:
+    from ..fleet.binding import Binding
+    from ..logs.reading import Chunk, Log
+
+METHODS = ("ptpe", "ekf", "ukf", "ckf", "monte-carlo")
+Decorator = Callable[[Any], Any]
+
+
+def examples(*commands: str) -> str:
+    lines = (line if "ptpe-filter" in line else f"ptpe-filter {line}" for line in commands)
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def say(text: str) -> None:
+    """To standard error, which leaves standard output to the results."""
+    click.echo(text, err=True)
+
+
+def report(notes: Sequence[str]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
+
+
+def _split(text: str) -> list[str]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(parts):
+        raise click.BadParameter(f"{text!r} has an empty name")
+    return parts
+
+
+def listed(ctx: Any, option: Any, values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(part for value in values for part in _split(value))
+
+
+def _sensors(ctx: Any, option: Any, values: Sequence[str]) -> Any:
+    if not any("=" in value[1:] for value in values):
+        return listed(ctx, option, values)
+    pairs = [value.partition("=") for value in values]
+    if not all(equals for _, equals, _ in pairs) or len({name for name, _, _ in pairs}) < len(pairs):
+        raise click.BadParameter("with named sensors, give SENSOR=COLUMNS once for each")
+    return {name.strip(): _split(columns) for name, _, columns in pairs}
+
+
+def columns(name: str, help: str, **settings: Any) -> Decorator:
+    return click.option(name, **{"metavar": "COLUMNS", "multiple": True, "callback": listed, "help": help} | settings)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+class _ReadingOption(click.Option):
+    """Is listed apart in the help."""
+
+
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, reading in (("Options", False), ("If a log is misread, or is ambiguous", True)):
+            own = [option for option in self.get_params(ctx) if isinstance(option, _ReadingOption) == reading]
+            if records := [
+                r for option in own if isinstance(option, click.Option) and (r := option.get_help_record(ctx))
+            ]:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+def _reading(name: str, help: str, **settings: Any) -> Decorator:
+    return click.option(name, cls=_ReadingOption, help=help, **settings)
+
+
+model_argument = click.argument("model", type=click.Path(exists=True, dir_okay=False))
+# Not checked here: among many logs, a missing one must not stop the others.
+logs_argument = click.argument("logs", metavar="LOG...", nargs=-1, required=True)
+inputs_option = columns("--u", "The known inputs.")
+time_option = columns("--time", "The time, or DATE,CLOCK. It gives dt to a model that takes it.", metavar="COLUMN")
+method_option = click.option(
+    "--method", type=click.Choice(METHODS, case_sensitive=False), default="ptpe", show_default=True, help="For moments."
+)
+gate_option = click.option(
+    "--gate", type=float, metavar="P", help="Reject readings outside this chi-square probability, such as 0.999."
+)
+layout_options = together(
+    _reading("--separator", "One character, tab or space.", metavar="TEXT"),
+    _reading("--encoding", "Such as cp1251. Unicode and Windows-1252 need none.", metavar="NAME"),
+    _reading("--header-line", "The line with the column names, or 0 for none.", type=int, metavar="N"),
+    _reading("--decimal", "The decimal mark.", type=click.Choice([".", ","])),
+    _reading("--missing", "A cell that means no reading, such as -999. May be repeated.", multiple=True),
+)
+reading_options = together(
+    layout_options,
+    _reading("--day-first/--month-first", "How to read 01/02/2024.", default=None),
+    _reading("--time-format", "A strptime format, such as %Y%m%d%H%M%S.", metavar="FORMAT"),
+    _reading("--time-unit", "Of times that are plain numbers.", type=click.Choice(list(SECONDS))),
+    _reading("--hold-inputs", "An empty input repeats the value above it.", is_flag=True),
+)
+
+
+def column_options(*, required: bool = True) -> Decorator:
+    return together(
+        columns(
+            "--z",
+            "The readings, by name or position: angle,@3. For named sensors, SENSOR=COLUMNS once for each.",
+            required=required,
+            callback=_sensors,
+        ),
+        inputs_option,
+        time_option,
+        click.option("--dt", type=float, metavar="SECONDS", help="The time step. With --time, only the first row's."),
+    )
+
+
+def bind(model: str, options: dict[str, Any]) -> "Binding":
+    from ..files import load
+    from ..fleet.binding import Binding
+    from ..fleet.settings import Settings
+
+    return Binding(load(model), Settings.of(**options))
+
+
+@contextlib.contextmanager
+def progress(log: "Log", *, wanted: bool = True) -> Iterator[Callable[[], None]]:
+    """Give a function that moves a bar to where `log` has been read. Only a terminal shows it."""
+    from tqdm import tqdm
+
+    shown = wanted and not log.live and sys.stderr.isatty()
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(total=1.0, desc=log.name, bar_format=layout, disable=not shown, leave=False, delay=0.5) as bar:
+        yield lambda: bar.update((log.fraction or 0) - bar.n) and None
+
+
+def read_whole(log: "Log") -> "Chunk":
+    from ..logs.reading import Chunk
+
+    chunks = []
+    with log, progress(log) as advance:
+        for chunk in log:
+            chunks.append(chunk)
+            advance()
+    report(log.notes)
+    return Chunk.join(chunks)

@@ -1,0 +1,97 @@
+"""Match a log's columns to what a model takes."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..estimation.model import StateSpaceModel
+from ..estimation.online import KalmanFilter
+from ..estimation.sequences import filter, smooth
+from ..files import sizes
+from ..logs.reading import Chunk, Log
+from .settings import Settings
+
+
+class Binding:
+    """A loaded model or checkpoint, with settings that have been checked against it.
+
+    Attributes:
+        start: A checkpoint's belief, or None.
+        z: Each sensor's columns.
+    """
+
+    def __init__(self, saved: StateSpaceModel | KalmanFilter, settings: Settings) -> None:
+        self.model, self.start = (saved.model, saved.belief) if isinstance(saved, KalmanFilter) else (saved, None)
+        self.settings, self.sizes = settings, sizes(self.model)
+        self.z = self._by_sensor()
+        if (settings.u or self.sizes.needs_u) and len(settings.u) != self.sizes.u:
+            raise ValueError(f"the model takes {_count(self.sizes.u, 'input')}, and --u names {_listed(settings.u)}")
+        if self.sizes.needs_dt and not settings.time and settings.dt is None:
+            raise ValueError("the model takes the time step: give --time COLUMN or --dt SECONDS")
+        if settings.dt is not None and not self.sizes.takes_dt:
+            raise ValueError("the model takes no time step: leave out --dt")
+        self._device = _device(settings.device)
+        self.model.to(self._device)
+
+    def _by_sensor(self) -> dict[str | None, tuple[str, ...]]:
+        z, known = self.settings.z, self.sizes.readings
+        if None in z and None not in known:
+            if len(known) == 1:
+                z = dict.fromkeys(known, z[None])
+            elif set(z[None]) <= set(known):
+                z = {name: (name,) for name in z[None]}
+            else:
+                example = " ".join(f"--z {sensor}=COLUMN{'S' * (size > 1)}" for sensor, size in known.items())
+                raise ValueError(f"the model has named sensors: give the columns of each, as in {example}")
+        for sensor, columns in z.items():
+            if sensor not in known:
+                have = "no named sensors" if None in known else f"the sensors {', '.join(map(str, known))}"
+                raise ValueError(f"--z names the sensor {sensor!r}, and the model has {have}")
+            if len(columns) != known[sensor]:
+                who = "the model" if sensor is None else f"the sensor {sensor!r}"
+                raise ValueError(f"{who} takes {_count(known[sensor], 'reading')}, and --z names {_listed(columns)}")
+        return z
+
+    def open(self, path: str | os.PathLike[str], extra: Sequence[str] = ()) -> Log:
+        """The `extra` columns follow the readings in each chunk's `z`."""
+        settings, z = self.settings, [column for columns in self.z.values() for column in columns]
+        return Log(path, [*z, *extra], settings.u, settings.time, settings.format, timed=self.sizes.takes_dt)
+
+    def arguments(self, chunk: Chunk, *, first: bool = True) -> dict[str, Any]:
+        """`z`, `u` and `dt` for `filter`. `first` says whether the chunk begins its log."""
+        parts = np.split(chunk.z, np.cumsum([len(columns) for columns in self.z.values()]), axis=1)
+        z: Any = {sensor: self._placed(part) for sensor, part in zip(self.z, parts, strict=False)}
+        dt = chunk.dt if self.sizes.takes_dt else None
+        if (given := self.settings.dt) is not None:
+            dt = np.full(len(chunk), given) if dt is None else np.append(given, dt[1:]) if first else dt
+        return {"z": z.get(None, z), "u": chunk.u if self.settings.u else None, "dt": dt}
+
+    def rehearse(self) -> None:
+        """Filter no rows, so that a bad option fails now and not once for each log."""
+        m = sum(map(len, self.z.values()))
+        none = Chunk(np.empty(0), np.empty((0, m)), np.empty((0, len(self.settings.u))), None, np.empty(0))
+        estimate = smooth if self.settings.smooth or self.settings.lag else filter
+        estimate(self.model, **self.arguments(none, first=False), start=self.start, **self.settings.estimator)
+
+    def _placed(self, values: np.ndarray) -> Any:
+        return values if self._device.type == "cpu" else torch.as_tensor(values, device=self._device)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"the device {name!r} cannot be used: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return _count(len(columns), "column") + (f" ({', '.join(columns)})" if columns else "")

@@ -1,0 +1,103 @@
+"""Run tasks on an executor so that a worker's death costs no other task."""
+
+import contextlib
+import os
+import queue
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, as_completed
+from typing import Any
+
+import loky
+
+
+class LocalPool:
+    """Worker processes that live and die apart: in an ordinary pool, one death fails every task."""
+
+    def __init__(self, workers: int) -> None:
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, loky.cpu_count() // workers)))
+        self._environment = {"OMP_NUM_THREADS": threads}
+        self._threads, self._closed = ThreadPoolExecutor(workers), False
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._started: list[Any] = []
+        for _ in range(workers):
+            self._idle.put(None)
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        return self._threads.submit(self._call, function, *args)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        worker = self._idle.get()
+        try:
+            if worker is None:
+                worker = loky.ProcessPoolExecutor(1, env=self._environment)
+                self._started.append(worker)
+            if self._closed:
+                raise BrokenExecutor("the run was stopped")
+            return worker.submit(function, *args).result()
+        except BrokenExecutor:
+            worker = None
+            raise ChildProcessError("its worker process was killed, perhaps for lack of memory") from None
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._started:
+            worker.shutdown(kill_workers=True)
+        self._threads.shutdown()
+
+
+def run_all(
+    function: Callable[[Any], Any], tasks: Sequence[Any], executor: Any, workers: int | None
+) -> Generator[tuple[int, Any], None, None]:
+    """Each task's index with its result or its exception, as they finish.
+
+    A task that is lost is tried once more, alone. If the executor itself breaks, local processes take over.
+    """
+    size = min(workers or loky.cpu_count(), len(tasks))
+    if executor is None and (workers == 1 or not tasks):
+        yield from enumerate(map(function, tasks))
+        return
+    with contextlib.ExitStack() as stack:
+
+        def local() -> LocalPool:
+            pool = LocalPool(size)
+            stack.callback(pool.close)
+            return pool
+
+        def attempt(pool: Any, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
+            futures = {_submit(pool, function, tasks[i]): i for i in indices}
+            stack.callback(lambda: [future.cancel() for future in futures])
+            for future in as_completed(futures):
+                yield futures[future], _outcome(future)
+
+        if hasattr(executor, "get_executor"):  # a Dask client
+            executor = executor.get_executor(pure=False)
+        pool, lost = executor or local(), {}
+        for index, outcome in attempt(pool, range(len(tasks))):
+            if isinstance(outcome, BaseException):
+                lost[index] = outcome
+            else:
+                yield index, outcome
+        if any(isinstance(error, BrokenExecutor) for error in lost.values()):
+            yield from attempt(local(), sorted(lost))
+        else:
+            for index in sorted(lost):
+                yield from attempt(pool, [index])
+
+
+def _submit(pool: Any, function: Callable[[Any], Any], task: Any) -> Future[Any]:
+    try:
+        future: Future[Any] = pool.submit(function, task)
+    except BrokenExecutor as error:
+        future = Future()
+        future.set_exception(error)
+    return future
+
+
+def _outcome(future: Future[Any]) -> Any:
+    try:
+        return future.result()
+    except Exception as error:
+        return error
