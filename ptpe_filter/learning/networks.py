@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..estimation.dynamics import Recurrent
+
 
 class Step(nn.Module):
     """x ↦ x + A s + b + reach · core(s), where s holds x and u, standardised. Angles enter by their sine and cosine.
@@ -28,7 +30,7 @@ class Step(nn.Module):
         self.linear.load_state_dict({"weight": slopes.T, "bias": drift})
         self.register_buffer("reach", (changes - drift - scaled @ slopes).square().mean(0).sqrt())
 
-    def forward(self, x: Tensor, u: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, u: Tensor | None) -> Tensor:
         scaled = self.scaled(x, u)
         return x + self.linear(scaled) + self.reach * self.core(scaled)
 
@@ -40,10 +42,33 @@ class Step(nn.Module):
 
 
 class RecurrentStep(Step):
-    def forward(self, x: Tensor, u: Tensor | None = None, hidden: Any = None) -> Any:
+    def forward(self, x: Tensor, u: Tensor | None, hidden: Any = None) -> Any:  # type: ignore[override]
         scaled = self.scaled(x, u)
         correction, hidden = self.core.resume(scaled[:, None], hidden)  # type: ignore[operator]
         return x + self.linear(scaled) + self.reach * correction[:, 0], hidden
+
+
+class Unforced(nn.Module):
+    """A step that takes no input, with a signature that says so."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, x: Tensor) -> Any:
+        return self.step(x, None)
+
+
+class RecurrentUnforced(Unforced):
+    def forward(self, x: Tensor, hidden: Any = None) -> Any:
+        return self.step(x, None, hidden)
+
+
+def as_dynamics(step: Step, forced: bool) -> nn.Module:
+    """A model's `f`, in float64 and eval mode."""
+    if isinstance(step, RecurrentStep):
+        return Recurrent(step if forced else RecurrentUnforced(step)).double().eval()
+    return (step if forced else Unforced(step)).double().eval()
 
 
 class Memory(nn.Module):

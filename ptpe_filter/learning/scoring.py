@@ -1,6 +1,7 @@
 """Fisher scoring, from finite differences of the filter's predictions. It needs no autograd, so it runs natively."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from .. import linalg
 from ..estimation.track import Track
 from .search import NEGLIGIBLE, Search, moved
+from .unknowns import Unknowns
 
 _LONGEST_STEP = 3.0  # in a log standard deviation or a correlation's slope
 
@@ -60,52 +62,73 @@ def _derivatives(search: Search, vector: Tensor, steps: Tensor) -> tuple[Tensor,
     return slopes * rate, information * rate * rate[:, None]
 
 
-def _probes(search: Search, vector: Tensor, curvature: Tensor) -> Tensor:
+def _probes(unknowns: Unknowns, vector: Tensor, curvature: Tensor) -> Tensor:
     """A small share of each unknown's standard error or size, but enough to change a weight of low precision."""
-    unknowns, first = search.unknowns, search.unknowns.first_weight
     sizes, least = unknowns.scale.clone(), torch.zeros_like(vector)
     if unknowns.weights:
+        first, rounding = unknowns.first_weight, max(torch.finfo(weight.dtype).eps for weight in unknowns.weights)
         sizes[first:] = torch.where(vector[first:] != 0, vector[first:].abs(), 1)
-        least[first:] = 2 * max(torch.finfo(weight.dtype).eps for weight in unknowns.weights) * sizes[first:]
-    return torch.where(curvature > 0, torch.minimum(2e-3 * curvature.rsqrt(), 1e-2 * sizes), 1e-5 * sizes).maximum(
-        least
-    )
+        least[first:] = 2 * rounding * vector[first:].abs()
+    informed = torch.minimum(2e-3 * curvature.rsqrt(), 1e-2 * sizes)
+    return torch.where(curvature > 0, informed, 1e-5 * sizes).maximum(least)
+
+
+def _reach(unknowns: Unknowns, vector: Tensor) -> Tensor:
+    """How far one step may move each unknown. Without a limit, a saturated unit's weights would run off to infinity."""
+    first, weights = unknowns.first_weight, vector[unknowns.first_weight :]
+    parts = [torch.where(unknowns.in_covariances[:first], _LONGEST_STEP, math.inf).to(vector)]
+    for own in weights.split([weight.numel() for weight in unknowns.weights]):
+        parts.append(own.abs().maximum(own.abs().mean()) if own.any() else torch.full_like(own, math.inf))
+    return torch.cat(parts)
+
+
+def _advance(search: Search, start: Tensor, step: Callable[[float], Tensor], damping: float) -> float:
+    """Try dampings around the last one, then longer steps: a run costs far less than the derivatives.
+
+    Returns the damping that did best.
+    """
+    level = search.highest
+    heights = {damping: search.height(start + step(damping))}
+    for factor in (1 / 4, 4):
+        latest = damping
+        while 1e-12 < (trial := latest * factor) < 1e24:
+            heights[trial] = search.height(start + step(trial))
+            no_better = heights[trial] <= heights[latest] + NEGLIGIBLE / 100
+            if (no_better and (factor < 1 or search.highest > level)) or abs(heights[trial] - level) < NEGLIGIBLE / 100:
+                break
+            latest = trial
+    damping = max(heights, key=heights.__getitem__)
+    reached, change = heights[damping], 2 * step(damping)
+    while math.isfinite(reached) and (further := search.height(start + change)) > reached:
+        reached, change = further, 2 * change
+    return damping
+
+
+def _stepper(slopes: Tensor, information: Tensor, metric: Tensor, reach: Tensor) -> Callable[[float], Tensor]:
+    """From a damping λ to the step (information + λ metric)⁻¹ gradient, shortened to stay within reach."""
+    unit = torch.where(metric > 0, metric.rsqrt(), 0)
+    values, axes = torch.linalg.eigh((information * unit * unit[:, None]).cpu().double().nan_to_num(0, 0, 0))
+    values, axes = values.clamp(min=0).to(unit), unit[:, None] * axes.to(unit)
+
+    def step(damping: float) -> Tensor:
+        change: Tensor = axes @ (slopes @ axes / (values + damping))
+        return change / (change / reach).abs().max().clamp(min=1)
+
+    return step
 
 
 def climb(search: Search, epochs: int) -> None:
-    """Steps of (information + damping)⁻¹ gradient, with Levenberg and Marquardt's damping, until they gain nothing."""
-    noise, first = search.unknowns.in_covariances, search.epochs
-    curvature, metric, damping = torch.zeros_like(search.summit), torch.zeros_like(search.summit), 1e-2
+    """Scoring steps with Levenberg and Marquardt's damping, until they gain nothing."""
+    unknowns, first = search.unknowns, search.epochs
+    curvature, metric, damping = torch.zeros_like(unknowns.origin), torch.zeros_like(unknowns.origin), 1e-2
     while search.epochs < epochs and not search.has_settled(first):
-        start, level = search.unknowns.set_weights(search.summit), search.highest
-        slopes, information = _derivatives(search, start, _probes(search, start, curvature))
-        curvature = information.diagonal()
-        # Remembering past curvature stops an unknown that has lost its effect from running away.
-        metric = torch.maximum(0.7 * metric, torch.maximum(curvature, noise.to(metric)))
-        unit = torch.where(metric > 0, metric.rsqrt(), 0)
-        values, axes = torch.linalg.eigh((information * unit * unit[:, None]).cpu().double().nan_to_num(0, 0, 0))
-        values, axes = values.clamp(min=0).to(unit), unit[:, None] * axes.to(unit)
-
-        def height(damping: float, stretch: float = 1) -> float:
-            step = stretch * axes @ (slopes @ axes / (values + damping))  # noqa: B023
-            longest = float((step * noise).abs().max())
-            return search.height(start + step / max(1, longest / _LONGEST_STEP))  # noqa: B023
-
-        # One run costs far less than the derivatives, so it pays to look for the best damping and length.
-        heights = {damping: height(damping)}
-        for factor in (1 / 4, 4):
-            latest = damping
-            while 1e-12 < (trial := latest * factor) < 1e24:
-                heights[trial] = height(trial)
-                if heights[trial] <= heights[latest] + NEGLIGIBLE / 100 and (factor < 1 or search.highest > level):
-                    break
-                if abs(heights[trial] - level) < NEGLIGIBLE / 100:
-                    break
-                latest = trial
-        damping, stretch = max(heights, key=heights.__getitem__), 2.0
-        reached = heights[damping]
-        while math.isfinite(reached) and (further := height(damping, stretch)) > reached:
-            reached, stretch = further, 2 * stretch
+        start, level = unknowns.set_weights(search.summit), search.highest
+        slopes, information = _derivatives(search, start, _probes(unknowns, start, curvature))
+        curvature, reach = information.diagonal(), _reach(unknowns, start)
+        # These terms hold back an unknown with next to no effect, whose long step would shorten all the others.
+        information = information + torch.diag(slopes.abs() / reach)
+        metric = torch.maximum(0.9 * metric, information.diagonal() + unknowns.in_covariances)
+        damping = _advance(search, start, _stepper(slopes, information, metric, reach), damping)
         search.end_epoch(search.highest)
         if search.highest - level < NEGLIGIBLE / 10:
             return

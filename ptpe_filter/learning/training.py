@@ -19,7 +19,7 @@ from ..transforms.linearise import wrap
 from ..transforms.methods import require_integer
 from .descent import schedule
 from .fitting import require_rate
-from .networks import Memory, RecurrentStep, Step, deviation, features_of, mlp
+from .networks import Memory, RecurrentStep, Step, as_dynamics, deviation, features_of, mlp
 from .progress import progress_bar
 
 _KIND = Kind(True)
@@ -198,6 +198,6 @@ def train(
             lessons = _Lessons(scaled, (changes - step.linear(scaled)) / unit, runs, held, window)
         _teach(core, lessons, batch, updates, learning_rate, progress)
         errors = lessons.held_out_errors(core) * unit
-        step.double().eval()
-        model.f, model.Q = step if kind == "mlp" else Recurrent(step), errors.T @ errors / len(errors)
+        model.f, model.Q = as_dynamics(step, inputs is not None), errors.T @ errors / len(errors)
+        Stager(model, before[0], Inputs(inputs)).stage("f")  # captured now, so that `save` knows the size of u
     return model
