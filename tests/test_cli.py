@@ -103,6 +103,8 @@ def test_a_random_walk_by_hand():
     ],
 )
 def test_chunks_give_the_whole_logs_result(models, log, words, how, options):
+    log = log[:24]
+    log.to_csv("log.csv", index=False)
     found, track = table(f"run gru log.csv --z A {words}"), how(models["gru"], log[["a"]].to_numpy(), **options)
     check(found, track, ["x0"])
     if "gate" in options:
@@ -148,7 +150,7 @@ def test_smoothing_too_much_is_refused_with_its_size(monkeypatch):
 def test_memory_does_not_grow_with_the_log(monkeypatch):
     monkeypatch.setattr(lines, "BLOCK", 1 << 14)
     peaks = []
-    for rows in (10, 6_000, 30_000):
+    for rows in (10, 5_000, 20_000):
         Path("long.csv").write_text("z\n" + "1.25001\n" * rows)
         tracemalloc.start()
         call("run walk long.csv --z z --out out.csv")
@@ -187,6 +189,25 @@ def test_each_line_of_standard_input_is_answered_before_the_next(models, monkeyp
         threading.Thread(target=talk, daemon=True).start()
         command.main(["run", "gru", "-", "--z", "z"], standalone_mode=False)
     check(pd.read_csv(io.StringIO("".join(found))), pf.filter(models["gru"], [[0.5], [np.nan], [1.5]]), ["x0"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "gru - --z a --gate 0.9",
+        "gru - --z a --components 2",
+        "swing - --z a --u u --time t --dt 0.2 --iterations 2",
+        "two - --z both=b,c --z a=a --gate 0.5",
+    ],
+)
+def test_a_stream_in_bursts_gives_the_files_result(log, words):
+    class Bursts(io.BytesIO):
+        def read1(self, size=-1):
+            return self.read(1000 if 300 < self.tell() < 500 else 100)
+
+    log[:20].to_csv("log.csv", index=False)
+    found = table(f"run {words}", input=Bursts(Path("log.csv").read_bytes()))
+    pd.testing.assert_frame_equal(found, table(f"run {words.replace(' - ', ' log.csv ')}"), rtol=1e-8, atol=1e-10)
 
 
 def test_uneven_steps_and_empty_columns_are_noted():

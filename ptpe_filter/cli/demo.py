@@ -38,7 +38,7 @@ def demo(ctx: click.Context, out: str | None, logs_only: bool) -> None:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
         for line in (
-            "train bench.csv --states angle,rate --u torque --z angle --width 32 --updates 800 --out model.safetensors",
+            "train bench.csv --states angle,rate --u torque --z angle --updates 300 --out model.safetensors",
             f"run {columns} --time time --out states.csv --plot states.png",
             f"compare {columns} --truth true_angle,true_rate",
         ):

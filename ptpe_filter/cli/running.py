@@ -147,7 +147,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
 @shared.column_options()
 @shared.columns("--truth", "The true states, in order. Or STATE=COLUMN for those that are known.")
 @shared.columns(
-    "--methods", f"Among {', '.join(shared.METHODS)}.", metavar="NAMES", default=["ptpe,ekf,ukf,ckf"], show_default=True
+    "--methods", f"Such as {shared.METHODS}.", metavar="NAMES", default=["ptpe,ekf,ukf,ckf"], show_default=True
 )
 @shared.gate_option
 @click.option("--out", metavar="FILE", help="Also write the table, as .csv or .parquet.")
@@ -177,7 +177,7 @@ def compare(
     table = diagnostics.compare(binding.model, truth=true, methods=methods, **given).rename_axis("method").reset_index()
     if out:
         with table_writer(out) as write:
-            write(to_table({name: table[name].to_numpy() for name in table}))
+            write(to_table({str(name): table[name].to_numpy() for name in table}))
     if out != "-":
         shown = table if table["error"].astype(bool).any() else table.drop(columns="error")
         click.echo(shown.to_string(index=False, float_format="{:.6g}".format))

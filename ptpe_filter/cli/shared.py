@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..fleet.binding import Binding
     from ..logs.reading import Chunk, Log
 
-METHODS = ("ptpe", "ekf", "ukf", "ckf", "monte-carlo")
+METHODS = "ptpe, ekf, ukf, ckf or monte-carlo"
 Decorator = Callable[[Any], Any]
 
 
@@ -53,7 +53,8 @@ def _sensors(ctx: Any, option: Any, values: Sequence[str]) -> Any:
 
 
 def columns(name: str, help: str, **settings: Any) -> Decorator:
-    return click.option(name, **{"metavar": "COLUMNS", "multiple": True, "callback": listed, "help": help} | settings)
+    settings = {"metavar": "COLUMNS", "callback": listed} | settings
+    return click.option(name, multiple=True, help=help, **settings)
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -87,11 +88,7 @@ def _reading(name: str, help: str, **settings: Any) -> Decorator:
 model_argument = click.argument("model", type=click.Path(exists=True, dir_okay=False))
 # Not checked here: among many logs, a missing one must not stop the others.
 logs_argument = click.argument("logs", metavar="LOG...", nargs=-1, required=True)
-inputs_option = columns("--u", "The known inputs.")
-time_option = columns("--time", "The time, or DATE,CLOCK. It gives dt to a model that takes it.", metavar="COLUMN")
-method_option = click.option(
-    "--method", type=click.Choice(METHODS, case_sensitive=False), default="ptpe", show_default=True, help="For moments."
-)
+method_option = click.option("--method", default="ptpe", show_default=True, metavar="NAME", help=f"Such as {METHODS}.")
 gate_option = click.option(
     "--gate", type=float, metavar="P", help="Reject readings outside this chi-square probability, such as 0.999."
 )
@@ -119,8 +116,8 @@ def column_options(*, required: bool = True) -> Decorator:
             required=required,
             callback=_sensors,
         ),
-        inputs_option,
-        time_option,
+        columns("--u", "The known inputs."),
+        columns("--time", "The time, or DATE,CLOCK. It gives dt to a model that takes it.", metavar="COLUMN"),
         click.option("--dt", type=float, metavar="SECONDS", help="The time step. With --time, only the first row's."),
     )
 
@@ -134,14 +131,14 @@ def bind(model: str, options: dict[str, Any]) -> "Binding":
 
 
 @contextlib.contextmanager
-def progress(log: "Log", *, wanted: bool = True) -> Iterator[Callable[[], None]]:
+def progress(log: "Log", *, wanted: bool = True) -> Iterator[Callable[[], object]]:
     """Give a function that moves a bar to where `log` has been read. Only a terminal shows it."""
     from tqdm import tqdm
 
     shown = wanted and not log.live and sys.stderr.isatty()
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(total=1.0, desc=log.name, bar_format=layout, disable=not shown, leave=False, delay=0.5) as bar:
-        yield lambda: bar.update((log.fraction or 0) - bar.n) and None
+        yield lambda: bar.update((log.fraction or 0) - bar.n)
 
 
 def read_whole(log: "Log") -> "Chunk":

@@ -150,7 +150,6 @@ def _table_names(logs: list[Path], format: str) -> list[str]:
     whole = [Path(os.path.normpath(log)) for log in logs]
     bare = [(log.with_suffix("") if log.suffix.lower() == ".gz" else log).with_suffix("") for log in whole]
     root = os.path.commonpath([log.parent for log in whole]) if whole else ""
-    for names in ([log.name for log in bare], *([log.relative_to(root) for log in own] for own in (bare, whole))):
-        if len({str(name).casefold() for name in names}) == len(names):
-            break
+    choices = [[log.name for log in bare], *([os.path.relpath(log, root) for log in own] for own in (bare, whole))]
+    names = next((own for own in choices if len({name.casefold() for name in own}) == len(own)), choices[-1])
     return [f"{name}.{format}" for name in names]

@@ -24,7 +24,8 @@ class Binding:
     """
 
     def __init__(self, saved: StateSpaceModel | KalmanFilter, settings: Settings) -> None:
-        self.model, self.start = (saved.model, saved.belief) if isinstance(saved, KalmanFilter) else (saved, None)
+        self.model = saved.model if isinstance(saved, KalmanFilter) else saved
+        self.start = saved.belief if isinstance(saved, KalmanFilter) else None
         self.settings, self.sizes = settings, sizes(self.model)
         self.z = self._by_sensor()
         if (settings.u or self.sizes.needs_u) and len(settings.u) != self.sizes.u:

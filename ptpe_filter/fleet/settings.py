@@ -64,4 +64,4 @@ def _columns(value: Columns | None, name: str) -> tuple[str, ...]:
     columns = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(column, str) and column.strip() for column in columns):
         raise TypeError(f"{name} must be column names, or positions like '@3', got {value!r}")
-    return columns  # type: ignore[return-value]
+    return columns

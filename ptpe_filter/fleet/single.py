@@ -12,6 +12,9 @@ import torch
 
 from ..errors import memory_limit
 from ..estimation import sequences
+from ..estimation.belief import Belief
+from ..estimation.model import StateSpaceModel
+from ..estimation.online import KalmanFilter
 from ..estimation.track import Track
 from ..logs.reading import Chunk, Log
 from ..logs.writing import to_table
@@ -19,6 +22,7 @@ from .binding import Binding
 
 _NUMBERS = 1 << 22  # in the covariances of one piece
 _LEAST_WINDOW = 4096
+_FEW = 8  # rows of a stream that are quicker one by one
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Run:
     def __init__(self, binding: Binding, log: Log) -> None:
         self._binding, self._log, self._start = binding, log, binding.start
         self.rows, self.log_likelihood = 0, 0.0
+        self._online: KalmanFilter | None = None
+        self._online_belief: Belief | None = None
 
     def __iter__(self) -> Iterator[tuple[Chunk, Track]]:
         settings = self._binding.settings
@@ -64,9 +70,26 @@ class Run:
     def _filtered(self) -> Iterator[tuple[Chunk, Track]]:
         size = max(1, _NUMBERS // self._binding.sizes.states**2)
         for chunk in self._chunks():
+            if self._log.live and len(chunk) <= _FEW and self._binding.settings.device == "cpu":
+                for row in range(len(chunk)):
+                    yield (piece := chunk[row : row + 1]), self._advance(piece, self._one_step)
+                continue
             for first in range(0, len(chunk), size):
-                piece = chunk[first : first + size]
-                yield piece, self._advance(piece, sequences.filter)
+                yield (piece := chunk[first : first + size]), self._advance(piece, sequences.filter)
+
+    def _one_step(self, model: StateSpaceModel, z: Any, u: Any, dt: Any, start: Belief | None, **options: Any) -> Track:
+        """`filter` for one row, by an online filter, which does not check its capture anew at each call."""
+        kf = self._online = self._online or KalmanFilter(model, **options)
+        if start is not None and start is not self._online_belief:
+            kf.belief = start
+        try:
+            kf.predict(None if u is None else u[0], dt=None if dt is None else float(dt[0]))
+            kf.update({sensor: own[0] for sensor, own in z.items()} if isinstance(z, dict) else z[0])
+        except ValueError as error:
+            raise ValueError(f"{error} at step 0") from None
+        belief = self._online_belief = kf.belief
+        rejected = kf.rejected if "gate" in options else None
+        return Track(kf.x[None], kf.P[None], kf.log_likelihood, belief, model.state_names, rejected=rejected)
 
     def _smoothed(self) -> Iterator[tuple[Chunk, Track]]:
         held, rows = [], 0
@@ -84,8 +107,9 @@ class Run:
         per_row = 8 * (2 * whole * (whole + 1) + sizes.states * (sizes.states + 3) + 2 * columns)
         total = rows / (self._log.fraction or 1)
         if total * per_row > limit:
+            rough = float(f"{total:.2g}")
             raise MemoryError(
-                f"{self._log.name}: smoothing {'at least' if self._log.live else 'about'} {total:,.0f} rows at once "
+                f"{self._log.name}: smoothing {'at least' if self._log.live else 'about'} {rough:,.0f} rows at once "
                 f"would need {total * per_row / 1e9:.3g} GB of memory, and the limit is {limit / 1e9:.3g} GB: "
                 "give --lag ROWS to smooth in windows, or set PTPE_FILTER_MEMORY_GB"
             )
@@ -106,7 +130,7 @@ class Run:
     def _advance(self, chunk: Chunk, how: Any) -> Track:
         track = self._estimate(chunk, how)
         self._start, self.rows = track.final, self.rows + len(chunk)
-        self.log_likelihood += float(plain(track.log_likelihood).sum())
+        self.log_likelihood += float(np.sum(plain(track.log_likelihood)))
         return track
 
     def _estimate(self, chunk: Chunk, how: Any) -> Track:
@@ -144,8 +168,11 @@ class Run:
         for name, values in zip(names, plain(track.std)[:rows].T, strict=True):
             columns[unused(f"{name}_std", columns)] = values
         if track.rejected is not None:
-            for sensor, flags in (track.rejected if isinstance(track.rejected, dict) else {"": track.rejected}).items():
-                columns[unused(f"{sensor}_rejected".lstrip("_"), columns)] = plain(flags)[:rows].astype(np.int8)
+            for sensor in self._binding.z:
+                name, flags = (
+                    ("rejected", track.rejected) if sensor is None else (f"{sensor}_rejected", track.rejected[sensor])
+                )
+                columns[unused(name, columns)] = np.atleast_1d(plain(flags))[:rows].astype(np.int8)
         if chunk.time is not None:
             columns = {unused("time", columns): chunk.time} | columns
         return to_table(columns, zoned=self._log.zoned)

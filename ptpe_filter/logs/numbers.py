@@ -61,7 +61,7 @@ class Numbers:
         values = cells.astype(float) if isinstance(cells, np.ndarray) else self._parse(cells)
         if self._codes:
             values[np.isin(values, self._codes)] = np.nan
-        for index in np.flatnonzero(np.isinf(values)):
+        for index in np.flatnonzero(np.isinf(values)).tolist():
             if (text := str(cells[index]).strip()).casefold() not in self._missing:
                 raise CellError(index, f"{quoted(text)} is not finite: if it means no reading, give --missing={text}")
             values[index] = np.nan

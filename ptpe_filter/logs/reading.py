@@ -42,7 +42,8 @@ class Chunk:
         return len(self.lines)
 
     def __getitem__(self, rows: slice) -> "Chunk":
-        return Chunk(*(part if part is None else part[rows] for part in vars(self).values()))
+        parts: list[Any] = [part if part is None else part[rows] for part in vars(self).values()]
+        return Chunk(*parts)
 
     @staticmethod
     def join(chunks: Sequence["Chunk"]) -> "Chunk":

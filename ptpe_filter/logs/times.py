@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -154,7 +155,7 @@ class Times:
         times = _to_datetime(texts, "ISO8601")
         if len(rest := np.flatnonzero(np.isnat(times))):  # month names, AM and PM
             times[rest] = _to_datetime([texts[i] for i in rest], "mixed")
-        for index in rest:
+        for index in rest.tolist():
             if np.isnat(times[index]) or ((part := parts[index]) and int(part[month]) > 12):
                 order = f" with the {'day' if self._day_first else 'month'} first" if parts[index] else ""
                 raise CellError(index, f"{quoted(cells[index])} is not a time{order}: correct it or give --time-format")
@@ -192,5 +193,5 @@ def _to_datetime(texts: Sequence[str], form: str) -> np.ndarray:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        times = pd.to_datetime(list(texts), format=form, errors="coerce", utc=True).tz_localize(None)
+        times: Any = pd.to_datetime(list(texts), format=form, errors="coerce", utc=True).tz_localize(None)
     return times.where((times.year > 1677) & (times.year < 2262)).as_unit("ns").to_numpy(copy=True)
