@@ -24,7 +24,21 @@ class BuildCore(build_ext):
         builds = {"scalar": (0, [])} | ({"portable": (16, [])} if gnu else {})
         if gnu and platform.machine().lower() in ("x86_64", "amd64"):
             builds |= WIDE_BUILDS
-        common = ["-O2", "-g0", "-fno-math-errno", "-ffp-contract=fast", "-fvisibility=hidden"] if gnu else []
+        if wanted := os.environ.get("PTPE_FILTER_BUILDS"):
+            builds = {name: build for name, build in builds.items() if name in ["scalar", *wanted.split(",")]}
+        common = (
+            [
+                "-O2",
+                "-g0",
+                "-fno-wrapv",
+                "-fstrict-overflow",
+                "-fno-math-errno",
+                "-ffp-contract=fast",
+                "-fvisibility=hidden",
+            ]
+            if gnu
+            else []
+        )
 
         def compile_build(name):
             width, flags = builds[name]

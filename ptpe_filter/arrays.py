@@ -1,5 +1,7 @@
 """Users' arrays in and out: conversion, shapes, and the checks on covariances."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +80,8 @@ def _first(bad: Any) -> str:
 
 def require_finite(tensor: Tensor, name: str, *, missing: bool = False) -> Tensor:
     """With `missing`, NaN is allowed."""
+    if math.isfinite(tensor.detach().nansum() if missing else tensor.detach().sum()):  # one pass, and no copy
+        return tensor
     bad = tensor.isinf() if missing else ~tensor.isfinite()
     if bad.any():
         allowed = "finite, or NaN where missing" if missing else "finite"
@@ -120,8 +124,24 @@ def check_covariance(value: Tensor, name: str) -> None:
 
 
 def as_covariance(value: ArrayLike, size: int, name: str, kind: Kind) -> Tensor:
-    """Checked matrices (..., size, size)."""
+    """Checked matrices (..., size, size), which must not be written to."""
     tensor = as_tensor(value, name)
+    if tensor.is_cpu and not tensor.requires_grad and size <= 64 and tensor.numel() <= 64 * 64 and tensor.itemsize > 2:
+        array = tensor.numpy(force=True)
+        return _remembered_covariance(array.tobytes(), array.dtype, array.shape, size, name, kind)
+    return _checked_covariance(tensor, size, name, kind)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_covariance(data: bytes, dtype: Any, shape: Any, size: int, name: str, kind: Kind) -> Tensor:
+    """The same few small matrices come with every call, and checking one costs as much as several steps."""
+    with torch.inference_mode(False):
+        return _checked_covariance(
+            torch.tensor(np.frombuffer(data, dtype).reshape(shape), device="cpu"), size, name, kind
+        )
+
+
+def _checked_covariance(tensor: Tensor, size: int, name: str, kind: Kind) -> Tensor:
     require_memory(8 * size * size, f"{name}, for {size:,} variables,")
     matrix = covariance_matrix(tensor, size, name)
     check_covariance(tensor, name)
@@ -142,4 +162,4 @@ def broadcast_batches(shapes: dict[str, Sequence[int]]) -> tuple[int, ...]:
 def flatten_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:
     """Broadcast all but the last `trailing` axes to `batch` and merge them, with no copy if one track serves all."""
     tail = tensor.shape[tensor.ndim - trailing :]
-    return tensor.expand((*batch, *tail)).reshape(int(np.prod(batch)), *tail)
+    return tensor.expand((*batch, *tail)).reshape(math.prod(batch), *tail)

@@ -136,6 +136,13 @@ def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) 
     return root
 
 
+def lower_factor(cov: Tensor) -> Tensor:
+    """The lower-triangular factor (..., n, n), as accurate as a singular `cov` allows. It keeps no gradients."""
+    if (root := _well_conditioned(cov.detach())) is not None:
+        return root
+    return triangularise(factor(cov.detach().reshape(-1, *cov.shape[-2:]))).reshape(cov.shape)
+
+
 @fused("matrices.SOLVE_LOWER")
 def solve_lower(root: Tensor, rhs: Tensor) -> Tensor:
     """L⁺ rhs, for a factor (..., n, n) from `cholesky` or `triangularise`: rows at its zero pivots come out zero."""

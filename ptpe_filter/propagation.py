@@ -11,7 +11,6 @@ from . import linalg
 from .arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, flatten_batch, require_finite
 from .capture.calling import Target
 from .capture.function import Function
-from .estimation.belief import lower_factor
 from .native.kernels import check_engine, choose_engine
 from .native.linearise import NativeLineariser
 from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
@@ -105,7 +104,7 @@ class Transform:
 
         eye = linalg.identity(size, mean)
         if isinstance(method, UKF | MonteCarlo):
-            root = linalg.cholesky(cov) if graph or kind.device.type != "cpu" else lower_factor(cov)
+            root = linalg.cholesky(cov) if graph or kind.device.type != "cpu" else linalg.lower_factor(cov)
             out = linearise(method, root, None, known)
             local = linearise(EKF(), eye, None, known).gain if function.program else None
             jacobian = jacobian_from(out.gain, root, local)

@@ -87,11 +87,12 @@ def write_mills():
         " * Written by scripts/fit_tables.py. */\n"
         f"#define MILLS_KNEE {MILLS_KNEE}\n"
     )
-    for condition, degree in (("#if PTPE_FLOAT", 9), ("#else", 16)):
-        p = np.polyfit(2 * u - 1, ratio / u, degree)
-        print(f"Mills ratio, degree {degree}:", np.abs(np.polyval(p, 2 * u - 1) * u / ratio - 1).max())
-        text += f"{condition}\nstatic const real MILLS[] = {{\n"
-        text += "".join(f"    (real){c!r},\n" for c in p.tolist()) + "};\n"
+    for condition, degrees in (("#if PTPE_FLOAT", (9, 9)), ("#else", (16, 13))):
+        text += f"{condition}\n"
+        for name, degree in zip(("MILLS", "ROUGH_MILLS"), degrees, strict=True):
+            p = np.polyfit(2 * u - 1, ratio / u, degree)
+            print(f"Mills ratio, degree {degree}:", np.abs(np.polyval(p, 2 * u - 1) * u / ratio - 1).max())
+            text += f"static const real {name}[] = {{\n" + "".join(f"    (real){c!r},\n" for c in p.tolist()) + "};\n"
     (PACKAGE / "native" / "core" / "mills.h").write_text(text + "#endif\n", encoding="utf-8")
 
 

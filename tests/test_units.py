@@ -114,6 +114,11 @@ def test_extreme_beliefs_stay_sensible(name, dtype, engine):
     assert ((out.mean - UNITS[name](mean.double())).abs() <= 1.2 * var.sqrt() + 1e-6 * (1 + mean.abs())).all()
 
 
+def test_a_clamp_of_a_huge_belief_keeps_within_its_range(engine):
+    out = pf.propagate(nn.Hardtanh(), [0.3], 10.0 ** np.arange(4, 17, 2)[:, None, None], engine=engine)
+    assert (out.cov > 0.6).all() and (out.cov <= 1).all() and (np.abs(out.mean) < 0.01).all()
+
+
 @pytest.mark.parametrize("name", UNITS)
 def test_gradients_match_differences_and_are_finite_at_zero_variance(name):
     transform = pf.Transform(UNITS[name])

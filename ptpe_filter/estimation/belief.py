@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, require_finite
-from ..linalg import cholesky, factor, gram, inverse_lower, triangularise
+from ..linalg import cholesky, gram, inverse_lower, lower_factor
 
 
 def pack(mean: Tensor, spread: Tensor) -> Tensor:
@@ -17,10 +17,6 @@ def pack(mean: Tensor, spread: Tensor) -> Tensor:
 
 def unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
     return packed[..., 0, :], packed[..., 1:, :]
-
-
-def lower_factor(cov: Tensor) -> Tensor:
-    return triangularise(factor(cov.detach().reshape(-1, *cov.shape[-2:]))).reshape(cov.shape)
 
 
 def leading_cov(spread: Tensor, size: int, factored: bool) -> Tensor:

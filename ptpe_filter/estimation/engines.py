@@ -9,9 +9,10 @@ from torch import Tensor
 from ..arrays import Kind, as_covariance, flatten_batch, require_finite
 from ..capture.tape import substitute
 from ..errors import require_memory
+from ..linalg import lower_factor
 from . import native_engine, torch_engine
 from .algebra import Feed
-from .belief import Belief, lower_factor, pack, with_known
+from .belief import Belief, pack, with_known
 from .job import Job, Result, blank_reports
 from .mixtures import Mixture
 from .model import StateSpaceModel

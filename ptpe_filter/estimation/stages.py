@@ -120,7 +120,9 @@ class Stager:
         key = (name, id(fn), roles, shapes, noisy, tuple(part.shape for part in leaves_of(hidden, Tensor)))
         if key not in self._checked:
             kept = self.model._captures.pop(key, None)
-            if kept is None or not kept.function.is_unchanged():
+            if kept is None or not (
+                kept.function.is_current() if isinstance(fn, Tensor) else kept.function.is_unchanged()
+            ):
                 target = _target(fn, name, signature, self.model._size, roles, shapes, hidden, noisy)
                 known = [_first_row(getattr(self.inputs, role)).to(self._example) for role in roles]
                 kept = Captured(Function(target, torch.cat([self._example, *known])), roles)

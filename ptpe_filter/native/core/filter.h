@@ -9,7 +9,7 @@ typedef struct {
     int size, readings;
     linearisation l;
     factor_space factoring;
-    matrix noise_values, cov, noise_root, omega_root, columns;
+    matrix noise_values, cov, noise_root, omega_root, columns, sum;
     real *centres, *floors, *pushes, **root;
     const real *noise; /* a scalar, a diagonal or a matrix, by `noise_count` */
     int noise_count;
@@ -25,6 +25,7 @@ static void carve_step(step *s, arena *a, const ptpe_stage *stage, int size) {
     s->noise_values = carve_matrix(a, 1, stage->noise.slots);
     s->cov = carve_matrix(a, noise, noise), s->noise_root = carve_matrix(a, noise, noise);
     s->omega_root = carve_matrix(a, outputs, outputs), s->columns = carve_matrix(a, columns, rows);
+    s->sum = carve_matrix(a, stage->measures ? 0 : size, size);
     s->centres = carve_reals(a, 1, (size_t)rows), s->floors = carve_reals(a, 1, (size_t)rows);
     s->pushes = carve_reals(a, 1, (size_t)stage->state_size);
     s->root = (real **)carve(a, sizeof(real *) * (size_t)rows);
@@ -135,24 +136,21 @@ INLINE void place(const step *s, real *column, const real *outputs, int used) {
     EACH_VECTOR(i, stage->hidden_size) put(hidden + i, load(outputs + stage->size + i), stage->hidden_size - i);
 }
 
-/* Fill `centres` and `columns`. Gives the number of columns, or -1 if the function's output is not finite. */
+/* Fill `centres`, and `columns` but for Omega. Gives the number of columns, or -1 if the function's output is not finite. */
 static int write_rows(const step *s, const real *belief, int used, int noise_rank) {
     const ptpe_stage *stage = s->stage;
     const linearisation *l = &s->l;
     const int size = s->size, rows = s->readings + size, outputs = stage->function.output_size;
     const int latent = stage->function.latent, width = latent - stage->noisy_size;
-    int omega_rank = 0, count = size + stage->noisy_size;
-    if (l->has_omega) {
-        for (int o = 0, next = 0; o < stage->size; o++) { /* what is missing may be anything */
-            if (next < used && s->seen[next] == o) next++;
-            else for (int p = 0; p < outputs; p++) ROW(l->omega, o)[p] = ROW(l->omega, p)[o] = 0;
-        }
-        for (int o = 0; o < outputs; o++) {
+    int count = size + stage->noisy_size;
+    for (int o = 0, next = 0; l->has_omega && o < outputs; o++) { /* what is missing may be anything */
+        if (o >= stage->size || (next < used && s->seen[next] == o && ++next)) {
             if (0 * ROW(l->omega, o)[o] != 0) return -1;
+        } else {
+            for (int p = 0; p < outputs; p++) ROW(l->omega, o)[p] = ROW(l->omega, p)[o] = 0;
         }
-        omega_rank = factor(s->omega_root, l->omega, outputs, &s->factoring);
     }
-    memset(s->columns.at, 0, sizeof(real) * (size_t)((count + noise_rank + omega_rank) * s->columns.stride));
+    memset(s->columns.at, 0, sizeof(real) * (size_t)((count + noise_rank) * s->columns.stride));
     for (int row = stage->measures ? 0 : stage->size; row < size; row++) {
         if (row >= stage->hidden_start && row < stage->hidden_start + stage->hidden_size) continue;
         const real *lower = belief + (ptrdiff_t)(row + 1) * size;
@@ -162,9 +160,31 @@ static int write_rows(const step *s, const real *belief, int used, int noise_ran
     place(s, s->centres, l->output.at, used);
     for (int c = 0; c < latent; c++) place(s, ROW(s->columns, c < width ? c : c - width + size), ROW(l->output, c + 1), used);
     if (!all_finite(s->centres, rows) || !all_finite(s->columns.at, count * s->columns.stride)) return -1;
-    for (int c = 0; c < omega_rank; c++) place(s, ROW(s->columns, count++), ROW(s->omega_root, c), used);
     for (int c = 0; c < noise_rank; c++) copy(ROW(s->columns, count++), ROW(s->noise_root, c), used);
     return count;
+}
+
+/* Append a factor of Omega to the `count` columns, and give their new number. */
+static int append_residual(const step *s, int count, int used) {
+    const int rank = s->l.has_omega ? factor(s->omega_root, s->l.omega, s->stage->function.output_size, &s->factoring) : 0;
+    for (int c = 0; c < rank; c++, count++) {
+        clear(ROW(s->columns, count), s->readings + s->size);
+        place(s, ROW(s->columns, count), ROW(s->omega_root, c), used);
+    }
+    return count;
+}
+
+/* A predict only adds, so where the sum is well conditioned its Cholesky factor serves, at a third of the cost. */
+static int predict_directly(const step *s, int count) {
+    const int size = s->size, outputs = s->stage->function.output_size;
+    if (s->stage->measures || !s->l.has_omega) return 0;
+    multiply(s->sum, transposed(s->columns), s->columns, size, count, size, 0);
+    for (int o = 0; o < outputs; o++) {
+        real *row = ROW(s->sum, o);
+        EACH_VECTOR(i, outputs) store(row + i, load(row + i) + only(load(ROW(s->l.omega, o) + i), outputs - i));
+    }
+    for (int i = 0; i < size; i++) s->root[i] = ROW(s->sum, i);
+    return factor_well_conditioned(s->sum, size, &s->factoring);
 }
 
 /* For noise-free readings, the pivots that are only rounding error. A second linearisation, about independent
@@ -254,10 +274,14 @@ static int transfer(step *s, const real *belief, const ptpe_data *data, int chec
     linearise(&s->l, stage->noisy_size ? known + stage->noisy_size : known, 0);
     const int valid = find_noise(s, belief, data, check_noise), noise_rank = valid ? factor_noise(s, data, used) : 0;
     if (data->z_mean) write_prediction(s, (real *)data->z_mean, (real *)data->z_cov);
-    const int count = write_rows(s, belief, used, noise_rank), exact = noise_rank < s->readings;
+    int count = write_rows(s, belief, used, noise_rank);
     if (count < 0 || !valid) return count < 0 ? PTPE_BAD_OUTPUT : PTPE_BAD_NOISE;
-    if (exact) write_floors(s, belief, data, count);
-    triangularise(s->root, s->columns, count, s->readings + size, s->readings, exact ? s->floors : NULL, &s->factoring);
+    if (!predict_directly(s, count)) {
+        const int exact = noise_rank < s->readings;
+        count = append_residual(s, count, used);
+        if (exact) write_floors(s, belief, data, count);
+        triangularise(s->root, s->columns, count, s->readings + size, s->readings, exact ? s->floors : NULL, &s->factoring);
+    }
     if (s->readings && !condition(s, (const real *)data->z, log_likelihood)) return -1;
     memcpy(next, s->centres + s->readings, sizeof(real) * (size_t)size);
     write_lower(next + size, s->root, s->readings, size);

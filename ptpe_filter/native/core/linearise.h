@@ -29,7 +29,7 @@ static void carve_linearisation(linearisation *l, arena *a, const ptpe_function 
     s->adjoints = carve_matrix(a, m, f->slots);
     s->directions = carve_matrix(a, r, f->sources), s->orders = carve_matrix(a, s->top - 1, f->sources);
     s->slopes = carve_matrix(a, m, f->sources), s->lone = carve_reals(a, 1, (size_t)f->sources);
-    if (expands) l->residual = carve_residual_space(a, f);
+    if (expands) carve_residual_space(&l->residual, a, f);
 }
 
 /* Sources that only pad must count for nothing. They lie in the last panel of the units and of the products. */

@@ -57,6 +57,30 @@ static void multiply(matrix c, view a, matrix b, int rows, int depth, int column
     }
 }
 
+/* It runs on to the end of the last vector of each row of `to`. */
+static void transpose(matrix to, matrix source, int rows, int columns) {
+#if PTPE_VECTOR_BYTES == 64 && !PTPE_FLOAT
+    const __m512i even = _mm512_set_epi64(14, 12, 10, 8, 6, 4, 2, 0), odd = _mm512_set_epi64(15, 13, 11, 9, 7, 5, 3, 1);
+    for (int o = 0; o < rows; o += 8) {
+        for (int i = 0; i < columns; i += 8) { /* three rounds of dealing out even and odd lanes */
+            vec a[8], b[8];
+            UNROLL for (int k = 0; k < 8; k++) a[k] = load(ROW(source, smaller(o + k, rows - 1)) + i);
+            UNROLL for (int round = 0; round < 3; round++) {
+                UNROLL for (int k = 0; k < 8; k++) b[k] = _mm512_permutex2var_pd(a[k % 4 * 2], k < 4 ? even : odd, a[k % 4 * 2 + 1]);
+                UNROLL for (int k = 0; k < 8; k++) a[k] = b[k];
+            }
+            UNROLL for (int k = 0; k < 8; k++) {
+                if (i + k < columns) store(ROW(to, i + k) + o, a[k]);
+            }
+        }
+    }
+#else
+    for (int i = 0; i < columns; i++) {
+        for (int o = 0; o < rows; o++) ROW(to, i)[o] = ROW(source, o)[i];
+    }
+#endif
+}
+
 /* The sum of weights[k] times the vector at rows[k] + at, in four chains so that additions overlap. */
 INLINE vec combine(real *const *rows, const real *weights, int count, int at) {
     vec sums[4] = {ZERO, ZERO, ZERO, ZERO};
@@ -111,6 +135,21 @@ static int factor(matrix columns, matrix cov, int size, const factor_space *s) {
         s->weights[pivot] = 0;
     }
     return size;
+}
+
+/* Cholesky in place, leaving the columns in the rows. Gives 0 if any pivot is too small to keep its accuracy. */
+static int factor_well_conditioned(matrix cov, int size, const factor_space *s) {
+    for (int i = 0; i < size; i++) {
+        real *row = ROW(cov, i);
+        const real start = row[i];
+        const int at = i / LANES * LANES;
+        for (int k = 0; k < i; k++) s->entries[k] = -ROW(cov, k)[i];
+        multiply(from(cov, i, at), (view){s->entries, 0, 1}, from(cov, 0, at), 1, i, size - at, 1);
+        if (!(row[i] > (PTPE_FLOAT ? R(1e-3) : R(1e-7)) * start)) return 0;
+        const real scale = 1 / LIBM(sqrt)(row[i]);
+        for (int j = at; j < size; j += LANES) store(row + j, scale * load(row + j));
+    }
+    return 1;
 }
 
 /* The squared length of each row, from row `start` on, over the given columns. */

@@ -21,7 +21,7 @@ static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
     size_t end = start;
     for (int i = 0; i < job->feed_count; i++) { /* the stages take turns in the same space */
         step measured;
-        a->used = start;
+        a->used = GAP ? end : start;
         carve_step(a->base ? q->steps + i : &measured, a, job->feeds[i].stage, job->size * (1 + job->smooth));
         end = a->used > end ? a->used : end;
     }

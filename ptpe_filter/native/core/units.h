@@ -9,6 +9,7 @@
 #define FIT_ERROR R(3e-8)
 #define CERTAIN R(1e-14)
 #define SLACK (16 * EPSILON)
+#define KINK_SLACK (SLACK + R(4e-12)) /* with the error of `mills` */
 #define FAR R(37)
 #define NODES 64
 #define REACH R(7.5)
@@ -36,23 +37,28 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
     vec sums[MOST_TERMS], shifts[MOST_TERMS], centre = ZERO, gain = ZERO, bump = ZERO;
     sums[0] = shifts[0] = ZERO;
     UNROLL for (int k = 1; k <= top; k++) sums[k] = shifts[k] = ZERO;
-    for (const real *row = table; row < table + 4 * terms; row += 4) {
-        vec total = var + row[0], root = inverse_sqrt(total), inverse = root * root, t = -low * root;
-        vec height = density(t), bell = height * root, gate = row[1] == 0 ? ZERO : height * mills(t);
-        if (gate_only) {
-            centre += row[1] * gate;
-        } else {
-            centre += row[1] * (low * gate + bell * (shifted ? var : total));
-            gain += row[1] * (shifted ? gate + row[0] * bell * low * inverse : gate);
-            bump += bell * (row[2] + row[3] * (t * t - 1) * inverse);
-        }
-        /* Plain Hermite terms where they cannot overflow, to be normalised once after the sum. */
-        vec step = t * root * s, ratio = var * inverse, term = row[1] * bell, before = ZERO;
-        UNROLL for (int k = 0; k <= last; k++) {
-            sums[k] += term;
-            if (shifted) shifts[k] += row[0] * term;
-            vec next = top == USUAL_TOP ? step * term - R(k) * ratio * before : hermite_next(term, before, step, ratio, k);
-            before = term, term = next;
+    for (const real *group = table; group < table + 4 * terms; group += 4 * TOGETHER) { /* `terms` is a multiple */
+        vec roots[TOGETHER], ts[TOGETHER], heights[TOGETHER], ratios[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) roots[i] = inverse_sqrt(var + group[4 * i]), ts[i] = -low * roots[i];
+        densities(heights, ts, TOGETHER, 1), mills_ratios(ratios, ts, TOGETHER, 1);
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
+            const real *row = group + 4 * i;
+            const vec root = roots[i], inverse = root * root, t = ts[i], bell = heights[i] * root, gate = heights[i] * ratios[i];
+            if (gate_only) {
+                centre += row[1] * gate;
+            } else {
+                centre += row[1] * (low * gate + bell * (shifted ? var : var + row[0]));
+                gain += row[1] * (shifted ? gate + row[0] * bell * low * inverse : gate);
+                bump += bell * (row[2] + row[3] * (t * t - 1) * inverse);
+            }
+            /* Plain Hermite terms where they cannot overflow, to be normalised once after the sum. */
+            vec step = -low * s * inverse, ratio = var * inverse, term = row[1] * bell, before = ZERO;
+            UNROLL for (int k = 0; k <= last; k++) {
+                sums[k] += term;
+                if (shifted) shifts[k] += row[0] * term;
+                vec next = top == USUAL_TOP && k ? step * term - R(k) * ratio * before : hermite_next(term, before, step, ratio, k);
+                before = term, term = next;
+            }
         }
     }
     if (top == USUAL_TOP) {
@@ -125,7 +131,7 @@ INLINE void clamp_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s
         inside &= mean < high, shift -= b.mean, gain += b.sign * b.chance;
         vec overlap = choose(b.sign > 0, a.chance - b.distance * a.mean, b.chance - a.distance * b.mean);
         vec shared = choose(inside, ZERO, overlap) - a.mean * b.mean - a.sign * b.sign * a.chance * b.chance;
-        residual += b.residual - 2 * shared - SLACK * (a.chance + b.chance);
+        residual += b.residual - 2 * shared - KINK_SLACK * (a.chance + b.chance);
     }
     e->mean = leak * mean + rest * (at_most(at_least(mean, splat(low)), splat(high)) + s * shift);
     e->gain = leak + rest * (indicator(inside) + gain), e->residual = rest * rest * var * residual;
@@ -151,7 +157,7 @@ INLINE void elu_unit(expansion *e, real alpha, vec mean, vec var, vec s, const i
     vec curved = lower_exponential(&k, mean, var, s, 2) - 2 * once + below - less * less - var * once * once;
     e->mean = ramp + alpha * less, e->gain = 1 - below + alpha * once;
     e->residual = var * k.residual + alpha * alpha * curved + 2 * alpha * shared;
-    e->residual -= SLACK * (4 + alpha * alpha) * (1 + var) * below;
+    e->residual -= KINK_SLACK * (4 + alpha * alpha) * (1 + var) * below;
 }
 
 static void sin_unit(expansion *e, tangent at, vec var, vec s, int top) {
@@ -244,7 +250,7 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
     case PTPE_SILU:
     case PTPE_GELU:
         smooth_unit(e, op, constants, mean, var, s, top);
-        if (any((var < CERTAIN) & first_lanes(count))) {
+        if (lane_bits((var < CERTAIN) & first_lanes(count))) {
             tangent exact = unit_at(op, constants, mean, count);
             e->mean = choose(var < CERTAIN, exact.value, e->mean), e->gain = choose(var < CERTAIN, exact.slope, e->gain);
         }

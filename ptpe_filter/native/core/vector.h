@@ -6,6 +6,7 @@
 #if PTPE_FLOAT
 typedef float real;
 typedef int32_t whole;
+typedef uint32_t unsigned_whole;
 #define LIBM(name) name##f
 #define EPSILON FLT_EPSILON
 #define NEGLIGIBLE 1.7e-23f /* the smallest normal number, to the power 0.6 */
@@ -14,6 +15,7 @@ typedef int32_t whole;
 #else
 typedef double real;
 typedef int64_t whole;
+typedef uint64_t unsigned_whole;
 #define LIBM(name) name
 #define EPSILON DBL_EPSILON
 #define NEGLIGIBLE 2.6e-185
@@ -37,6 +39,7 @@ typedef int64_t whole;
 #define LANES (PTPE_VECTOR_BYTES / (int)sizeof(real))
 typedef real vec __attribute__((vector_size(PTPE_VECTOR_BYTES)));
 typedef whole mask __attribute__((vector_size(PTPE_VECTOR_BYTES)));
+typedef unsigned_whole unsigned_mask __attribute__((vector_size(PTPE_VECTOR_BYTES)));
 #define LANE(v, i) ((v)[i])
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec choose(mask m, vec yes, vec no) { return (vec)((m & (mask)yes) | (~m & (mask)no)); }
@@ -67,13 +70,14 @@ INLINE vec choose(mask m, vec yes, vec no) { return m ? yes : no; }
 #define ZERO splat(0)
 #define ONE splat(1)
 
-INLINE vec load(const real *from) {
-    vec v;
-    memcpy(&v, from, sizeof v);
-    return v;
-}
-
-INLINE void store(real *to, vec v) { memcpy(to, &v, sizeof v); }
+/* A vector that may lie at any number's address. Unlike memcpy, it tells the compiler that only numbers change. */
+#if PTPE_VECTOR_BYTES
+typedef real loose_vec __attribute__((vector_size(PTPE_VECTOR_BYTES), aligned(sizeof(real))));
+#else
+typedef real loose_vec;
+#endif
+INLINE vec load(const real *from) { return *(const loose_vec *)from; }
+INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
 
 /* The lanes below `count`. */
 INLINE mask first_lanes(int count) {
@@ -115,7 +119,11 @@ INLINE vec inverse_sqrt(vec x) {
 }
 
 INLINE real lane_sum(vec v) { return INTRINSIC(reduce_add)(v); }
-INLINE int any(mask m) { return _mm512_test_epi32_mask((__m512i)m, (__m512i)m) != 0; }
+#if PTPE_FLOAT
+INLINE unsigned lane_bits(mask m) { return _mm512_movepi32_mask((__m512i)m); }
+#else
+INLINE unsigned lane_bits(mask m) { return _mm512_movepi64_mask((__m512i)m); }
+#endif
 #else
 INLINE vec reciprocal(vec x) { return 1 / x; }
 INLINE vec inverse_sqrt(vec x) { return 1 / vsqrt(x); }
@@ -127,12 +135,36 @@ INLINE real lane_sum(vec v) {
     return LANE(v, 0);
 }
 
-INLINE int any(mask m) {
-    whole found = 0;
-    EACH_LANE(i) found |= LANE(m, i);
-    return found != 0;
+INLINE unsigned lane_bits(mask m) {
+#ifdef INTRINSIC
+    return (unsigned)INTRINSIC(movemask)((vec)m);
+#else
+    unsigned bits = 0;
+    EACH_LANE(i) bits |= (unsigned)(LANE(m, i) != 0) << i;
+    return bits;
+#endif
 }
 #endif
+
+INLINE int lowest_bit(unsigned bits) {
+#if PTPE_VECTOR_BYTES
+    return __builtin_ctz(bits);
+#else
+    return (int)bits - 1; /* there is one lane */
+#endif
+}
+
+INLINE void four_lane_sums(real *sums, const vec *v) {
+#if PTPE_VECTOR_BYTES == 64 && !PTPE_FLOAT
+    const vec a = _mm512_unpacklo_pd(v[0], v[1]) + _mm512_unpackhi_pd(v[0], v[1]);
+    const vec b = _mm512_unpacklo_pd(v[2], v[3]) + _mm512_unpackhi_pd(v[2], v[3]);
+    const vec both = _mm512_shuffle_f64x2(a, b, 0x44) + _mm512_shuffle_f64x2(a, b, 0xEE);
+    const vec mixed = _mm512_shuffle_f64x2(both, both, 0xD8);
+    _mm256_storeu_pd(sums, _mm512_castpd512_pd256(mixed) + _mm512_extractf64x4_pd(mixed, 1));
+#else
+    UNROLL for (int i = 0; i < 4; i++) sums[i] = lane_sum(v[i]);
+#endif
+}
 
 /* 1 / sqrt(x), or 0 where x is 0 or next to it. */
 INLINE vec safe_inverse_sqrt(vec x) { return choose(x > NEGLIGIBLE, inverse_sqrt(at_least(x, splat(NEGLIGIBLE))), ZERO); }
@@ -156,9 +188,22 @@ typedef struct {
     size_t used;
 } arena;
 
+/* AddressSanitizer sees a workspace as one block, unless the gaps in it are marked. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define GAP 128
+#else
+#define GAP 0
+#endif
+
+/* A vector may run on past the end of what is carved. */
 INLINE void *carve(arena *a, size_t bytes) {
-    void *at = a->base ? a->base + a->used : NULL;
-    a->used += (bytes + sizeof(vec) + 63) / 64 * 64;
+    char *at = a->base ? a->base + a->used : NULL;
+    const size_t usable = bytes + sizeof(vec) - sizeof(real), taken = (usable + 63) / 64 * 64 + GAP;
+#if GAP
+    if (at) __asan_poison_memory_region(at, taken), __asan_unpoison_memory_region(at, usable);
+#endif
+    a->used += taken;
     return at;
 }
 
