@@ -41,7 +41,7 @@ def _suitable(unknowns: Unknowns, log: Log, stages: list[Stage]) -> str:
         return "adam"
     if not all(function.program for function in functions):  # autograd may not see through it either
         return "scoring"
-    return "scoring" if count <= _FEW and choose_engine("auto", log.kind, False, functions) == "native" else "lbfgs"
+    return "scoring" if count <= _FEW and choose_engine("auto", log.kind, "", functions) == "native" else "lbfgs"
 
 
 def fit(

@@ -132,7 +132,9 @@ class Likelihood:
         whole = (
             self._filter(values, block, Belief._of(beliefs, False, False)) if beliefs.shape[-1] == self._size else None
         )
-        windows, starts, rows = [], [], list(range(len(block)))
+        windows: list[Stretch] = []
+        starts: list[Tensor] = []
+        rows = list(range(len(block)))
         for time in range(begin, max(stretch.end for stretch in block), self.window):
             own = [Stretch(block[row].track, time, min(time + self.window, block[row].end)) for row in rows]
             windows, starts = windows + own, [*starts, beliefs]

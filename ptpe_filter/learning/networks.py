@@ -26,7 +26,7 @@ class Step(nn.Module):
         scaled, drift = (features - self.centre) / self.spread, changes.mean(0)
         ridge = 1e-8 * len(scaled) * torch.eye(scaled.shape[1]).to(scaled)  # for columns that repeat or never change
         slopes = torch.linalg.solve(scaled.T @ scaled + ridge, scaled.T @ (changes - drift))
-        self.linear = nn.Linear(*slopes.shape, dtype=torch.float64)
+        self.linear = nn.Linear(len(slopes), len(drift), dtype=torch.float64)
         self.linear.load_state_dict({"weight": slopes.T, "bias": drift})
         self.register_buffer("reach", (changes - drift - scaled @ slopes).square().mean(0).sqrt())
 
@@ -42,7 +42,7 @@ class Step(nn.Module):
 
 
 class RecurrentStep(Step):
-    def forward(self, x: Tensor, u: Tensor | None, hidden: Any = None) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor, u: Tensor | None, hidden: Any = None) -> Any:
         scaled = self.scaled(x, u)
         correction, hidden = self.core.resume(scaled[:, None], hidden)  # type: ignore[operator]
         return x + self.linear(scaled) + self.reach * correction[:, 0], hidden

@@ -32,7 +32,7 @@ def _tracks(value: Any, name: str, ragged: bool) -> list[Tensor]:
     tracks = []
     for item in value if ragged and isinstance(value, list | tuple) else [value]:
         array = require_finite(_KIND.take(item, name).detach(), name, missing=True)
-        if not array.ndim or not array.shape[-1] and array.ndim > 1:
+        if not array.ndim or (not array.shape[-1] and array.ndim > 1):
             raise ValueError(f"{name} must have shape (..., T, size), got {tuple(array.shape)}")
         tracks += list(array.flatten(0, -3)) if array.ndim > 2 else [array if array.ndim == 2 else array[:, None]]
     if len(sizes := {track.shape[1] for track in tracks}) != 1:

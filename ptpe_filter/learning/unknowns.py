@@ -19,9 +19,9 @@ _FORMS = ("scalar", "diagonal", "full")
 _RANGE = 40.0  # how far a log standard deviation may move, which keeps every variance positive and finite
 
 
-def _assign(model: StateSpaceModel, place: Place, value: Tensor) -> None:
+def _assign(model: StateSpaceModel, place: Place, value: Tensor, *, shared: bool = False) -> None:
     (name, sensor), held = place, model._raw(*place)
-    if held.requires_grad and held.is_leaf:  # the caller's own tensor
+    if held.requires_grad and held.is_leaf and not shared:  # the caller's own tensor
         held.detach().copy_(value)
     elif name == "x0":  # assigning would also change the type of online results
         _hold(model, name, value.to(held, copy=True))
@@ -81,7 +81,7 @@ class Mean:
         return numbers.reshape(self.shape)
 
 
-def places(model: StateSpaceModel, learn: Any, sensors: Iterable[str | None]) -> list[Place]:
+def _places(model: StateSpaceModel, learn: Any, sensors: Iterable[str | None]) -> list[Place]:
     """The parts that `learn` names. "R" and "h" stand for those of every sensor that has readings."""
     options: dict[str, list[Place]] = {name: [(name, None)] for name in ("Q", "x0", "P0", "f")}
     for name in ("R", "h"):
@@ -93,7 +93,7 @@ def places(model: StateSpaceModel, learn: Any, sensors: Iterable[str | None]) ->
     names = [name if name in options else name.replace('"', "'") for name in names]
     if not names or not set(names) <= set(options):
         raise ValueError(f"learn must list one or more of {list(options)}, got {names}")
-    return [place for place in dict.fromkeys(sum(options.values(), [])) if any(place in options[n] for n in names)]
+    return list(dict.fromkeys(place for name, own in options.items() if name in names for place in own))
 
 
 def _weights(part: Any, used: Iterable[Tensor], name: str) -> list[Tensor]:
@@ -106,7 +106,10 @@ def _weights(part: Any, used: Iterable[Tensor], name: str) -> list[Tensor]:
     found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
     found = [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
     if not found:
-        raise ValueError(f"{name} has no weights to learn: it needs parameters, or tensors that require gradients")
+        raise ValueError(
+            f"{name} has no weights to learn: it needs parameters, or tensors that require gradients "
+            "(the networks of a saved model are fixed)"
+        )
     return found
 
 
@@ -135,7 +138,7 @@ class Unknowns:
         for place, size in sizes.items():
             self.given[place] = as_covariance(model._covariance(*place, size), size, label(*place), log.kind).detach()
 
-        chosen = places(model, learn, list(log.z))
+        chosen = _places(model, learn, list(log.z))
         self._parts = {place: self._part(place) for place in chosen if place in self.given}
         found = {place: _weights(model._raw(*place), used[place], label(*place)) for place in chosen if place in used}
         for place in found:
@@ -180,8 +183,9 @@ class Unknowns:
     def keep(self, vector: Tensor | None) -> None:
         """Leave the model at `vector`, or with None as it was."""
         self.set_weights(self.origin if vector is None else vector)
+        held = [id(self.model._raw(*place)) for place in self.given]
         for place, value in ({} if vector is None else self.values(vector)).items():
-            _assign(self.model, place, value)
+            _assign(self.model, place, value, shared=held.count(id(self.model._raw(*place))) > 1)
 
     @contextmanager
     def tracked(self) -> Iterator[None]:
