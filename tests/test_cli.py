@@ -315,6 +315,7 @@ def test_the_demo_recovers_the_unmeasured_rate():
     assert "rmse" in call("demo").stdout
     found, truth = pd.read_csv("ptpe-demo/states.csv"), pd.read_csv("ptpe-demo/field.csv")
     assert (found["rate"] - truth["true_rate"])[10:].std() < 0.2 * truth["true_rate"].std()
+    assert ((found["rate"] - truth["true_rate"]).abs() < 2 * found["rate_std"]).mean() > 0.85
     assert "exists" in call("demo --out ptpe-demo", 1).stderr
 
 

@@ -1,4 +1,4 @@
-"""The command `demo`: every other command, on a simulated pendulum."""
+"""The command `demo`: train, fit, run and compare, on a simulated pendulum."""
 
 import contextlib
 import itertools
@@ -25,7 +25,8 @@ def demo(ctx: click.Context, out: str | None, logs_only: bool) -> None:
     """Learn a simulated pendulum from one log, and estimate its unmeasured rate in another. Nothing is downloaded."""
     fresh = (f"ptpe-demo-{n}" if n > 1 else "ptpe-demo" for n in itertools.count(1))
     folder = Path(out or next(name for name in fresh if not os.path.lexists(name)))
-    made = ["bench.csv", "field.csv"] + ([] if logs_only else ["model.safetensors", "states.csv", "states.png"])
+    results = ["model.safetensors", "tuned.safetensors", "states.csv", "states.png"]
+    made = ["bench.csv", "field.csv", *([] if logs_only else results)]
     if taken := [name for name in made if os.path.lexists(folder / name)]:
         raise ValueError(f"{folder / taken[0]} exists: give --out a folder without the demo's files")
     folder.mkdir(parents=True, exist_ok=True)
@@ -33,14 +34,15 @@ def demo(ctx: click.Context, out: str | None, logs_only: bool) -> None:
     say(f"Wrote two logs of a simulated pendulum to {folder}: bench.csv has both states, field.csv a noisy angle.")
     if logs_only:
         return
-    columns = "model.safetensors field.csv --z angle --u torque"
+    columns = "field.csv --z angle --u torque"
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
         for line in (
             "train bench.csv --states angle,rate --u torque --z angle --updates 300 --out model.safetensors",
-            f"run {columns} --time time --out states.csv --plot states.png",
-            f"compare {columns} --truth true_angle,true_rate",
+            f"fit model.safetensors {columns} --learn R --out tuned.safetensors",
+            f"run tuned.safetensors {columns} --time time --out states.csv --plot states.png",
+            f"compare tuned.safetensors {columns} --truth true_angle,true_rate",
         ):
             say(f"\n$ ptpe-filter {line}")
             name, *words = shlex.split(line)

@@ -53,8 +53,8 @@ def _sensors(ctx: Any, option: Any, values: Sequence[str]) -> Any:
 
 
 def columns(name: str, help: str, **settings: Any) -> Decorator:
-    settings = {"metavar": "COLUMNS", "callback": listed} | settings
-    return click.option(name, multiple=True, help=help, **settings)
+    usual: dict[str, Any] = {"metavar": "COLUMNS", "callback": listed}
+    return click.option(name, multiple=True, help=help, **(usual | settings))
 
 
 def together(*decorators: Decorator) -> Decorator:
