@@ -3,18 +3,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard ptpe_filter/native/*.c ptpe_filter/native/core/*)
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint gpu benchmarks setup
 
 demo: setup
 	$(BIN)/python examples/laser.py
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The CUDA tests and the GPU benchmark. They need a CUDA build of PyTorch.
+gpu: setup
+	$(BIN)/python benchmarks/gpu.py --test
+
+# Rebuilds docs/benchmarks.md.
+benchmarks: setup
+	$(BIN)/python -m pip install --quiet dynamax
+	$(BIN)/python benchmarks/cpu
 
 setup: .venv/built
 

@@ -37,7 +37,7 @@ class Stepping(nn.Module):
 
 def random_cov(size, spread=1.0):
     root = np.random.randn(size, size + 1)
-    return spread**2 * root @ root.T / (size + 1)
+    return spread**2 * (root @ root.T) / (size + 1)
 
 
 def normal_points(size, count=2**14):

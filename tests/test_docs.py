@@ -43,7 +43,8 @@ def test_every_page_and_public_name_can_be_found():
 
 def test_filtering_imports_nothing_heavy():
     program = (
-        "import sys, ptpe_filter as pf; pf.filter(pf.StateSpaceModel(lambda x: x.tanh(), 1, Q=1, R=1, x0=0, P0=1), [1]);"
+        "import sys, ptpe_filter as pf;"
+        "pf.filter(pf.StateSpaceModel(lambda x: x.tanh(), 1, Q=1, R=1, x0=0, P0=1), [1]);"
         "print({'scipy', 'pandas', 'matplotlib', 'triton', 'sympy', 'torch._dynamo'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
