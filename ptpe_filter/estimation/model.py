@@ -187,6 +187,7 @@ class StateSpaceModel(nn.Module):
         self._captures: dict[Any, Any] = {}
         self._forms: dict[str, str] = {}  # whether each covariance was given as "scalar", "diagonal" or "full"
         self._reading_size: int | None = None  # once h has run
+        self._sums: dict[Any, tuple[Any, Any, Any]] = {}  # by place: a function, a covariance, and their joint noise
         self.x0, self.P0, self.f, self.h, self.Q, self.R = x0, P0, f, h, Q, R
         self.state_angles, self.measurement_angles, self.input_noise = state_angles, measurement_angles, input_noise
         self.bounds, self.state_names = bounds, state_names
@@ -288,9 +289,16 @@ class StateSpaceModel(nn.Module):
             )
 
     def _raw(self, name: str, sensor: str | None = None) -> Any:
-        """A part as it is stored."""
+        """A part as it is stored. Where f or h has noise of its own, a plain Q or R is the function that adds both."""
         part = vars(self)[name] if name in vars(self) else super().__getattr__(name)
-        return part[sensor] if isinstance(part, Sensors) and sensor is not None else part
+        part = part[sensor] if isinstance(part, Sensors) and sensor is not None else part
+        fn = self._raw("f" if name == "Q" else "h", sensor) if name in ("Q", "R") and isinstance(part, Tensor) else None
+        if fn is None or not hasattr(fn, "_noise_with"):
+            return part
+        kept = self._sums.get((name, sensor))
+        if kept is None or kept[0] is not fn or kept[1] is not part:
+            kept = self._sums[name, sensor] = fn, part, fn._noise_with(part, name)
+        return kept[2]
 
     def _covariance(self, name: str, sensor: str | None, size: int) -> Tensor:
         """As it is stored, or as the scalar that it was given as if that alone fits `size`."""

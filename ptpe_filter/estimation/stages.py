@@ -1,5 +1,6 @@
 """A predict or an update, captured and ready for either engine."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import Signature, is_required
 from ..capture.tape import leaves_of
+from ..errors import user_frame
 from .bounds import Bounds
 from .dynamics import Continuous, Recurrent
 from .model import StateSpaceModel, angle_flags, check_matrix
@@ -184,6 +186,7 @@ class Stager:
                     f"{noise_name} must return a scalar or have shape ({outputs},) or ({outputs}, {outputs}), "
                     f"got {noise.function.size} values"
                 )
+        _warn_of_lost_noise(function, noise, noise_name)
         angles = state_angles = angle_flags(model.state_angles, size, "state_angles")
         if measures:
             declared = model.measurement_angles
@@ -218,6 +221,17 @@ def noises(model: StateSpaceModel, stage: Stage, kind: Kind, given: Any = None) 
     if stage.noisy_size:
         on_input = as_covariance(model._raw("input_noise"), stage.noisy_size, "input_noise", kind)
     return added, on_input
+
+
+def _warn_of_lost_noise(function: Function, noise: Captured | None, name: str) -> None:
+    """A network with noise of its own may run inside a function, where the model cannot know how that noise enters."""
+    heard = noise.function._prober.owners.objects if noise else {}
+    if any(hasattr(part, "_noise_with") and key not in heard for key, part in function._prober.owners.objects.items()):
+        warnings.warn(
+            f"{function.name} uses a variational network, and {name} leaves out its doubt: give the model the network "
+            f"itself as {function.name}, or a function that calls the network's noise or doubt as {name}",
+            stacklevel=user_frame()[1] + 1,
+        )
 
 
 def label(name: str, sensor: str | None) -> str:
