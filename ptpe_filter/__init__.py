@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import compat as compat
     from . import plot as plot
+    from . import variational as variational
     from .capture.elementwise import elementwise as elementwise
     from .description import summary as summary
     from .diagnostics import compare as compare
@@ -33,8 +34,10 @@ if TYPE_CHECKING:
     from .propagation import Moments as Moments
     from .propagation import Transform as Transform
     from .propagation import propagate as propagate
+    from .transforms.methods import PLDNN as PLDNN
     from .transforms.methods import PTPE as PTPE
     from .transforms.methods import UKF as UKF
+    from .transforms.methods import Layerwise as Layerwise
     from .transforms.methods import MonteCarlo as MonteCarlo
 
 # Each name is imported at first use, so that a program pays only for what it needs.
@@ -42,7 +45,7 @@ _EXPORTS = {
     "capture.elementwise": ("elementwise",),
     "errors": ("FallbackWarning",),
     "propagation": ("Moments", "Transform", "propagate"),
-    "transforms.methods": ("PTPE", "UKF", "MonteCarlo"),
+    "transforms.methods": ("PTPE", "UKF", "MonteCarlo", "Layerwise", "PLDNN"),
     "estimation.belief": ("Belief",),
     "estimation.dynamics": ("NARX", "Continuous", "Recurrent"),
     "estimation.model": ("StateSpaceModel",),
@@ -63,7 +66,7 @@ __all__ = [name for name in _HOMES if name != "from_onnx"]  # that one needs an 
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "plot"):
+    if name in ("compat", "plot", "variational"):
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -71,4 +74,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "compat", "plot"]
+    return [*_HOMES, "compat", "plot", "variational"]

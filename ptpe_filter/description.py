@@ -10,7 +10,8 @@ from .estimation.options import Options
 from .estimation.stages import Inputs, Stager
 from .native.kernels import choose_engine
 from .transforms.linearise import method_for
-from .transforms.methods import EKF, PTPE, UKF, Method, MonteCarlo, points_of, resolve_method
+from .transforms.methods import EKF, UKF, ClosedForm, Method, MonteCarlo, PaperMethod, points_of, resolve_method
+from .transforms.papers import sweep_class
 
 
 def _multiplications(function: Function, method: Method) -> int:
@@ -25,6 +26,8 @@ def _multiplications(function: Function, method: Method) -> int:
         return (len(points_of(method, latent).offsets) + 1) * (forward + 20 * units + outputs * (outputs + 2 * latent))
     if isinstance(method, EKF):
         return (1 + latent) * forward + 20 * units
+    if isinstance(method, PaperMethod):
+        return (1 + latent) * forward + 500 * units + sweep_class(method).multiplications(program, forward, latent)
     sources = units + 2 * program.product_count
     return (1 + latent + outputs) * forward + 500 * units + sources**2 * (latent + outputs + 2 * method.order) // 2
 
@@ -36,7 +39,7 @@ def _describe(function: Function, wanted: Method) -> list[str]:
     outputs = function.size - target.hidden_size * target.recurrent
     lines = [f"{function.name}: {target.size} states{hidden}{known} -> {outputs} values"]
     if not program:
-        how = "falls back to sigma points" if isinstance(wanted, PTPE | EKF) else "is called as it is"
+        how = "falls back to sigma points" if isinstance(wanted, ClosedForm) else "is called as it is"
         return [*lines, f"  not captured, so it {how}: {function.obstacle}"]
     units = Counter[str]()
     for op in program.ops:
@@ -82,5 +85,5 @@ def summary(
     for stage in stages:
         lines += _describe(stage.function, options.method)
         lines += _describe(stage.noise.function, UKF())[:2] if stage.noise else []
-    chosen = choose_engine(engine, kind, "", functions)
+    chosen = choose_engine(engine, kind, options.needs_torch, functions)
     return "\n".join([*lines, f"method: {method}", f"engine: {chosen}, {str(kind.dtype)[6:]} on {kind.device}"])

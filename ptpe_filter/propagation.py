@@ -15,7 +15,7 @@ from .estimation.belief import lower_factor
 from .native.kernels import check_engine, choose_engine
 from .native.linearise import NativeLineariser
 from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
-from .transforms.methods import EKF, UKF, Method, MonteCarlo, resolve_method
+from .transforms.methods import EKF, UKF, Method, MonteCarlo, native_obstacle, resolve_method
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,8 @@ class Transform:
 
     def _moments(self, function: Function, kind: Kind, mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
         graph = torch.is_grad_enabled() and any(x.requires_grad for x in (mean, cov, known, *function.weights))
-        native = choose_engine(self._engine, kind, "it keeps no gradients" * graph, [function]) == "native"
+        obstacle = native_obstacle(self._method) or "it keeps no gradients" * graph
+        native = choose_engine(self._engine, kind, obstacle, [function]) == "native"
         size, method = mean.shape[-1], method_for(function, self._method)
 
         def linearise(method: Method, basis: Tensor, metric: Tensor | None, known: Tensor) -> Linearisation:

@@ -1,11 +1,13 @@
-"""Normalisation, convolution and recurrent layers. Arguments are those of the ATen operations of the same names."""
+"""Normalisation, convolution, pooling and recurrent layers. Arguments are those of the ATen operations."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .builder import Constant, Operand, Value
 from .functions import average, join, linear, maximum, ramp, total, tournament
@@ -47,43 +49,100 @@ def prelu(x: Value, weight: Constant) -> Value:
     return x * leak + ramp(x) * (1 - leak)
 
 
-def conv1d(x: Value, weight: Constant, bias: Operand, stride: Any, padding: Any, dilation: Any, groups: int) -> Value:
+_PADDING, _BEYOND = -1, -2  # in place of ids: the padding, and what `ceil_mode` adds past that
+
+
+def _each(setting: Any, axes: int) -> list[int]:
+    """A setting for each axis, from one for all."""
+    values = [setting] if isinstance(setting, int) else list(setting)
+    return values * (axes // len(values))
+
+
+def _windows(ids: Tensor, axes: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool = False) -> Tensor:
+    """The ids (..., *places, window) of every window over the last `axes` axes."""
+    first, same = ids.ndim - axes, padding == "same"
+    settings = (_each(x, axes) for x in (size, stride or size, 0 if isinstance(padding, str) else padding, dilation))
+    slides = []
+    for axis, (count, step, margin, gap) in enumerate(zip(*settings, strict=True), first):
+        reach, length, later = gap * (count - 1), ids.shape[axis], (0, 0) * (ids.ndim - 1 - axis)
+        ids = pad(ids, (*later, *((reach // 2, reach - reach // 2) if same else (margin, margin))), value=_PADDING)
+        extra = -(ids.shape[axis] - reach - 1) % step
+        starts_inside = ids.shape[axis] + extra - reach - 1 < length + margin
+        slides.append((axis, reach, step, gap, (*later, 0, extra if ceil and starts_inside else 0)))
+    for *_, ends in slides:
+        ids = pad(ids, ends, value=_BEYOND)
+    for axis, reach, step, gap, _ in slides:
+        ids = ids.unfold(axis, reach + 1, step)[..., ::gap]
+    return ids.flatten(-axes)
+
+
+def _zero_padded(x: Value, ids: Tensor) -> Value:
+    return Value(x.builder, torch.where(ids < 0, x.builder.value(0.0).ids, ids))
+
+
+def convolution(
+    x: Value, weight: Constant, bias: Operand, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Value:
     """A gather of the windows, then one small dense map shared by all of them."""
     if not isinstance(weight, Constant) or isinstance(bias, Value):
         raise Unsupported("a convolution whose weights depend on the input")
-    if len(x.shape) == 2:
-        return conv1d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    reach = dilation[0] * (weight.shape[-1] - 1)
-    ends = {"same": (reach // 2, reach - reach // 2), "valid": (0, 0)}[padding] if isinstance(padding, str) else None
-    padded = torch.nn.functional.pad(x.ids, ends or (padding[0], padding[0]), value=int(x.builder.value(0.0).ids))
-    windows = padded.unfold(-1, reach + 1, stride[0])[..., :: dilation[0]]
-    batch, _, length, _ = windows.shape
-    rows = windows.unflatten(1, (groups, -1)).permute(1, 0, 3, 2, 4).reshape(groups, batch * length, -1)
+    if len(x.shape) < len(weight.shape):
+        return convolution(x[None], weight, bias, stride, padding, dilation, groups)[0]
+    windows = _windows(x.ids, len(weight.shape) - 2, weight.shape[2:], stride, padding, dilation)
+    batch, _, *places, _ = windows.shape
+    rows = windows.flatten(2, -2).unflatten(1, (groups, -1)).permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)
     out = x.builder.dense(
-        Value(x.builder, rows),
+        _zero_padded(x, rows),
         weight.map(lambda w: w.flatten(1).unflatten(0, (groups, -1))),
         bias and bias.map(Tensor.reshape, (groups, -1)),
     )
-    return out.reshape(groups, batch, length, -1).map(Tensor.permute, (1, 0, 3, 2)).reshape(batch, -1, length)
+    out = out.reshape(groups, batch, math.prod(places), -1)
+    return out.map(Tensor.permute, (1, 0, 3, 2)).reshape(batch, -1, *places)
 
 
-def _pooling_windows(x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool, dilation: int = 1) -> Tensor:
-    """The ids (..., windows, size), with −1 for padding."""
-    if ceil_mode:
-        raise Unsupported("pooling with ceil_mode")
-    padded = torch.nn.functional.pad(x.ids, (padding[0], padding[0]), value=-1)
-    return padded.unfold(-1, dilation * (size[0] - 1) + 1, (stride or size)[0])[..., ::dilation]
+def _mean_of(x: Value, ids: Tensor, counted: Tensor) -> Value:
+    counts = counted.sum(-1)
+    return total(_zero_padded(x, ids), -1) / (
+        int(counts.max()) if counts.max() == counts.min() else x.builder.literal(counts)
+    )
 
 
-def avg_pool1d(x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool, count_padding: bool) -> Value:
-    ids = _pooling_windows(x, size, stride, padding, ceil_mode)
-    sums = total(Value(x.builder, torch.where(ids < 0, x.builder.value(0.0).ids, ids)), -1)
-    return sums / (size[0] if count_padding else x.builder.literal((ids >= 0).sum(-1)))
-
-
-def max_pool1d(x: Value, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Value:
-    ids = _pooling_windows(x, size, stride, padding, ceil_mode, dilation[0])
+def _largest_of(x: Value, ids: Tensor) -> Value:
     return tournament(maximum, Value(x.builder, torch.where(ids < 0, ids.amax(-1, True), ids)), -1)
+
+
+def avg_pool(
+    axes: int, x: Value, size: Any, stride: Any, padding: Any, ceil: bool, count_padding: bool, divisor: Any = None
+) -> Value:
+    ids = _windows(x.ids, axes, size, stride, padding, 1, ceil)
+    if divisor:
+        return total(_zero_padded(x, ids), -1) / divisor
+    return _mean_of(x, ids, ids >= (_PADDING if count_padding else 0))
+
+
+def max_pool(axes: int, x: Value, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Value:
+    return _largest_of(x, _windows(x.ids, axes, size, stride, padding, dilation, ceil))
+
+
+def _adaptive_windows(ids: Tensor, shape: Sequence[int]) -> Tensor:
+    """As `_windows`, for as many as `shape` says. They may differ in length, so the shorter ones are padded."""
+    for axis, count in enumerate(shape, ids.ndim - len(shape)):
+        length = ids.shape[axis]
+        edges = torch.arange(count + 1) * length
+        starts, ends = edges[:-1, None] // count, -(-edges[1:, None] // count)
+        places = starts + torch.arange(int((ends - starts).max()))
+        padded = pad(ids.movedim(axis, -1), (0, 1), value=_PADDING)
+        ids = padded[..., torch.where(places < ends, places, length)].movedim(-2, axis)
+    return ids.flatten(-len(shape))
+
+
+def adaptive_avg_pool(x: Value, shape: Sequence[int]) -> Value:
+    ids = _adaptive_windows(x.ids, shape)
+    return _mean_of(x, ids, ids >= 0)
+
+
+def adaptive_max_pool(x: Value, shape: Sequence[int]) -> list[Value | None]:
+    return [_largest_of(x, _adaptive_windows(x.ids, shape)), None]
 
 
 State = Sequence[Value]

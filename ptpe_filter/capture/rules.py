@@ -23,7 +23,7 @@ MOVES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         (
             *("index", "index_select", "gather", "take", "masked_select", "flip", "roll", "repeat"),
-            *("reflection_pad1d", "replication_pad1d", "clone"),
+            *("reflection_pad1d", "replication_pad1d", "reflection_pad2d", "replication_pad2d", "clone"),
         ),
         ("self",),
     ),
@@ -273,9 +273,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "layer_norm": layers.layer_norm,
     "group_norm": layers.group_norm,
     "batch_norm": layers.batch_norm,
-    "avg_pool1d": layers.avg_pool1d,
-    "max_pool1d": layers.max_pool1d,
-    "conv1d": layers.conv1d,
+    **{f"avg_pool{axes}d": partial(layers.avg_pool, axes) for axes in (1, 2)},
+    **{f"max_pool{axes}d": partial(layers.max_pool, axes) for axes in (1, 2)},
+    "_adaptive_avg_pool2d": layers.adaptive_avg_pool,
+    "adaptive_max_pool2d": layers.adaptive_max_pool,
+    **dict.fromkeys(("conv1d", "conv2d"), layers.convolution),
     **{kind: partial(layers.recurrent, kind) for kind in layers.CELLS},
     **{f"{kind}_cell": partial(layers.recurrent_cell, kind) for kind in layers.CELLS},
 }

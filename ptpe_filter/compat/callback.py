@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import warn_fallback
-from ..transforms.methods import EKF, PTPE, UKF, Method
+from ..transforms.methods import UKF, ClosedForm, Method
 from .arguments import Arguments, fingerprint
 from .captured import Captured, Manner
 from .factors import as_array
@@ -191,7 +191,7 @@ class Route:
         self, method: Method, rule: Rule | None, hooks: Hooks, mean: np.ndarray, root: np.ndarray
     ) -> Linearisation:
         """`rule` holds the user's own sigma points, if they apply."""
-        captured, closed_form, size = self.captured, isinstance(method, PTPE | EKF), self.call.size
+        captured, closed_form, size = self.captured, isinstance(method, ClosedForm), self.call.size
         if captured and not hooks.transform and (closed_form or captured.linear or not (rule or any(hooks[:2]))):
             out = captured.linearise(method, mean, root)
             if hooks.mean:  # it also brings angles into the user's range
@@ -201,7 +201,7 @@ class Route:
         if closed_form and not hooks.transform:
             self._warn(f"runs by sigma points, because {self.obstacle}")
         if rule is None or rule.offsets.shape[1] != root.shape[1]:
-            rule = core_rule(UKF() if isinstance(method, PTPE | EKF) else method, root.shape[1])
+            rule = core_rule(UKF() if isinstance(method, ClosedForm) else method, root.shape[1])
         coarse = not captured and (self._coarse if self.numpy else self.spare and self.spare.eps > 1e-10)
         if coarse and np.abs(rule.Wm).max() > 1e3:
             self._warn("runs by sigma points with alpha = 1, because closer ones would magnify its float32 rounding")

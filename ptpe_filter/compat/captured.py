@@ -18,8 +18,8 @@ from ..capture.tape import leaves_of
 from ..estimation.dynamics import Recurrent
 from ..native.kernels import core, kernel_for
 from ..native.packing import address, pack_function
-from ..transforms.linearise import Lineariser
-from ..transforms.methods import UKF, Method
+from ..transforms.linearise import Lineariser, is_indefinite
+from ..transforms.methods import UKF, Method, indefinite_cause, native_obstacle
 from .arguments import Arguments, parameters_of
 from .factors import every
 from .points import Linearisation
@@ -200,11 +200,13 @@ class Captured:
 
     def linearise(self, method: Method, mean: np.ndarray, root: np.ndarray) -> Linearisation:
         latent = root.shape[1]
-        if core is None:
+        if core is None or native_obstacle(method):
             centre, basis, known = (torch.tensor(part, device="cpu")[None] for part in (mean, root, self._known()))
             with torch.no_grad():
-                parts = Lineariser(self.function, method, centre)(centre, basis, None, known)[:3]
-            return Linearisation(*(part if part is None else part[0].numpy() for part in parts))  # type: ignore[arg-type]
+                found = Lineariser(self.function, method, centre)(centre, basis, None, known)
+            if (cause := indefinite_cause(method)) and not self.linear and is_indefinite(found, None):
+                raise ValueError(f"{self.function.name} {cause}")
+            return Linearisation(*(part if part is None else part[0].numpy() for part in found[:3]))  # type: ignore[arg-type]
         out = self._native(method, latent)(mean, root, self._known())
         residual = None if self.linear else out[:, 1 + latent : 1 + latent + len(out)]
         return Linearisation(out[:, 0], out[:, 1 : 1 + latent], residual)

@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import ArrayLike
 from ..capture.signature import is_required
 from ..estimation.dynamics import Recurrent
-from ..transforms.methods import EKF, PTPE, Method, resolve_method
+from ..transforms.methods import ClosedForm, Method, resolve_method
 from .arguments import parameters_of
 from .base import Belief, Filter, Step, linear_step
 from .callback import Call
@@ -139,7 +139,7 @@ class ExtendedKalmanFilter(Filter):
             matrix = as_matrix(fn, name, size, len(x))
             self._correct(linear_step(name, belief, matrix @ x, matrix), z, reading, R, hooks)
             return
-        jacobian = HJacobian is not None and isinstance(resolve_method(self.method), PTPE | EKF)
+        jacobian = HJacobian is not None and isinstance(resolve_method(self.method), ClosedForm)
         call = Call(name, fn, _as_tuple(hx_args), {}, size, column)
         route = self._route(call, belief, unless_numpy=jacobian)
         if jacobian and HJacobian and not isinstance(fn, Recurrent) and (route.numpy or not route.captured):

@@ -11,7 +11,7 @@ from torch import nn
 from ..arrays import ArrayLike
 from ..capture.signature import is_required
 from ..estimation.dynamics import Recurrent
-from ..transforms.methods import EKF, PTPE, Method, resolve_method
+from ..transforms.methods import ClosedForm, Method, resolve_method
 from .arguments import parameters_of
 from .base import Belief, Filter, Step
 from .callback import Call
@@ -81,7 +81,7 @@ class UnscentedKalmanFilter(Filter):
     def _through(self, call: Call, belief: Belief, hooks: Hooks) -> Step:
         """The user's points serve for "ukf", and wherever a closed form is wanted and not to be had."""
         named = isinstance(self.method, str) and self.method.lower() == "ukf"
-        rule = self._points() if named or isinstance(resolve_method(self.method), PTPE | EKF) else None
+        rule = self._points() if named or isinstance(resolve_method(self.method), ClosedForm) else None
         return self._step(self._route(call, belief), belief, hooks, rule)
 
     def _dynamics(self, dt: Any, fx: Any, fx_args: dict[str, Any]) -> Call:

@@ -16,8 +16,8 @@ from .. import linalg
 from ..native.kernels import core
 from ..native.linearise import NativeLineariser
 from ..transforms.fused.dispatch import product
-from ..transforms.linearise import Linearisation, Lineariser, wrap
-from ..transforms.methods import EKF, UKF
+from ..transforms.linearise import Linearisation, Lineariser, is_indefinite, wrap
+from ..transforms.methods import EKF, UKF, indefinite_cause, native_obstacle
 from ..transforms.units import device_constant
 from .belief import pack, unpack
 from .bounds import project
@@ -26,6 +26,7 @@ from .stages import Stage
 
 # Why a step failed. The native core uses the same numbers.
 BAD_OUTPUT, BAD_NOISE, OVERFLOW = 1, 2, 3
+INDEFINITE = 4  # only from methods that the native core lacks
 
 
 class Feed(NamedTuple):
@@ -68,13 +69,14 @@ class TorchStage:
         self.stage, self.options, self.factored = stage, options, factored
         # Where the user has not asked for PyTorch alone, the core still does the costly part.
         borrow = options.engine == "auto" and not options.differentiable and like.is_cpu and stage.function.program
-        lineariser = NativeLineariser if borrow and core else Lineariser
+        lineariser = NativeLineariser if borrow and core and not native_obstacle(options.method) else Lineariser
         self.linearise = lineariser(stage.function, options.method, like, stage.angles)
         self.curved = (
             self.linearise
         )  # judges where a mixture splits. The EKF has no Ω, and a cubature rule can miss it.
         if options.components > 1 and isinstance(self.linearise.method, EKF | UKF):
             self.curved = lineariser(stage.function, UKF(), like, stage.angles)
+        self._doubtful = bool(indefinite_cause(self.linearise.method))
         self._noise_constants = stage.noise.function.constants(like) if stage.noise else ()
         self._hidden = list(range(stage.hidden_start, stage.hidden_start + stage.hidden_size))
         self.inputs = list(range(stage.state_size)) + self._hidden
@@ -154,6 +156,8 @@ class TorchStage:
             mean = project(mean, corner @ spread.mT if self.factored else corner, stage.bounds)
         packed = pack(wrap(mean, stage.state_angles), spread)
         failure = torch.where(good_output, torch.where(good_noise, ~_finite(packed) * OVERFLOW, BAD_NOISE), BAD_OUTPUT)
+        if self._doubtful:
+            failure = torch.where(is_indefinite(out, own_metric), INDEFINITE, failure)
         return Outcome(packed, log_likelihood, failure, outside, z_mean, z_cov)
 
     def input_of(self, packed: Tensor, feed: Feed) -> tuple[Tensor, Tensor, Tensor]:

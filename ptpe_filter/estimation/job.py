@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .algebra import BAD_NOISE, BAD_OUTPUT, Feed
+from ..transforms.methods import indefinite_cause
+from .algebra import BAD_NOISE, BAD_OUTPUT, INDEFINITE, Feed
 from .options import Options
 from .stages import Stage
 from .torch_step import State
@@ -39,6 +40,7 @@ class Job:
         what = {
             BAD_OUTPUT: f"{function} returned NaN or infinity, or its moments overflowed",
             BAD_NOISE: f"{noise} returned a covariance that is not finite, symmetric and positive semi-definite",
+            INDEFINITE: f"{function} {indefinite_cause(self.options.method)}",
         }.get(failure, f"the belief overflowed after {function}")
         index = tuple(int(i) for i in np.unravel_index(track, self.batch_shape or (1,)))
         where = f" in track {index[0] if len(index) == 1 else index}" if self.batch_shape else ""

@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass
 
 from ..arrays import Kind
-from ..transforms.methods import Method, require_integer
+from ..transforms.methods import Method, native_obstacle, require_integer
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Options:
         """Why the native engine cannot run this, if it cannot."""
         if self.iterations > 1 or self.components > 1:
             return "iterations and components need the torch engine"
-        return "it keeps no gradients" if self.differentiable else ""
+        return "it keeps no gradients" if self.differentiable else native_obstacle(self.method)
 
     def factored(self, kind: Kind) -> bool:
         """Whether beliefs are held as square-root factors."""

@@ -16,7 +16,7 @@ from .iteration import Pass, choose, settle
 from .job import Job, Report, Result
 from .torch_step import State, advance
 
-_CODES = 4  # failures for each stage, counting none
+_CODES = 5  # failures for each stage, counting none
 
 
 class _Step(NamedTuple):

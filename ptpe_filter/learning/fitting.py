@@ -14,7 +14,7 @@ from ..estimation import arguments
 from ..estimation.model import StateSpaceModel
 from ..estimation.stages import Stage, Stager
 from ..native.kernels import choose_engine
-from ..transforms.methods import Method, require_integer, resolve_method
+from ..transforms.methods import Method, native_obstacle, require_integer, resolve_method
 from .descent import adam, lbfgs
 from .likelihood import Likelihood
 from .log import Log
@@ -35,13 +35,14 @@ def require_rate(value: object) -> None:
         raise ValueError(f"learning_rate must be positive and finite, got {value}")
 
 
-def _suitable(unknowns: Unknowns, log: Log, stages: list[Stage]) -> str:
+def _suitable(unknowns: Unknowns, log: Log, stages: list[Stage], method: Method) -> str:
     count, functions = len(unknowns.origin), [function for stage in stages for function in stage.functions]
     if count - unknowns.first_weight > _FEW:
         return "adam"
     if not all(function.program for function in functions):  # autograd may not see through it either
         return "scoring"
-    return "scoring" if count <= _FEW and choose_engine("auto", log.kind, False, functions) == "native" else "lbfgs"
+    native = choose_engine("auto", log.kind, native_obstacle(method), functions) == "native"
+    return "scoring" if count <= _FEW and native else "lbfgs"
 
 
 def fit(
@@ -103,7 +104,7 @@ def fit(
         stages = [stager.stage("f"), *(stager.stage("h", sensor) for sensor in log.z)]
         unknowns = Unknowns(model, learn, log, stages)
         if optimiser == "auto":
-            optimiser = _suitable(unknowns, log, stages) if learning_rate is None else "adam"
+            optimiser = _suitable(unknowns, log, stages, method) if learning_rate is None else "adam"
         likelihood, by_adam = Likelihood(log, unknowns, method, window), optimiser == "adam"
         if optimiser == "scoring":
             likelihood.plan_for_differences()

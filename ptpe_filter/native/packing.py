@@ -13,7 +13,7 @@ from torch import Tensor
 from ..capture.function import Function
 from ..capture.program import Level, Op, Program, Span
 from ..transforms.linearise import method_for
-from ..transforms.methods import PTPE, UKF, Method, MonteCarlo, points_of
+from ..transforms.methods import PTPE, UKF, Method, MonteCarlo, native_obstacle, points_of
 from ..transforms.units import MIXTURES
 from . import structs
 from .kernels import Kernel, core
@@ -105,6 +105,8 @@ class PackedFunction:
     def __init__(
         self, function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[bool], jacobian: bool
     ) -> None:
+        if obstacle := native_obstacle(method):
+            raise ValueError(obstacle)
         program, method = function.program, method_for(function, method)
         assert program
         self.snapshots = tuple(function.snapshots())

@@ -12,7 +12,8 @@ from .. import linalg
 from ..capture.function import Function
 from ..capture.program import Level, Program
 from ..errors import require_memory, warn_fallback
-from .methods import EKF, PTPE, UKF, Method, MonteCarlo, points_of
+from .methods import EKF, PTPE, UKF, ClosedForm, Method, MonteCarlo, PaperMethod, points_of
+from .papers import sweep_class
 from .ptpe import Sweep
 from .units import device_constant
 
@@ -35,7 +36,7 @@ def method_for(function: Function, method: Method) -> Method:
 
 
 def warn_if_fallback(function: Function, method: Method) -> None:
-    if not function.program and isinstance(method, PTPE | EKF):
+    if not function.program and isinstance(method, ClosedForm):
         warn_fallback(f"{function.name} runs by sigma points, because {function.obstacle}")
 
 
@@ -45,6 +46,16 @@ def wrap(values: Tensor, angles: Sequence[bool]) -> Tensor:
         return values
     mask = device_constant((*angles, *[False] * (values.shape[-1] - len(angles))), torch.bool, values.device)
     return values - 2 * math.pi * torch.floor(values / (2 * math.pi) + 0.5) * mask
+
+
+def is_indefinite(out: Linearisation, metric: Tensor | None) -> Tensor:
+    """For each track, whether Ω has no factor, beyond the rounding of the output's covariance."""
+    assert out.residual is not None
+    gain, residual = out.gain.detach(), out.residual.detach()
+    explained = (gain * (gain if metric is None else gain @ metric.detach())).sum(-1)
+    scale = linalg.safe_sqrt(explained + linalg.diagonal(residual).abs())
+    slack = linalg.rounding(gain) ** 0.5 * scale[:, None] * scale[..., None]
+    return ((linalg.gram(linalg.factor(residual)) - residual).abs() > slack).flatten(1).any(1)
 
 
 def jacobian_from(gain: Tensor, root: Tensor, local: Tensor | None) -> Tensor:
@@ -73,7 +84,7 @@ class Lineariser:
     ) -> Linearisation:
         """`mean` (batch, n), `basis` (batch, n, r), `known` (batch, k'). ξ has the covariance `metric`, or I.
 
-        Methods by points take no metric, and give no `jacobian`.
+        `jacobian` needs the identity as the basis. Methods by points take no metric, and give no `jacobian`.
         """
         each = self._track_bytes(basis.shape[-1]) * mean.element_size()
         if each > 1e8:
@@ -110,13 +121,17 @@ class Lineariser:
             return (1 + len(points_of(self.method, latent).offsets)) * (values + 4 * size)
         assert program
         sources = program.unit_count + 2 * program.product_count
-        return values * (2 + latent + size) + sources * (4 * latent + 3 * size + 96)
+        held = sweep_class(self.method).held(program) if isinstance(self.method, PaperMethod) else 0
+        return values * (2 + latent + size) + sources * (4 * latent + 3 * size + 96) + held
 
     def _by_sweep(self, mean: Tensor, basis: Tensor, metric: Tensor | None, known: Tensor, full: bool) -> Linearisation:
         program: Program | None = self.function.program
         assert program
         order = self.method.order if isinstance(self.method, PTPE) else 0
-        sweep = Sweep(program, self.constants, order, mean, basis, metric, known)
+        if isinstance(self.method, PaperMethod):
+            sweep: Sweep = sweep_class(self.method)(program, self.constants, self.method, mean, basis, metric, known)
+        else:
+            sweep = Sweep(program, self.constants, order, mean, basis, metric, known)
         adjoints = sweep.adjoints(Level.KNOWN if full else Level.NONLINEAR) if full or sweep.sources else {}
         return Linearisation(
             sweep.mean, sweep.gain, sweep.residual(adjoints), sweep.jacobian(adjoints) if full else None

@@ -91,7 +91,61 @@ class MonteCarlo:
         return Points(np.concatenate([half, -half]), 0.5 / pairs, -1.0)
 
 
-Method = PTPE | EKF | UKF | MonteCarlo
+def _require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layerwise:
+    """Algorithm 1 of the PTPE paper, which takes the output of every layer as a fresh Gaussian.
+
+    Attributes:
+        order: As for `PTPE`. As published it is 1 to 4, and 1 is stochastic linearisation.
+        as_published: Use the paper's Lemmas 1 and 2 as printed. From order 3 they can give an indefinite covariance.
+        variance_only: Take all values as independent, and carry only their variances. The output's `cov` is diagonal.
+    """
+
+    order: int = 3
+    as_published: bool = False
+    variance_only: bool = False
+
+    def __post_init__(self) -> None:
+        _require_flags(as_published=self.as_published, variance_only=self.variance_only)
+        require_integer("order", self.order, 1, 4 if self.as_published else 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullPTPE:
+    """PTPE in which each unit also sees the residuals of earlier ones, at the cube of their number."""
+
+    order: int = 3
+
+    def __post_init__(self) -> None:
+        require_integer("order", self.order, 1, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PLDNN:
+    """Bibi, Alfadly and Ghanem's moments of one ReLU layer. What comes before and after it is linearised at the mean.
+
+    Attributes:
+        layer: Which ReLU layer, in the order they run. Negative numbers count from the last.
+        exact: Use the exact covariance for any mean, in place of the paper's, which is that of a zero mean.
+    """
+
+    layer: int = 0
+    exact: bool = False
+
+    def __post_init__(self) -> None:
+        _require_flags(exact=self.exact)
+        require_integer("layer", self.layer, -(2**31), 2**31)
+
+
+PaperMethod = Layerwise | FullPTPE | PLDNN
+ClosedForm = PTPE | EKF | PaperMethod
+Method = ClosedForm | UKF | MonteCarlo
 
 _NAMED: dict[str, Method] = {
     "ptpe": PTPE(),
@@ -99,14 +153,39 @@ _NAMED: dict[str, Method] = {
     "ukf": UKF(),
     "ckf": UKF(beta=0.0),
     "monte-carlo": MonteCarlo(),
+    "ptpe-layerwise": Layerwise(),
+    "ptpe-full": FullPTPE(),
+    "pl-dnn": PLDNN(),
 }
+
+
+def native_obstacle(method: Method) -> str:
+    """Why the C core cannot run `method`, if it cannot."""
+    if not isinstance(method, PaperMethod):
+        return ""
+    name = next(name for name, named in _NAMED.items() if isinstance(method, type(named)))
+    return f"the method {name!r} runs only in PyTorch"
+
+
+def indefinite_cause(method: Method) -> str:
+    """For a method whose Ω may be indefinite: what to say of a function when it is."""
+    if not isinstance(method, Layerwise) or not (method.variance_only or (method.as_published and method.order > 2)):
+        return ""
+    if method.variance_only:
+        setting, cause = "variance_only", "drops correlations that the gain implies"
+    else:
+        setting, cause = "as_published", "expands in ξ³, which is not orthogonal to ξ"
+    return (
+        f"cannot be filtered with {setting}=True (use 'ptpe-layerwise' or 'ptpe'): that {cause}, "
+        "and the joint covariance of input and output came out indefinite"
+    )
 
 
 def resolve_method(method: str | Method) -> Method:
     if isinstance(method, Method):
         return method
     if not isinstance(method, str):
-        raise TypeError(f"method must be a name, or a PTPE, UKF or MonteCarlo object, got {method!r}")
+        raise TypeError(f"method must be a name, or an object such as PTPE, UKF or MonteCarlo, got {method!r}")
     if method.lower() not in _NAMED:
         raise ValueError(f"method must be one of {', '.join(map(repr, _NAMED))}, got {method!r}")
     return _NAMED[method.lower()]
