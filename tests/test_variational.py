@@ -6,7 +6,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from scipy.stats import multivariate_normal
+from scipy.optimize import minimize_scalar
+from scipy.stats import invgamma, multivariate_normal
 
 import ptpe_filter as pf
 from ptpe_filter.variational import Network, train
@@ -89,6 +90,30 @@ def test_elbo_and_noise_match_sampled_weights(hidden, heteroscedastic):
     assert_moments(net(x[0], u[0, :1]), net.noise(x[0], u[0, :1]), samples[:, 0], 0.06)
 
 
+def test_elbo_counts_the_covariance_of_an_output_and_its_noise():
+    net = doubtful(1, 1, hidden=(1,), heteroscedastic=True, std=1e-4)
+    with torch.no_grad():
+        first, last = net.layers
+        first.weight.zero_(), first.bias.fill_(10), first.bias_log_std.fill_(-0.5)
+        last.weight.fill_(1), last.bias.fill_(-10)
+    mean, variance = draw(net, torch.zeros(1, 1), 50_000)
+    fit = torch.distributions.Normal(mean, variance.sqrt()).log_prob(torch.tensor(0.5)).mean().item()
+    assert net.elbo([0.0], [0.5], total=2) - net.elbo([0.0], [0.5]) == pytest.approx(fit, rel=0.02)
+
+
+def test_fitted_prior_is_the_best_one():
+    """With the inverse gamma density of its variance, no fixed prior gives a higher bound."""
+    net, (x, y) = doubtful(3, 4, hidden=()), (torch.randn(5, 3).double(), torch.randn(5, 4).double())
+    fitted = net.elbo(x, y).item()
+
+    def bound(prior):
+        net.layers[0].prior = prior
+        return net.elbo(x, y).item()
+
+    best = minimize_scalar(lambda prior: -bound(prior) - invgamma(1, scale=10).logpdf(prior), bounds=(0.01, 100))
+    assert fitted == pytest.approx(bound(best.x), abs=1e-3)
+
+
 def test_linear_case_is_exact_bayesian_regression():
     """With orthogonal columns the posterior's weights are independent, so the bound is the evidence itself."""
     design = np.linalg.qr(np.column_stack([np.ones(20), np.random.randn(20, 2)]))[0][:, 1:] * 19**0.5
@@ -96,7 +121,7 @@ def test_linear_case_is_exact_bayesian_regression():
     y = (y - y.mean()) / y.std(ddof=1)
     net = Network(2, 1, hidden=(), prior=0.5).double()
     net.log_variance.requires_grad_(False).fill_(np.log(0.3))
-    train(net, design, y, updates=500, learning_rate=0.1)
+    train(net, design, y, updates=300, learning_rate=0.15)
     columns = np.column_stack([design, np.ones(20)])
     posterior = np.linalg.inv(columns.T @ columns / 0.3 + np.eye(3) / 0.5)
     far = np.array([4.0, -3.0, 1.0])

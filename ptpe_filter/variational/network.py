@@ -45,6 +45,7 @@ class Network(nn.Module):
     y_centre: Tensor
     y_spread: Tensor
     standardised: Tensor
+    layers: Any  # a ModuleList of Linear
 
     def __init__(
         self,
@@ -74,11 +75,12 @@ class Network(nn.Module):
         require_memory(32 * sum(map(math.prod, shapes)), "this network")
         self.inputs, self.outputs, self.controls = inputs, outputs, controls
         self.activation, self.residual = activation, residual
-        self.layers: Any = nn.ModuleList(Linear(*shape, prior) for shape in shapes)
+        layers = [Linear(*shape, prior) for shape in shapes]
+        self.layers = nn.ModuleList(layers)
         self.log_variance = None if heteroscedastic else nn.Parameter(torch.zeros(outputs))
         with torch.no_grad():  # start from the mean and the variance of y
-            self.layers[-1].weight /= 10
-            self.layers[-1].bias.zero_()
+            layers[-1].weight.div_(10)
+            layers[-1].bias.zero_()
         for prefix, size in (("", inputs + controls), ("y_", outputs)):
             self.register_buffer(f"{prefix}centre", torch.zeros(size))
             self.register_buffer(f"{prefix}spread", torch.ones(size))
@@ -135,7 +137,7 @@ class Network(nn.Module):
         """x and u, joined."""
         x = self._columns(x, "x", self.inputs)
         if not self.controls:
-            return x  # type: ignore[no-any-return]
+            return x
         if u is None:
             raise ValueError(f"the network has {self.controls} controls, so it needs u")
         u = self._columns(u, "u", self.controls)
