@@ -45,6 +45,7 @@ class Transform:
     Args:
         fn: A module or function of `(x, *known_inputs)`, written for one vector or for a batch.
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
         engine: "native", "torch", or "auto" for native wherever it can run and no gradient is needed.
     """
 
@@ -159,6 +160,7 @@ def propagate(
         cov: A scalar (times the identity), the diagonal (n,), or matrices (..., n, n).
         known_inputs: Each a scalar or (..., k).
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
         engine: "native", "torch", or "auto" for native wherever it can run and no gradient is needed.
     """
     return Transform(fn, method, engine)(mean, cov, *known_inputs)

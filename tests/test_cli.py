@@ -97,6 +97,7 @@ def test_a_random_walk_by_hand():
     [
         ("", pf.filter, {}),
         ("--method ukf", pf.filter, {"method": "ukf"}),
+        ("--method ptpe-full", pf.filter, {"method": "ptpe-full"}),
         ("--components 3", pf.filter, {"components": 3}),
         ("--iterations 2 --gate 0.9", pf.filter, {"iterations": 2, "gate": 0.9}),
         ("--smooth", pf.smooth, {}),

@@ -24,7 +24,7 @@ plt.rcParams.update(
 
 def table(headings, rows):
     """A Markdown table. Floats get two significant digits."""
-    cells = [[f"{cell:.2g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    cells = [[f"{float(f'{cell:.2g}'):g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     return "\n".join("| " + " | ".join(row) + " |" for row in (headings, ["---"] * len(headings), *cells))
 
 

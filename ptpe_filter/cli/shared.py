@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..fleet.binding import Binding
     from ..logs.reading import Chunk, Log
 
-METHODS = ("ptpe", "ekf", "ukf", "ckf", "monte-carlo")
+METHODS = ("ptpe", "ekf", "ukf", "ckf", "monte-carlo", "ptpe-layerwise", "ptpe-full", "pl-dnn")
 Decorator = Callable[[Any], Any]
 
 

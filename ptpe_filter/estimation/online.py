@@ -31,6 +31,7 @@ class KalmanFilter:
     Args:
         model: The model. Edits to its weights and noises take effect at the next step.
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
         engine: "native", "torch", or "auto" for native wherever it can run.
         gate: Reject a reading outside the region that holds this probability, such as 0.999. See `rejected`.
         iterations: Linearise up to this many times in each update, each time about the last posterior.

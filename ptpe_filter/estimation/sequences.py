@@ -45,6 +45,7 @@ def filter(
         u: Known inputs (..., T, k).
         dt: The time step, or one for each step, (..., T).
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
         engine: "native", "torch", or "auto" for native wherever it can run.
         start: The belief before the first step, in place of `x0` and `P0`.
         Q: In place of the model's: one covariance, or one for each step, (..., T, n, n).
