@@ -14,7 +14,7 @@ from .capture.function import Function
 from .native.kernels import check_engine, choose_engine
 from .native.linearise import NativeLineariser
 from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
-from .transforms.methods import EKF, UKF, Method, MonteCarlo, resolve_method
+from .transforms.methods import EKF, UKF, Method, MonteCarlo, native_obstacle, resolve_method
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,7 @@ class Transform:
     Args:
         fn: A module or function of `(x, *known_inputs)`, written for one vector or for a batch.
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
         engine: "native", "torch", or "auto" for native wherever it can run and no gradient is needed.
     """
 
@@ -95,7 +96,8 @@ class Transform:
 
     def _moments(self, function: Function, kind: Kind, mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
         graph = torch.is_grad_enabled() and any(x.requires_grad for x in (mean, cov, known, *function.weights))
-        native = choose_engine(self._engine, kind, "it keeps no gradients" * graph, [function]) == "native"
+        obstacle = native_obstacle(self._method) or "it keeps no gradients" * graph
+        native = choose_engine(self._engine, kind, obstacle, [function]) == "native"
         size, method = mean.shape[-1], method_for(function, self._method)
 
         def linearise(method: Method, basis: Tensor, metric: Tensor | None, known: Tensor) -> Linearisation:
@@ -157,6 +159,7 @@ def propagate(
         cov: A scalar (times the identity), the diagonal (n,), or matrices (..., n, n).
         known_inputs: Each a scalar or (..., k).
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
         engine: "native", "torch", or "auto" for native wherever it can run and no gradient is needed.
     """
     return Transform(fn, method, engine)(mean, cov, *known_inputs)

@@ -122,7 +122,8 @@ def test_softmax_stays_a_distribution_under_wide_beliefs(spread, engine):
 def test_layer_norm_adds_no_noise_outside_the_span_of_its_input(engine):
     net, mean, cov = nn.Sequential(nn.Linear(3, 32), nn.LayerNorm(32)).double(), np.ones(3), random_cov(3, 0.2)
     out = pf.propagate(net, mean, cov, engine=engine)
-    assert divergence(sampled(net, mean, cov), out.mean, out.cov) < 0.05
+    assert np.linalg.matrix_rank(out.cov, 1e-10) == 4  # three directions, and the mean's
+    close(out.cov, sampled(net, mean, cov)[1], 0, 0.1 * out.cov.max())
 
 
 def test_a_bearing_tends_to_a_uniform_angle_at_the_origin(engine):
