@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 from fixtures import model_zoo as zoo
 from numpy.testing import assert_allclose, assert_array_equal
+from test_operations import CASES, MEAN
 from torch import nn
 
 import ptpe_filter as pf
@@ -33,6 +35,21 @@ def assert_same_track(a, b):
     for field in ("mean", "cov", "log_likelihood"):
         assert_array_equal(getattr(a, field), getattr(b, field))
     assert_array_equal(a.final.cov, b.final.cov)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_supported_operation_is_saved(name, path):
+    model = pf.StateSpaceModel(np.eye(6), lambda x: CASES[name](x).flatten(), Q=0, R=1, x0=MEAN, P0=0.01)
+    z = CASES[name](torch.tensor(MEAN)).detach().reshape(1, -1).numpy() + 0.1
+    assert_same_track(pf.filter(reloaded(model, path), z), pf.filter(model, z))
+
+
+@pytest.mark.skipif(not (shutil.which("make") and shutil.which("cc")), reason="needs make and a C compiler")
+def test_a_clamp_from_above_is_saved_and_exported(path):
+    model = reloaded(pf.StateSpaceModel(lambda x: x.clamp(max=1.0), 1, Q=0, R=1, x0=[1.0], P0=1), path)
+    assert_allclose(pf.filter(model, [[np.nan]]).mean, 1 - (2 * np.pi) ** -0.5)
+    pf.export_c(model, path.parent / "c", dtype="float")
+    subprocess.run(["make", "-C", path.parent / "c", "check", "CFLAGS=-O0"], check=True, capture_output=True)
 
 
 @pytest.mark.parametrize("name", zoo.CASES)

@@ -34,7 +34,7 @@ _PARAMETERS: dict[str, Callable[..., bool]] = {
     "add": lambda alpha: alpha in (1, -1),
     "known": lambda start: start.is_integer() and start >= 0,
     "dense": lambda *counts: all(count.is_integer() and count >= 1 for count in counts),
-    "clamp": lambda low, high, leak: math.isfinite(low) and low < high and math.isfinite(leak),
+    "clamp": lambda low, high, leak: low < high and math.isfinite(leak),
     "sin": lambda quarter_turns: quarter_turns in (0, 1),
     "power": lambda exponent: exponent.is_integer() and 2 <= exponent <= _HIGHEST_POWER,
     "wrap": lambda period: math.isfinite(period) and period != 0,
