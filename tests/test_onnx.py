@@ -163,7 +163,7 @@ UNARY += (
 )
 REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "LogSumExp", "SumSquare", "L1", "L2")
 CASES = [
-    *((op, [], {}) for op in [*UNARY.split(), "GlobalAveragePool", "Flatten", "Squeeze"]),
+    *((op, [], {}) for op in [*UNARY.split(), "GlobalAveragePool", "GlobalMaxPool", "Flatten", "Squeeze"]),
     *((op, [weights(3)], {}) for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Mean", "PRelu")),
     *((f"Reduce{op}", [[-1]], {"keepdims": 0}) for op in REDUCTIONS),
     ("Pow", [3.0], {}),
@@ -187,6 +187,8 @@ CASES = [
     ("MatMul", [weights(3, 4)], {}),
     ("Einsum", [weights(4, 3)], {"equation": "btn,mn->bm"}),
     ("Conv", [weights(4, 1, 2), weights(4)], {"auto_pad": "SAME_LOWER", "group": 2, "strides": [2]}),
+    ("MaxPool", [], {"kernel_shape": [2]}),
+    ("AveragePool", [], {"kernel_shape": [2], "pads": [1, 0]}),
     ("BatchNormalization", [weights(2), weights(2), weights(2), [0.5, 2.0]], {}),
     ("LayerNormalization", [weights(3), weights(3)], {}),
 ]
@@ -201,6 +203,27 @@ def test_each_operator_is_right_and_is_captured(op, given, attributes, load):
     x *= np.float32(1 if op in ("Log", "Sqrt", "ReduceProd") else [1, -1, 1, 1, -1, 1])
     out = pf.propagate(load(model), x, 0, engine="native")
     assert_allclose(out.mean, runtime(model, x.reshape(1, 2, 3))[0].ravel(), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("op", ["Conv", "MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {},
+        {"strides": [2, 3], "auto_pad": "SAME_UPPER"},
+        {"strides": [2, 1], "auto_pad": "SAME_LOWER", "count_include_pad": 1},
+        {"pads": [1, 0, 0, 2], "dilations": [2, 1]},
+        {"pads": [1, 1, 1, 1], "strides": [2, 2], "ceil_mode": 1},
+    ],
+)
+def test_image_layers(op, attributes, load):
+    foreign = {"Conv": ("ceil_mode", "count_include_pad"), "MaxPool": ("count_include_pad",)}.get(op, ())
+    attributes = {key: value for key, value in attributes.items() if key not in foreign}
+    constants = {"K": weights(4, 1, 2, 3), "b": weights(4)} if op == "Conv" else {}
+    layer = node(op, ["x", *constants], ["y"], kernel_shape=[2, 3], **attributes, **{"group": 2} if constants else {})
+    model, x = build([layer], {"x": [1, 2, 5, 6]}, ["y"], constants, 22), weights(1, 2, 5, 6)
+    out = pf.propagate(load(model), x.ravel(), 0, engine="native")
+    assert_allclose(out.mean, runtime(model, x)[0].ravel(), 1e-5, 1e-6)
 
 
 def test_local_functions_and_branches_on_shapes(load):

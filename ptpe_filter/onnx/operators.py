@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..errors import require_memory
+
 Operator = Callable[..., Any]
 
 
@@ -113,6 +115,20 @@ def _gemm(
     return out if bias is None or folded else out + bias
 
 
+def _margins(
+    x: Tensor, kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int], pads: Sequence[int], auto: str
+) -> list[int]:
+    """The padding before each spatial axis, and then after each."""
+    if not auto.startswith("SAME"):
+        return list(pads or [0] * 2 * len(kernel))
+    totals = [
+        max(0, (math.ceil(length / stride) - 1) * stride + dilation * (size - 1) + 1 - length)
+        for length, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True)
+    ]
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return less + more if auto == "SAME_UPPER" else more + less
+
+
 def _conv(
     x: Tensor,
     weight: Tensor,
@@ -125,22 +141,56 @@ def _conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    """Along one axis. Exporters write dense layers and Conv1d with further axes of length 1."""
+    """Along one or two axes. Exporters write dense layers and Conv1d with further axes of length 1."""
     count = x.ndim - 2
-    strides, dilations, pads = strides or [1] * count, dilations or [1] * count, list(pads or [0] * 2 * count)
-    for i in range(count if auto_pad.startswith("SAME") else 0):
-        length, reach = x.shape[2 + i], dilations[i] * (weight.shape[2 + i] - 1) + 1
-        total = max(0, (math.ceil(length / strides[i]) - 1) * strides[i] + reach - length)
-        pads[i] = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        pads[count + i] = total - pads[i]
-    x = _pad(x, [0, 0, *pads[:count], 0, 0, *pads[count:]]) if any(pads) else x
+    strides, dilations = strides or [1] * count, dilations or [1] * count
+    pads = _margins(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    x = _pad(x, pads, axes=range(2, x.ndim))
     long = [i for i in range(count) if x.shape[2 + i] > 1] or [0]
-    if len(long) > 1:
-        if x.shape[1:] != weight.shape[1:] or set(dilations) != {1}:
-            raise ValueError("only convolutions along one axis are supported")
+    if len(long) > 1 and x.shape[1:] == weight.shape[1:] and set(dilations) == {1}:
         return functional.linear(x.flatten(1), weight.flatten(1), bias).reshape(len(x), -1, *[1] * count)
-    out = functional.conv1d(x.flatten(2), weight.flatten(2), bias, strides[long[0]], 0, dilations[long[0]], group)
-    return out.reshape(*out.shape[:2], *(-1 if i == long[0] else 1 for i in range(count)))
+    if len(long) > 2:
+        raise ValueError("only convolutions along one or two axes are supported")
+    x, weight = (each.reshape(*each.shape[:2], *(each.shape[2 + i] for i in long)) for each in (x, weight))
+    convolve = functional.conv1d if len(long) == 1 else functional.conv2d
+    out = convolve(x, weight, bias, [strides[i] for i in long], 0, [dilations[i] for i in long], group)
+    return out.reshape(*out.shape[:2], *(out.shape[2 + long.index(i)] if i in long else 1 for i in range(count)))
+
+
+def _pool(largest: bool) -> Operator:
+    def apply(
+        x: Tensor,
+        *,
+        kernel_shape: Sequence[int],
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        count_include_pad: int = 0,
+        dilations: Sequence[int] = (),
+        pads: Sequence[int] = (),
+        storage_order: int = 0,
+        strides: Sequence[int] = (),
+    ) -> Tensor:
+        """One axis at a time, since ONNX may pad the two ends differently and PyTorch's pooling cannot."""
+        count = x.ndim - 2
+        strides, dilations = strides or [1] * count, dilations or [1] * count
+        pads = _margins(x, kernel_shape, strides, dilations, pads, auto_pad)
+        for i, (size, stride, dilation) in enumerate(zip(kernel_shape, strides, dilations, strict=True)):
+            axis, length, before, after = 2 + i, x.shape[2 + i], pads[i], pads[count + i]
+            last = length + after - dilation * (size - 1) + (stride - 1 if ceil_mode else 0)
+            require_memory(8 * size * (last + before) * x.numel() / length / stride, "its pooling node")
+            starts = np.arange(-before, min(last, length) if ceil_mode else last, stride)
+            places = starts[:, None] + dilation * np.arange(size)
+            inside = (places >= 0) & (places < length)
+            if not len(starts) or not inside.any(1).all():
+                raise ValueError("a pooling window lies outside its input")
+            repeated = np.where(inside, places, np.where(inside, places, 0).max(1, keepdims=True))
+            windows = _gather(x, repeated, axis=axis).movedim((axis, axis + 1), (-2, -1))
+            counted = places < length + after if count_include_pad else inside
+            shares = torch.tensor(inside / counted.sum(1, keepdims=True), dtype=x.dtype, device=x.device)
+            x = (windows.amax(-1) if largest else (windows * shares).sum(-1)).movedim(-1, axis)
+        return x
+
+    return apply
 
 
 def _batch_norm(
@@ -279,6 +329,9 @@ OPERATORS: dict[str, Operator] = {
     "Dropout": _dropout,
     "Softmax": _softmax(torch.softmax),
     "LogSoftmax": _softmax(torch.log_softmax),
+    "MaxPool": _pool(largest=True),
+    "AveragePool": _pool(largest=False),
+    "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), True),
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), True),
     "ReduceSum": _reduction(torch.sum),
     "ReduceMean": _reduction(torch.mean),
