@@ -328,3 +328,19 @@ def test_help_has_examples_and_loads_no_heavy_library():
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "Examples" in done.stdout and "click" in imported and not imported & {"torch", "numpy", "pandas"}
+
+
+def test_fit_with_a_gate_leaves_out_a_spike():
+    random = np.random.default_rng(1)
+    z = random.normal(0, 0.3, 500).cumsum() + random.normal(0, 1, 500)
+    z[100] = 900
+    pd.DataFrame({"z": z}).to_csv("spike.csv")
+    call("fit walk spike.csv --z z --learn R --gate 0.999 --out tuned")
+    assert pf.load("tuned").R.item() == pytest.approx(1, rel=0.2)
+
+
+def test_export_says_what_it_leaves_out(models):
+    pf.save(pf.KalmanFilter(models["walk"], method="ekf"), "checkpoint")
+    assert "only its model is exported" in call("export checkpoint --out c").stderr
+    assert "only its model" not in call("export walk --out c").stderr
+    assert "pl-dnn" not in call("export --help").stdout

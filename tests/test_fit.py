@@ -373,6 +373,7 @@ def test_running_out_of_default_epochs_warns(monkeypatch):
         ({}, {"learning_rate": 0.1, "optimiser": "lbfgs"}, "learning_rate"),
         ({}, {"optimiser": "sgd"}, "optimiser"),
         ({}, {"method": "best"}, "method"),
+        ({}, {"gate": 3}, "gate must be a probability"),
         ({}, {"z": np.full((5, 2), np.nan)}, "no readings"),
         ({}, {"z": np.zeros((0, 2))}, "no readings"),
         ({}, {"z": np.zeros((5, 3))}, "z must have shape"),
@@ -389,3 +390,30 @@ def test_bad_arguments_are_named_and_change_nothing(parts, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pf.fit(model, **{"z": TRACKS} | arguments)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize("guess", [1e-4, 100])
+def test_a_gate_gives_the_fit_without_the_outliers(guess, monkeypatch):
+    monkeypatch.setattr(likelihood, "_RESULT_BYTES", 2e5)  # several blocks
+
+    def model(Q, R):
+        return pf.StateSpaceModel(0.9, {"a": 1, "b": 2}, Q=Q, R={"a": R, "b": R}, x0=[0], P0=1)
+
+    _, z = pf.simulate(model(0.1, 0.2), 300, runs=2, seed=0)
+    dirty, clean = z["a"].copy(), z["a"].copy()
+    dirty[:, 7::30, 0], clean[:, 7::30] = np.geomspace(20, 2000, 10), np.nan
+    gated, expected = model(guess, guess), model(0.1, 0.2)
+    for each, a, options in ((gated, dirty, {"gate": 1 - 1e-6}), (expected, clean, {})):
+        each.best = pf.fit(each, {"a": [a[0], a[1, :170]], "b": [z["b"][0], z["b"][1, :170]]}, **options).max()
+    assert gated.best == pytest.approx(expected.best, abs=0.02)
+    assert gated.R["a"].item() == pytest.approx(0.2, rel=0.2)
+
+
+def test_a_sensor_without_weights_is_passed_over_unless_it_is_named():
+    gain = nn.Parameter(torch.tensor(1.0, dtype=torch.float64))
+    model = pf.StateSpaceModel(1, {"a": lambda x: gain * x, "b": torch.sin}, Q=0, R=1, x0=[2], P0=0)
+    z = {"a": np.full((5, 1), 6.0), "b": np.zeros((5, 1))}
+    pf.fit(model, z, learn="h")
+    assert gain.item() == pytest.approx(3, abs=0.02)
+    with pytest.raises(ValueError, match=r"h\['b'\] has no weights"):
+        pf.fit(model, z, learn=["h", "h['b']"])

@@ -1,6 +1,7 @@
 """`train` against systems whose dynamics and noise are known."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -134,3 +135,11 @@ def test_the_model_can_be_saved_at_once(tmp_path, kind, u):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pf.train(**{"states": X} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("columns", "names"), [(["p", "v"], ("p", "v")), ([0, 1], ("x0", "x1")), (["p", "p"], ("x0", "x1"))]
+)
+def test_a_frame_names_the_states(columns, names):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=columns)
+    assert pf.train(frame, updates=1, width=2).state_names == names

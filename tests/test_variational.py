@@ -196,6 +196,14 @@ def test_as_a_sensor_its_doubt_is_measurement_noise_and_is_saved(learned, tmp_pa
     assert pf.filter(pf.load(tmp_path / "model.safetensors"), z).log_likelihood == pytest.approx(truth, rel=1e-3)
 
 
+def test_a_heteroscedastic_network_is_saved(tmp_path):
+    net = pf.variational.Network(1, 1, hidden=(3, 2), activation="gelu", controls=1, heteroscedastic=True)
+    model = pf.StateSpaceModel(net, [[1]], Q=0, R=1, x0=[0.5], P0=0)
+    pf.save(model, tmp_path / "model.safetensors", u=[1.0])
+    track = pf.filter(pf.load(tmp_path / "model.safetensors"), [[np.nan]], [[1.0]])
+    assert track.cov.item() == pytest.approx(net.noise([0.5], [1.0]).item(), rel=1e-4)
+
+
 def test_losing_the_doubt_is_never_silent(learned, recwarn):
     def run(f, noise, **options):
         pf.filter(pf.StateSpaceModel(f, [[1]], Q=noise, R=1, x0=[0], P0=1), [[0.0]], **options)

@@ -137,6 +137,7 @@ def _even_stretches(tables: dict[str, "Chunk"]) -> list["Chunk"]:
 @shared.columns("--learn", "Among Q, R, x0 and P0.", metavar="PARTS", default=["Q,R"], show_default=True)
 @click.option("--epochs", type=int, metavar="N", help="Passes over the logs. [default: until it converges]")
 @shared.method_option
+@shared.gate_option
 @shared.reading_options
 def fit(model: str, logs: Sequence[str], out: str, learn: Sequence[str], epochs: int | None, **options: Any) -> None:
     """Tune the noise of a saved MODEL to make the readings in each LOG most likely. No true states are needed.
@@ -150,13 +151,14 @@ def fit(model: str, logs: Sequence[str], out: str, learn: Sequence[str], epochs:
     tracks = [binding.arguments(shared.read_whole(binding.open(path))) for path in logs]
     given = tracks[0] if len(tracks) == 1 else _gathered(tracks)
     try:
-        history = learning.fit(binding.model, **given, learn=learn, epochs=epochs, method=binding.settings.method)
+        history = learning.fit(binding.model, **given, learn=learn, epochs=epochs, **binding.settings.estimator)
     except KeyboardInterrupt:
         files.save(binding.model, out)
         say(f"Wrote the best model so far to {out}.")
         raise
     files.save(binding.model, out)
-    say(f"Wrote {out}. The log-likelihood went from {history[0]:.6g} to {history.max():.6g}.")
+    scope = "The" if binding.settings.gate is None else "In the last fit, without the outliers, the"
+    say(f"Wrote {out}. {scope} log-likelihood went from {history[0]:.6g} to {history.max():.6g}.")
 
 
 def _gathered(tracks: list[Any]) -> Any:

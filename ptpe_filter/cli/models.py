@@ -42,7 +42,7 @@ def _describe_model(path: str) -> str:
         f"run it with: {' '.join(words)}",
     ]
     if saved is not model:
-        lines.append("a checkpoint: runs start from the saved filter's belief")
+        lines.append("a checkpoint: runs start from its belief, and take the method and gate from the command line")
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(lines))
 
 
@@ -70,7 +70,7 @@ def _describe_log(path: str, reading: dict[str, Any]) -> str:
 @click.option("--out", required=True, metavar="FOLDER", help="Where to write.")
 @click.option("--dtype", type=click.Choice(["double", "float"]), default="double", show_default=True, help="In C.")
 @click.option("--name", default="kalman", show_default=True, help="The prefix of the C names and files.")
-@shared.method_option
+@click.option("--method", default="ptpe", show_default=True, metavar="NAME", help=f"One of {shared.NATIVE_METHODS}.")
 @shared.gate_option
 @click.option("--log", metavar="LOG", help="Have make check replay this log's first 1,000 rows, not simulated ones.")
 @shared.column_options(required=False)
@@ -94,9 +94,12 @@ def export(model: str, out: str, dtype: str, name: str, log: str | None, **optio
                 if sum(map(len, chunks)) >= _REPLAYED:
                     break
         shared.report(source.notes)
+        checkpoint = binding.start is not None
         saved, replay = binding.model, binding.arguments(Chunk.join(chunks)[:_REPLAYED])
     else:
         saved, replay = load(model), {"dt": options["dt"]}
-        saved = getattr(saved, "model", saved)
+        checkpoint, saved = hasattr(saved, "model"), getattr(saved, "model", saved)
+    if checkpoint:
+        shared.report([f"{model} is a checkpoint: only its model is exported, without its belief, method or gate"])
     click.echo(export_c(saved, out, dtype=dtype, name=name, method=options["method"], gate=options["gate"], **replay))
     shared.say(f"Build and check it with: make -C {shlex.quote(out)} check")

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ..fleet.binding import Binding
     from ..logs.reading import Chunk, Log
 
-METHODS = "ptpe, ekf, ukf, ckf, monte-carlo, ptpe-full, ptpe-layerwise or pl-dnn"
+NATIVE_METHODS = "ptpe, ekf, ukf, ckf, monte-carlo"
+METHODS = f"{NATIVE_METHODS}, ptpe-full, ptpe-layerwise or pl-dnn"
 Decorator = Callable[[Any], Any]
 
 

@@ -1,5 +1,6 @@
 """The log-likelihood of a whole log and its gradient, in bounded memory."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -117,6 +118,18 @@ class Likelihood:
     def run(self, vector: Tensor | None) -> Pass:
         starts, totals = zip(*((start, float(t.log_likelihood.sum())) for start, t in self.tracks(vector)), strict=True)
         return Pass(sum(totals), list(starts))
+
+    def rejected(self, vector: Tensor | None, log: Log, gate: float) -> dict[str | None, Tensor]:
+        """For each sensor (tracks, T), where the gate turns a reading away. `log` has the shape of the fitted one."""
+        other = copy.copy(self)
+        other.log = log
+        marks = {sensor: torch.zeros_like(z[..., 0], dtype=torch.bool) for sensor, z in log.z.items()}
+        for block, (_, track) in zip(self.blocks, other.tracks(vector, gate=gate), strict=True):
+            for sensor, own in marks.items():
+                found = track.rejected if sensor is None else track.rejected[sensor]
+                for (number, begin, end), row in zip(block, found, strict=True):
+                    own[number, begin:end] = row[: end - begin]
+        return marks
 
     def _windows(self, values: Values, block: list[Stretch], start: Belief) -> tuple[list[Stretch], Tensor]:
         """A block's windows, earliest first, and the belief before each: packed, with its covariance."""

@@ -1,5 +1,6 @@
 """Readings and inputs, checked once and then handed out in stretches."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,6 +53,14 @@ class Log:
         self.lengths: list[int] = flatten_batch(torch.tensor(lengths or steps), self.batch, 0).tolist()
         if not any(self.lengths) or all(log.isnan().all() for log in logs.values()):
             raise ValueError("z holds no readings to fit")
+
+    def without(self, left_out: dict[str | None, Tensor]) -> "Log":
+        """A log in which the steps marked (tracks, T) are missing."""
+        log = copy.copy(self)
+        log.z = self.z | {
+            sensor: self.z[sensor].masked_fill(own[..., None], torch.nan) for sensor, own in left_out.items()
+        }
+        return log
 
     def arguments(self, stretches: list[Stretch]) -> dict[str, Any]:
         """`z`, `u` and `dt` for `filter`, with a track for each stretch."""

@@ -58,6 +58,14 @@ def _pairs(states: Any, u: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     return rows[:, :size], None if u is None else rows[:, size:-size], rows[:, -size:], runs[complete]
 
 
+def _column_names(states: Any) -> list[str] | None:
+    """Those of a frame, or of the first in a list, if they can name states."""
+    first = states[0] if isinstance(states, list | tuple) and states else states
+    names = list(getattr(first, "columns", ()))
+    usable = all(isinstance(name, str) and name for name in names)
+    return names if names and usable and len({*names, *(f"{name}_std" for name in names)}) == 2 * len(names) else None
+
+
 def _thinned(indices: Tensor) -> Tensor:
     return indices[:: math.ceil(len(indices) / _MOST_SAMPLES)]
 
@@ -148,7 +156,7 @@ def train(
         kind: "mlp" for two tanh layers, or "lstm" where the next state depends on more than the last.
         h: The measurement, in any form that `StateSpaceModel` takes. By default every state is read.
         R: Its noise. The default is only a guess for `fit` to start from: a tenth of each reading's standard deviation.
-        state_names: For tables, plots and files.
+        state_names: For tables, plots and files. By default the column names, if `states` is a pandas frame.
         state_angles: Positions in the state of angles in radians.
         width: Units in a layer. By default 64 for the MLP and 16 for the LSTM.
         updates: How many steps Adam takes.
@@ -164,6 +172,8 @@ def train(
     require_integer("updates", updates, 1, 10**9)
     require_integer("seed", seed, 0, 2**63 - 1)
     require_rate(learning_rate)
+    if state_names is None:
+        state_names = _column_names(states)
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)

@@ -81,8 +81,8 @@ class Mean:
         return numbers.reshape(self.shape)
 
 
-def _places(model: StateSpaceModel, learn: Any, sensors: Iterable[str | None]) -> list[Place]:
-    """The parts that `learn` names. "R" and "h" stand for those of every sensor that has readings."""
+def _places(learn: Any, sensors: Iterable[str | None]) -> dict[str, list[Place]]:
+    """The parts for each name in `learn`. "R" and "h" stand for those of every sensor that has readings."""
     options: dict[str, list[Place]] = {name: [(name, None)] for name in ("Q", "x0", "P0", "f")}
     for name in ("R", "h"):
         options[name] = [(name, sensor) for sensor in sensors]
@@ -93,7 +93,7 @@ def _places(model: StateSpaceModel, learn: Any, sensors: Iterable[str | None]) -
     names = [name if name in options else name.replace('"', "'") for name in names]
     if not names or not set(names) <= set(options):
         raise ValueError(f"learn must list one or more of {list(options)}, got {names}")
-    return list(dict.fromkeys(place for name, own in options.items() if name in names for place in own))
+    return {name: own for name, own in options.items() if name in names}
 
 
 def _weights(part: Any, used: Iterable[Tensor], name: str) -> list[Tensor]:
@@ -104,13 +104,7 @@ def _weights(part: Any, used: Iterable[Tensor], name: str) -> list[Tensor]:
         return [part]
     found = [*(part.parameters() if isinstance(part, nn.Module) else ()), *used]
     found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
-    found = [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
-    if not found:
-        raise ValueError(
-            f"{name} has no weights to learn: it needs parameters, or tensors that require gradients "
-            "(the networks of a saved model are fixed)"
-        )
-    return found
+    return [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
 
 
 class Unknowns:
@@ -138,9 +132,16 @@ class Unknowns:
         for place, size in sizes.items():
             self.given[place] = as_covariance(model._covariance(*place, size), size, label(*place), log.kind).detach()
 
-        chosen = _places(model, learn, list(log.z))
+        named = _places(learn, list(log.z))
+        chosen = list(dict.fromkeys(place for own in named.values() for place in own))
         self._parts = {place: self._part(place) for place in chosen if place in self.given}
         found = {place: _weights(model._raw(*place), used[place], label(*place)) for place in chosen if place in used}
+        for name, own_places in named.items():
+            if not any(place in self.given or found[place] for place in own_places):
+                raise ValueError(
+                    f"{name} has no weights to learn: it needs parameters, or tensors that require gradients "
+                    "(the networks of a saved model are fixed)"
+                )
         for place in found:
             if isinstance(matrix := model._raw(*place), Tensor) and not matrix.requires_grad:
                 _assign(model, place, matrix)  # a copy, so that a matrix read earlier keeps its values
