@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,7 +151,7 @@ def _checked_covariance(tensor: Tensor, size: int, name: str, kind: Kind) -> Ten
     return require_finite(matrix, f"{name}, in {kind.dtype},") if kind.dtype != tensor.dtype else matrix
 
 
-def broadcast_batches(shapes: dict[str, Sequence[int]]) -> tuple[int, ...]:
+def broadcast_batches(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*map(tuple, shapes.values()))
     except ValueError:

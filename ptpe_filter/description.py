@@ -1,5 +1,6 @@
 """Say what was captured, what it costs, and which engine will run it."""
 
+import re
 from collections import Counter
 
 from .arrays import ArrayLike, require_finite
@@ -86,4 +87,5 @@ def summary(
         lines += _describe(stage.function, options.method)
         lines += _describe(stage.noise.function, UKF())[:2] if stage.noise else []
     chosen = choose_engine(engine, kind, options.needs_torch, functions)
-    return "\n".join([*lines, f"method: {method}", f"engine: {chosen}, {str(kind.dtype)[6:]} on {kind.device}"])
+    text = "\n".join([*lines, f"method: {method}", f"engine: {chosen}, {str(kind.dtype)[6:]} on {kind.device}"])
+    return re.sub(r"(?<= )1 (state|value|dense map|product|hidden value)s\b", r"1 \1", text)

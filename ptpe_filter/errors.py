@@ -28,8 +28,13 @@ def user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the user's own line."""
+    warnings.warn(message, category, stacklevel=user_frame()[1] + 1)
+
+
 def warn_fallback(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=user_frame()[1] + 1)
+    warn(message, FallbackWarning)
 
 
 @functools.cache

@@ -85,7 +85,7 @@ class Transform:
             named = {f"known input {i + 1}": value for i, value in enumerate(known_inputs)}
             known = [require_finite(kind.take(value, name), name) for name, value in named.items()]
             shapes = {name: part.shape[:-1] for name, part in zip(named, known, strict=True)}
-            batch = broadcast_batches({"mean": centre.shape[:-1], "cov": spread.shape[:-2]} | shapes)
+            batch = broadcast_batches({"mean": centre.shape[:-1], "cov": spread.shape[:-2], **shapes})
             function = self._capture(centre, known)
             joined = torch.cat([flatten_batch(torch.atleast_1d(x), batch, 1) for x in (centre[..., :0], *known)], -1)
             parts = self._moments(

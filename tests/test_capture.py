@@ -245,6 +245,8 @@ class LearnedStart(Stepping):
         (lambda: pf.Recurrent(LearnedStart(3, 4)), "hidden="),
         (lambda: pf.Recurrent(lambda x, hidden: (x, hidden + 1)), "hidden="),
         (lambda: pf.Recurrent(Stepping(3, 4), (torch.zeros(2, 1, 4),) * 2), "hidden"),
+        (lambda: lambda t, y: -y, "state first"),
+        (lambda: lambda x, state=None: (x, state), "wrap it in Recurrent"),
         (lambda: lambda x, u, other: x, "other"),
     ],
 )
@@ -275,7 +277,10 @@ def test_switching_to_training_mode_is_noticed():
 
 
 def test_arguments_reach_the_right_parameters():
-    close(stepped(online(lambda x, gain=2: gain * x), [5.0]), 2 * X)
+    with pytest.warns(UserWarning, match="u is given, and has no effect"):
+        close(stepped(online(lambda x, gain=2: gain * x), [5.0]), 2 * X)
+    with pytest.warns(UserWarning, match="dt is given, and has no effect"):
+        pf.filter(online(lambda x, step=0.1: step * x).model, [X], dt=0.5)
     close(stepped(online(lambda x, force: x + force), [5.0]), X + 5)
     close(stepped(online(lambda x, gain=2, u=None: gain * x + u), 5), 2 * X + 5)
     close(stepped(online(lambda x, dt, a: dt * x + a), [1, 2, 3], dt=2), 2 * X + [1, 2, 3])
@@ -289,3 +294,87 @@ def test_a_summary_says_what_runs():
     text = pf.summary(pf.StateSpaceModel(pf.Recurrent(Stepping(2, 5)), [[1, 0]], Q=1, R=1, x0=[0, 0], P0=1))
     for words in ("10 hidden", "15 sigmoid", "10 tanh", "15 products", "multiplications", "linear", "engine: native"):
         assert words in text
+
+
+@pytest.mark.parametrize("length", [torch.norm, np.linalg.norm])
+def test_a_branch_that_the_probe_missed_does_not_mix_rows(length):
+    kf = online(lambda x: x * 2 / length(x) if length(x) > 2 else x, method="ukf")
+    for x, expected in (([1.9, 0, 0], [1.9, 0, 0]), ([0, 8, 0], [0, 2, 0])):
+        kf.x, kf.P = x, 1e-12
+        kf.predict()
+        close(kf.x, expected)
+
+
+def test_a_network_over_sequences_steps_as_it_is():
+    net = Stepping(3, 4)
+
+    def over_sequences(x, rnn_state, action):
+        out, rnn_state = net.rnn(x + action, rnn_state)
+        return net.head(out[:, -1]), rnn_state
+
+    def over_batches(x, u, hidden):
+        return over_sequences(x[:, None], hidden, u[:, None])
+
+    z, u = np.random.randn(2, 4, 3)
+    same_track(*(pf.filter(online(pf.Recurrent(f)).model, z, u, Q=0.1) for f in (over_sequences, over_batches)))
+
+
+def test_a_vmapped_ensemble_is_captured_and_left_whole():
+    members = {"all": [mlp(3, 4, 3) for _ in range(3)]}
+    weights = torch.func.stack_module_state(members["all"])
+
+    def f(x):
+        return torch.vmap(lambda *own: torch.func.functional_call(members["all"][0], own, (x,)))(*weights).mean(0)
+
+    close(pf.propagate(f, X, 0.3).cov, pf.propagate(lambda x: sum(net(x) for net in members["all"]) / 3, X, 0.3).cov)
+
+
+def test_a_network_that_takes_its_own_gradient_falls_back():
+    def f(x):
+        return torch.autograd.grad((x.requires_grad_() ** 2).sum(), x, create_graph=True)[0]
+
+    with pytest.warns(pf.FallbackWarning):
+        close(value(f), 2 * X)
+
+
+def test_a_noise_may_leave_out_the_state():
+    kf = online(lambda x, u: x)
+    for Q, expected in ((lambda dt: 2 * dt, 1), (lambda u, dt: u * dt, 2)):
+        kf.model.Q = Q
+        stepped(kf, 4, dt=0.5)
+        close(kf.P, expected * np.eye(3))
+
+
+def test_wrappers_do_not_hide_optional_inputs():
+    class Driven(nn.Module):
+        def forward(self, x, u=None):
+            return x if u is None else x + u
+
+    close(stepped(online(nn.DataParallel(Driven())), 5), X + 5)
+
+
+def test_an_added_layer_is_noticed():
+    kf = online(net := nn.Sequential(nn.Identity()))
+    stepped(kf)
+    net.append(nn.Tanh())
+    close(stepped(kf), np.tanh(X))
+
+
+def test_a_dict_is_not_guessed_at():
+    close(value(lambda x: {"log_var": x, "mu": -x}), -X)
+    with pytest.raises(ValueError, match="picks one"):
+        value(lambda x: {"delta": x, "reward": -x})
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda x: [x[1], -x[0], 0.0],
+        lambda x: np.array([x[1], -x[0], 0]),
+        lambda x: (x @ x.new_tensor([[0, -1, 0], [1, 0, 0], [0, 0, 0]]), x),
+    ],
+)
+def test_a_derivative_takes_every_form_that_f_does(rate):
+    model = online(pf.Continuous(rate, substeps=8), method="ukf").model
+    track = pf.filter(model, np.full((2, 3), np.nan), dt=np.full((2, 1), np.pi / 4), method="ukf")
+    close(track.mean[-1], [X[1], -X[0], X[2]], 1e-5)

@@ -73,6 +73,10 @@ CASES = {
     ),
     "addmm": lambda x: torch.addmm(V[:4], x[None], W.T, beta=0.5),
     "einsum": lambda x: torch.einsum("ij,j,k->ik", W, x, x[:2]),
+    "linalg.solve": lambda x: (
+        torch.linalg.solve(W[:, :3].T @ W[:, :3] + torch.eye(3), x.view(3, 2)).sum(1)
+        + torch.linalg.solve(V[:3].diag(), x[:3])
+    ),
     "outer": lambda x: torch.outer(x[:2], x[2:]),
     "cross": lambda x: torch.linalg.cross(x[:3], x[3:]) + torch.linalg.cross(V[:3], x[:3]),
     "lerp": lambda x: torch.lerp(x, V, 0.3) + torch.lerp(x, V, x.flip(0)),

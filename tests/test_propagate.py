@@ -189,3 +189,28 @@ def test_a_transform_can_be_copied():
 def test_bad_arguments_are_named(call, words):
     with pytest.raises((ValueError, TypeError), match=words):
         call()
+
+
+@pytest.mark.parametrize("var", [0.01, 1, 9])
+def test_an_exponential_of_minus_a_square_stays_bounded(var, engine):
+    centres, mean = torch.randn(6, 2, dtype=torch.float64), np.array([0.2, 0])
+
+    def basis(x):
+        return torch.exp(-((x[..., None, :] - centres) ** 2).sum(-1) / torch.tensor(2.0))
+
+    out, truth = pf.propagate(basis, mean, var, engine=engine), sampled(basis, mean, var * np.eye(2))
+    close(out.mean, truth[0], 0, 0.1 * min(1, var**0.5))
+    close(np.diag(out.cov) ** 0.5, np.diag(truth[1]) ** 0.5, 0, 0.2 * min(1, var**0.5))
+
+
+def test_an_exponential_follows_a_weight_that_changes_sign(engine):
+    scale = torch.tensor(-1.0)
+    transform = pf.Transform(lambda x: torch.exp(scale * x * x), engine=engine)
+    close(transform([2.0], 0).mean, [np.exp(-4)])
+    scale.neg_()
+    close(transform([2.0], 0).mean, [np.exp(4)])
+
+
+def test_spelled_out_activations_are_single_units():
+    spelled = pf.propagate(lambda x: 1 / (1 + torch.exp(-x)) + torch.log(torch.exp(2 * x) + 1), [0.5], 9)
+    close(spelled.cov, pf.propagate(lambda x: x.sigmoid() + nn.functional.softplus(2 * x), [0.5], 9).cov)

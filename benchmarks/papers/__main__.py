@@ -2,6 +2,10 @@
 
 import argparse
 import importlib
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 EXPERIMENTS = ("activations", "resnets", "tightness", "variational")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import require_memory
 from .program import Level, Op, Program, Span, level_of
 from .recipe import LIKE, Journal
+from .signs import signs
 from .tape import Ref, Unsupported
 
 _BYTES_PER_VALUE = 64  # while capturing
@@ -98,6 +99,8 @@ class Builder:
         self._starts = [0, state_size]  # the first id of each block, and the next free one
         # Values of the form coefficient * base ** exponent, by id: (coefficient's id or None, base's id, exponent).
         self._monomials: dict[int, tuple[int | None, int, int]] = {}
+        self._successors: dict[int, Value] = {}  # for each block that is some value plus one, that value
+        self.guards: list[Ref] = []  # tensors whose values have shaped the Program
         self.state = Value(self, torch.arange(state_size))
 
     def literal(self, data: Any) -> Constant:
@@ -188,10 +191,46 @@ class Builder:
             return self._fold(lambda a, b: a + alpha * b, a, b)
         if b == 0 or (a == 0 and alpha == 1):
             return a if b == 0 else b
+        plus_one = alpha == 1 and b == 1
         a, b = self.broadcast(a, b)
         if torch.equal(a.ids, b.ids):
             return a * (1 + alpha)
-        return self.emit("add", a.shape, [a, b], [alpha])
+        out = self.emit("add", a.shape, [a, b], [alpha])
+        if plus_one and out.ids.numel():
+            self._successors[len(self.ops) - 1] = a.reshape(-1)
+        return out
+
+    def _in_one_block(self, value: Value) -> tuple[int, Tensor]:
+        """The block that holds all of `value`, or 0 if none does, and the positions in it."""
+        blocks = np.unique(self._blocks(value.ids.numpy().ravel()))
+        block = int(blocks[0]) if len(blocks) == 1 else 0
+        return block, value.ids - self._starts[block]
+
+    def softplus_argument(self, value: Value) -> Value | None:
+        """z, if `value` is 1 + exp(z). People spell sigmoid and softplus out, and exp alone has huge moments."""
+        block, places = self._in_one_block(value)
+        if block not in self._successors:
+            return None
+        block, places = self._in_one_block(self._successors[block][places])
+        if self.ops[block].unit != "exp":
+            return None
+        span = self.ops[block].inputs[0]
+        return Value(self, self._starts[span.block] + span.start + places)
+
+    def is_never_positive(self, value: Value) -> bool:
+        """By its form. The signs of the constants that this rests on become guards."""
+        used: list[Ref] = []
+
+        def constant(index: int, as_signs: bool) -> np.ndarray:
+            ref = self._constants[index]
+            if as_signs:
+                used.append(ref := self.journal.derive(lambda c: 1 - 2 * (c < 0).long(), ref))
+            return self.journal.values[ref.slot].cpu().numpy()
+
+        block, places = self._in_one_block(value)
+        never = bool(block) and bool((signs(self.ops, block, constant)[places.numpy()] < 0).all())
+        self.guards += used if never else []
+        return never
 
     def _terms(self, value: Value) -> list[tuple[int | None, int, int]]:
         return [self._monomials.get(i) or (None, i, 1) for i in value.ids.flatten().tolist()]
@@ -250,6 +289,8 @@ class Builder:
             return base.map(torch.pow, exponent)
         if exponent in (0, 1):
             return base if exponent else self.value(1.0, base.shape)
+        if exponent == -1 and (z := self.softplus_argument(base)) is not None:
+            return (-z).unit("sigmoid")
         if exponent < 0 or exponent != int(exponent):
             return base.unit("pole", exponent)
         terms = self._terms(base)

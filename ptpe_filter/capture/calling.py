@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +30,7 @@ class Target:
     recurrent: bool = False
     noisy: int = 0  # how many of the other inputs are uncertain as well
     warn_of_hidden: bool = False
+    routing: str = ""  # which parameter gets what, for messages
 
     @property
     def hidden_shapes(self) -> list[torch.Size]:
@@ -47,6 +49,27 @@ class ForgottenHiddenState(Exception):
     """A network returns a hidden state that nothing would carry to the next step."""
 
 
+_OUTPUT_KEYS = ("mean", "mu", "loc", "next_state", "prediction", "output", "state", "x", "y")
+
+
+def output_parts(out: Any, batched: bool) -> list[Tensor]:
+    """What counts of a function's output: a tuple's first entry, unless it lists components, or a dict's mean."""
+    if isinstance(out, torch.distributions.Distribution):
+        return [out.mean]
+    if isinstance(out, Mapping):
+        keys = list(out) if len(out) == 1 else [key for key in _OUTPUT_KEYS if key in out]
+        if not keys:
+            raise TypeError(f"it returned a dict of {list(out)}: pass a function that picks one, or name it 'mean'")
+        return output_parts(out[keys[0]], batched)
+    if isinstance(out, tuple | list):
+        if all(np.isscalar(item) or getattr(item, "ndim", 2) <= batched for item in out):
+            return [part for item in out for part in output_parts(item, batched)]
+        return output_parts(out[0] if not isinstance(out[0], list) else np.array(out), batched)
+    if not isinstance(out, Tensor | np.ndarray | np.number | int | float):
+        raise TypeError(f"it returned {type(out).__name__}, not a tensor")
+    return [out if isinstance(out, Tensor) else torch.from_numpy(np.array(out, dtype=np.float64))]
+
+
 def _batch_axis(shape: Sequence[int]) -> int | None:
     """Hidden states are (batch, H) or (layers, batch, H), and their shapes are given for a batch of one."""
     return len(shape) - 2 if len(shape) > 1 and shape[-2] == 1 else None
@@ -54,13 +77,15 @@ def _batch_axis(shape: Sequence[int]) -> int | None:
 
 @dataclass(frozen=True)
 class Caller:
-    """One way to call a target: on a "batch", a "vector" or one "row" (1, n), as tensors or as NumPy arrays."""
+    """One way to call a target: on a "batch", a "vector", one "row" (1, n) or a "sequence" of one step (1, 1, n)."""
 
     target: Target
     style: str
     dtype: torch.dtype
     device: torch.device
     numpy: bool = False
+    autograd: bool = False  # it takes gradients itself, as a Hamiltonian network does
+    together: bool = True  # whether a "batch" may have several rows
 
     def with_hidden(self, hidden: Any) -> "Caller":
         return replace(self, target=replace(self.target, hidden=hidden))
@@ -70,7 +95,7 @@ class Caller:
         target = self.target
         sizes = [target.size, *map(math.prod, target.hidden_shapes), *map(math.prod, target.known)]
         x, *rest = rows.to(self.device, self.dtype).split(sizes, -1)
-        parts = [x[0] if self.style == "vector" else x]
+        parts = [self._styled(x)]
         for shape, part in zip(target.hidden_shapes, rest, strict=False):
             axis = _batch_axis(shape)
             if self.style != "batch":
@@ -80,36 +105,28 @@ class Caller:
             else:
                 parts.append(part.reshape(len(rows), *shape[:axis], shape[-1]).movedim(0, axis))
         for known, part in zip(target.known, rest[len(target.hidden_shapes) :], strict=True):
-            parts.append(part[0, 0] if not known else part[0] if self.style == "vector" else part)
+            parts.append(self._styled(part) if known else part[0, 0])
         return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+
+    def _styled(self, rows: Tensor) -> Tensor:
+        return rows[0] if self.style == "vector" else rows[None] if self.style == "sequence" else rows
 
     def invoke(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         """The parts of the output, and the new hidden state."""
         given = iter([part.detach().cpu().numpy()[()] for part in inputs] if self.numpy else inputs)
         x = next(given)
         hidden = substitute(self.target.hidden, Tensor, lambda _: next(given))
-        out = self.target.call(x, hidden, *given)
+        with torch.enable_grad() if self.autograd else nullcontext():
+            out = self.target.call(x, hidden, *given)
         if not self.target.recurrent:
             if self.target.warn_of_hidden and isinstance(out, tuple):
                 raise ForgottenHiddenState
-            return self._parts(out), None
+            return output_parts(out, self.style != "vector"), None
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError("a Recurrent network must return (y, hidden)")
-        return self._parts(out[0]), substitute(out[1], (np.ndarray, np.floating), torch.as_tensor)
-
-    def _parts(self, out: Any) -> list[Tensor]:
-        """A dict gives its "mean" or else its first entry, and a tuple its first, unless it lists single values."""
-        if isinstance(out, torch.distributions.Distribution):
-            return [out.mean]
-        if isinstance(out, Mapping):
-            return self._parts(out["mean"] if "mean" in out else next(iter(out.values())))
-        if isinstance(out, tuple | list):
-            if all(np.isscalar(item) or getattr(item, "ndim", 2) <= (self.style != "vector") for item in out):
-                return [part for item in out for part in self._parts(item)]
-            return self._parts(out[0] if not isinstance(out[0], list) else np.array(out))
-        if not isinstance(out, Tensor | np.ndarray | np.number | int | float):
-            raise TypeError(f"it returned {type(out).__name__}, not a tensor")
-        return [out if isinstance(out, Tensor) else torch.from_numpy(np.array(out, dtype=np.float64))]
+        return output_parts(out[0], self.style != "vector"), substitute(
+            out[1], (np.ndarray, np.floating), torch.as_tensor
+        )
 
     def join(self, parts: Sequence[Tensor], hidden: Any, count: int) -> Tensor:
         """The output and the new hidden state as rows (count, m + hidden size)."""
@@ -126,7 +143,7 @@ class Caller:
 
     def __call__(self, rows: Tensor) -> Tensor:
         """Evaluate rows (batch, total), together where the function allows it."""
-        if len(rows) > 1 and not (self.style == "batch" and self._share_scalars(rows)):
+        if len(rows) > 1 and not (self.style == "batch" and self.together and self._share_scalars(rows)):
             return torch.cat([self(row[None]) for row in rows])
         return self.join(*self.invoke(self.split(rows)), len(rows)).to(rows)
 

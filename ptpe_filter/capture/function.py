@@ -40,7 +40,7 @@ class Function:
         self._leaves = list(self._tape.leaves.values()) if self._tape else []
         self.entries = prober.owners.entries(self._leaves)
         self._weights = prober.owners.weights()
-        self._addresses = self._locate()
+        self._addresses, self._sizes = self._locate(), prober.owners.sizes()
 
     def _lower(self) -> Lowered | None:
         if self._tape is None:
@@ -80,7 +80,7 @@ class Function:
         """False once a weight is replaced or moved, a mode is switched, or a value that shaped the Program changes."""
         if any(table.get(key, _ABSENT) is not item for table, key, item in self.entries):
             return False
-        if self._locate() != self._addresses:
+        if self._locate() != self._addresses or any(probe() != size for probe, size, _ in self._sizes):
             return False
         if self._lowered is None or not self._lowered.guard_values:
             return True
@@ -103,7 +103,11 @@ class Function:
         """What the constants were computed from. Weights that the tape did not read count by their address."""
         read = set(map(id, self._leaves))
         others = [weight for weight in self._weights if id(weight) not in read and weight.layout == torch.strided]
-        return [*map(snapshot, self._leaves), *((weight.data_ptr, weight.data_ptr(), b"") for weight in others)]
+        return [
+            *map(snapshot, self._leaves),
+            *self._sizes,
+            *((weight.data_ptr, weight.data_ptr(), b"") for weight in others),
+        ]
 
     def constants(self, like: Tensor) -> Sequence[Tensor]:
         """The Program's constants from today's weights, in the dtype and on the device of `like`."""

@@ -90,7 +90,15 @@ def norm(x: Value, order: float | None = 2, dims: Any = None, keepdim: bool = Fa
 
 
 def log(x: Value) -> Value:
-    return x.unit("pole", 0)
+    z = x.builder.softplus_argument(x)
+    return x.unit("pole", 0) if z is None else z.unit("softplus")
+
+
+def exp(x: Value) -> Value:
+    """A Gaussian in place of −|x|² would reach far above zero, so such an exponential is made to level off there."""
+    if x.builder.level(x) and x.builder.is_never_positive(x):
+        return x.unit("elu", 2.0**40) / 2.0**40 + 1  # e^x below zero, and next to flat above
+    return x.unit("exp")
 
 
 def log_add_exp(a: Operand, b: Operand) -> Value:

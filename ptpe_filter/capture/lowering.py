@@ -39,7 +39,7 @@ class _Lowering:
         self.builder = Builder(self.journal, sum(tensor.numel() for tensor in inputs[:uncertain]))
         self.shadows: dict[int, Tensor] = {}
         self.uncertain: set[int] = set()  # storages that cannot be replayed
-        self.guards: list[Ref] = []
+        self.guards = self.builder.guards
         self.hosted: dict[int, Ref] = {}  # by position in the known input
         self.known_size = 0
         parts = self.builder.state.ids.split([tensor.numel() for tensor in inputs[:uncertain]])
@@ -92,7 +92,10 @@ class _Lowering:
         if not call.outputs:  # Python has read values
             if varying:
                 source = "the state" if uncertain else "a known input"
-                raise Unsupported(f"Python or NumPy code reads values of {source}, as in a branch or float()")
+                raise Unsupported(
+                    f"Python or NumPy code reads values of {source}, as in a branch, float(), "
+                    "or arithmetic with an array that torch.as_tensor has not converted"
+                )
             for ref in refs:
                 self.fixed(ref)
             return

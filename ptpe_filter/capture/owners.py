@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +23,10 @@ def reachable(source: Any, depth: int = 3) -> Iterator[Any]:
         yield source
         return
     children: list[Any] = []
-    if isinstance(source, functools.partial):
+    if isinstance(source, list | tuple | dict):
+        children = list(itertools.islice(source.values() if isinstance(source, dict) else source, 64))
+        children = [child for child in children if isinstance(child, nn.Module)]
+    elif isinstance(source, functools.partial):
         children = [source.func, *source.args, *source.keywords.values()]
     elif isinstance(source, types.MethodType):
         yield source.__self__
@@ -75,15 +79,15 @@ class Owners:
         undo: list[tuple[Tensor, Tensor]] = []
         thread = threading.get_ident()
 
-        def save(owners: Iterable[Any]) -> None:
-            for table in (table for owner in owners for table in _tables(owner)):
+        def save(owners: Iterable[Any], tables: int | None = None) -> None:
+            for table in (table for owner in owners for table in _tables(owner)[:tables]):
                 saved.extend(
                     (held, held.copy()) for held in (table, *table.values()) if held is table or type(held) is list
                 )
 
         def on_call(module: nn.Module, _: Any) -> None:
             if id(module) not in self.objects and threading.get_ident() == thread:
-                save(self._add(module))
+                save(self._add(module), 1)  # not its weights, which `functional_call` may have swapped just now
 
         save(self.objects.values())
         try:
@@ -99,6 +103,11 @@ class Owners:
                     for key in held.keys() - old.keys():
                         del held[key]
                     held.update(old)
+
+    def sizes(self) -> list["Snapshot"]:
+        """Snapshots that notice an added submodule."""
+        tables = [getattr(owner, "_modules", None) for owner in self.objects.values()]
+        return [(table.__len__, len(table), b"") for table in tables if isinstance(table, dict) and table]
 
     def entries(self, leaves: Iterable[Tensor]) -> list[tuple[dict[str, Any], str, Any]]:
         """(table, key, object) for each parameter, buffer, submodule, mode and used tensor, to check by identity."""

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ class Prober:
         weights = self.owners.weights()[:1]
         dtypes = dict.fromkeys([*(weight.dtype for weight in weights), torch.float64, torch.float32])
         devices = dict.fromkeys([*(weight.device for weight in weights), self.device, torch.device("cpu")])
-        for device, dtype, style in itertools.product(devices, dtypes, ("batch", "vector", "row")):
+        for device, dtype, style in itertools.product(devices, dtypes, ("batch", "vector", "row", "sequence")):
             yield Caller(self.target, style, dtype, device)
 
     def _attempt(self, caller: Caller) -> Caller:
@@ -91,14 +92,25 @@ class Prober:
             together = self.run(caller, rows)[0].output[[0, -1]]
             if not agree(together, torch.cat([first.output, last.output]), first.tape, 50):
                 raise ValueError("it mixes the rows of a batch")
+            if first.tape is None or any(call.name == "escape" for call in first.tape.calls):
+                return self._one_at_a_time(caller, rows[:1], first)
         return caller
+
+    def _one_at_a_time(self, caller: Caller, row: Tensor, expected: Run) -> Caller:
+        """Python code can take another branch elsewhere, and mix the rows there: a batch that agreed proves nothing."""
+        vector = replace(caller, style="vector")
+        with suppress(Exception):
+            if agree(self.run(vector, row)[0].output, expected.output, expected.tape, 50):
+                return vector
+        return replace(caller, together=False)
 
     def find_caller(self) -> Caller:
         """The first way of calling that works: on the tape if possible, else plainly, else on NumPy arrays."""
         errors: list[Exception] = []
         crashes, name = False, self.target.name
         on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
-        for taped, callers in ((True, self._candidates()), (False, self._candidates()), (False, iter(on_arrays))):
+        plain = [*self._candidates(), *on_arrays, *(replace(caller, autograd=True) for caller in self._candidates())]
+        for taped, callers in ((True, list(self._candidates())), (False, plain)):
             self.taped = taped
             for caller in () if crashes and not self.taped else callers:
                 try:
@@ -119,12 +131,15 @@ class Prober:
                     if not self.taped:
                         self.obstacle = "it needs NumPy arrays" if found.numpy else f"tracing it fails ({errors[0]})"
                     return found
-        # The first three attempts differ in shape alone. If they fail for a wrong dtype, the later ones say more.
+        # The first attempts differ in shape alone. If they fail for a wrong dtype, the later ones say more.
         cause = next((e for e in errors if not any(w in str(e) for w in ("dtype", "scalar type"))), errors[0])
+        on_vector = errors[errors.index(cause) + 1 :][:1]
+        other = "".join(f"; on a vector: {type(e).__name__}: {e}" for e in on_vector if type(e) is not type(cause))
         advice = ". If it cannot take None as its hidden state, pass Recurrent(net, hidden=...)"
         raise ValueError(
             f"{name} failed on an input of shape ({self.target.size},) or (batch, {self.target.size})"
             + (f" with known inputs of shapes {list(self.target.known)}" if self.target.known else "")
-            + f": {type(cause).__name__}: {cause}"
+            + f": {type(cause).__name__}: {cause}{other}"
+            + (f". It is called as {self.target.routing}" if self.target.routing else "")
             + (advice if self.target.recurrent and self.target.hidden is None else "")
         ) from cause

@@ -182,6 +182,15 @@ def _add_matmul(bias: Operand, a: Operand, b: Operand, beta: float, alpha: float
     return fn.matmul(a, b) * alpha + (bias * beta if beta else 0)
 
 
+def _solve(matrix: Operand, b: Value, left: bool) -> Value:
+    if not isinstance(matrix, Constant):
+        raise Unsupported("a linear system whose matrix depends on the input")
+    inverse = matrix.map(torch.linalg.inv)
+    if left and b.shape == matrix.shape[:-1]:
+        return fn.matmul(inverse, b[..., None])[..., 0]
+    return fn.matmul(inverse, b) if left else fn.matmul(b, inverse)
+
+
 def _asin(x: Value) -> Value:
     return fn.atan2(x, (1 - x**2) ** 0.5)
 
@@ -211,6 +220,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "linear": fn.linear,
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), fn.matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _add_matmul),
+    "linalg_solve": _solve,
     "linalg_cross": _cross,
     "sum": lambda x, dims=None, keepdim=False, _=None: fn.total(x, _dims(dims), keepdim),
     "mean": lambda x, dims=None, keepdim=False, _=None: fn.average(x, _dims(dims), keepdim),
@@ -226,7 +236,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "maximum": fn.maximum,
     "minimum": fn.minimum,
     # Units
-    **{name: _unit(name) for name in ("tanh", "sigmoid", "silu", "mish", "exp", "atan")},
+    **{name: _unit(name) for name in ("tanh", "sigmoid", "silu", "mish", "atan")},
+    "exp": fn.exp,
     "softplus": _softplus,
     "log_sigmoid": lambda x: -(-x).unit("softplus"),
     "gelu": lambda x, approximate: x.unit("gelu_tanh" if approximate == "tanh" else "gelu"),

@@ -1,18 +1,21 @@
 """Which parameter of a user's function takes `u`, `dt` and the hidden state."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
 import torch
 
-_HIDDEN_NAMES = ("hidden", "hx", "hidden_state", "state", "h", "h0", "hc", "carry", "memory")
+_HIDDEN_NAMES = ("hidden", "hx", "hidden_state", "state", "states", "h", "h0", "hc", "carry", "memory")
+_NO_STATE = "no state"
+_STATE_NAMES = ("x", "y", "z", "state")
 
 
-def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
-    """The named parameters after the first."""
+def _parameters(fn: Callable[..., Any], *, optional_state: bool = False) -> list[Parameter]:
+    """The named parameters after the state. With `optional_state`, a function may leave that out: (dt), or (u, dt)."""
+    fn = fn.module if isinstance(fn, torch.nn.DataParallel) else getattr(fn, "_orig_mod", fn)  # torch.compile
     target: Any = fn.forward if isinstance(fn, torch.nn.Module) else fn
     if schema := getattr(target, "schema", None):  # TorchScript
         found = [
@@ -29,6 +32,13 @@ def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
             found = list(inspect.signature(target).parameters.values())
         except (TypeError, ValueError):  # a built-in, such as torch.tanh
             return []
+    if optional_state and found and all(p.name in ("u", "dt") for p in found):
+        return [p.replace(kind=Parameter.KEYWORD_ONLY, annotation=_NO_STATE) for p in found]
+    if found[1:] and found[0].name in ("t", "time", "u", "dt") and any(p.name in _STATE_NAMES for p in found[1:]):
+        names = ", ".join(p.name for p in found)
+        raise TypeError(
+            f"a function of ({names}) must take the state first: wrap it, as in `lambda x: net(0, x)` for one of (t, x)"
+        )
     return [p for p in found[1:] if p.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
 
 
@@ -42,11 +52,15 @@ class Signature:
     @classmethod
     def of(cls, fn: Callable[..., Any], name: str, *, recurrent: bool = False) -> "Signature":
         """`u` goes to a second required parameter or one named `u`; `dt` only to one named `dt`."""
-        parameters = _parameters(fn)
+        parameters = _parameters(fn, optional_state=name[0] in "QR")
         free = {p.name: p for p in parameters}
         u, dt = free.pop("u", None), free.pop("dt", None)
-        # Unless the function is known to be recurrent, `state` or `h` may well be something else.
-        hidden = next((free.pop(key) for key in _HIDDEN_NAMES[: None if recurrent else 3] if key in free), None)
+        named = [key for key in _HIDDEN_NAMES if key in free]
+        if recurrent:
+            named += [key for key in free if any(part in key.lower() for part in ("hid", "state", "mem"))]
+        else:  # `state` or `h` may well be something else, if it is required
+            named = [key for key in named if key in _HIDDEN_NAMES[:3] or free[key].default is None]
+        hidden = free.pop(named[0]) if named else None
         rest = list(free.values())
         if recurrent and hidden is None:
             if not rest:
@@ -62,10 +76,14 @@ class Signature:
             raise TypeError(f"{name} needs the argument {required[0].name!r}, but can only be given x, u and dt")
         return cls(tuple(parameters), u, dt, hidden)
 
+    def describe(self, roles: Sequence[str]) -> str:
+        """How it is called, given these of "u", "dt" and "hidden"."""
+        return f"({', '.join(['x', *(f'{getattr(self, role).name}={role}' for role in roles)])})" if roles else ""
+
     def call(self, fn: Callable[..., Any], x: Any, given: dict[str, Any]) -> Any:
         """Call `fn`, with `given` keyed by "u", "dt" and "hidden". Arguments go by position for as long as they can."""
         named = {getattr(self, role).name: argument for role, argument in given.items()}
-        args = [x]
+        args = [] if self.parameters and self.parameters[0].annotation is _NO_STATE else [x]
         for parameter in self.parameters:
             if parameter.name not in named or parameter.kind == Parameter.KEYWORD_ONLY:
                 break

@@ -1,9 +1,10 @@
 """Record the operations that a callable runs. This is the one file that uses PyTorch's private interfaces."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,6 +136,7 @@ class Recorder(TorchDispatchMode):
                 torch.no_grad(),
                 torch._C._AutoDispatchBelowAutograd(),
                 torch.jit.optimized_execution(False),
+                torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
                 _PythonGuard(self),
                 self,
             ):

@@ -1,5 +1,6 @@
 """Wrappers that turn a network into a model's `f` or `h`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from inspect import Parameter
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import as_tensor, require_finite
+from ..capture.calling import output_parts
 from ..capture.signature import Signature, is_required
 from ..capture.tape import leaves_of, substitute
 from ..transforms.methods import require_integer
@@ -73,14 +75,16 @@ class Continuous(nn.Module):
             x = x + step / 6 * (slopes[0] + 2 * (slopes[1] + slopes[2]) + slopes[3])
         return x
 
-    def _slope(self, x: Tensor, u: Tensor | None) -> Tensor:
+    def _slope(self, x: Tensor, u: Tensor | None) -> Any:
         if u is None and is_required(self._signature.u):
             raise ValueError("the derivative needs u")
         given = {"u": u} if u is not None and self._signature.u else {}
-        slope: Tensor = self._signature.call(self.net, x.clone(), given)
-        if slope.numel() != x.numel():
-            raise ValueError(f"the derivative has shape {tuple(slope.shape)}, for a state of shape {tuple(x.shape)}")
-        return slope.reshape(x.shape)
+        out = self._signature.call(self.net, x * 1, given)  # a copy, of a tensor or an array
+        parts, shape = output_parts(out, x.ndim > 1), tuple(x.shape)
+        slope = parts[0] if len(parts) == 1 else torch.stack([part.to(parts[0]) for part in parts], -1)
+        if slope.numel() != math.prod(shape):
+            raise ValueError(f"the derivative has shape {tuple(slope.shape)}, for a state of shape {shape}")
+        return slope.reshape(shape) if isinstance(x, Tensor) else slope.reshape(shape).numpy()
 
 
 class NARX(Recurrent):

@@ -198,20 +198,18 @@ class StateSpaceModel(nn.Module):
         elif name in _CONVERTERS:
             self._set_part(name, value)
         elif name == "bounds":
-            super().__setattr__(name, None if value is None else _bounds(value, self._size))
+            vars(self)[name] = None if value is None else _bounds(value, self._size)
         elif name == "state_names":
-            super().__setattr__(name, _names(value, self._size))
+            vars(self)[name] = _names(value, self._size)
         elif name == "state_angles":
             angle_flags(indices := _indices(value, name), self._size, name)
-            super().__setattr__(name, indices)
+            vars(self)[name] = indices
         elif name == "measurement_angles":
             named = isinstance(value, Mapping)
             if named != bool(self._sensors) and (named or _indices(value, name)):
                 raise ValueError(f"{name} must be a dict by sensor name exactly when h is")
             self._require_sensors(value if named else (), name)
-            super().__setattr__(
-                name, {k: _indices(v, name) for k, v in value.items()} if named else _indices(value, name)
-            )
+            vars(self)[name] = {k: _indices(v, name) for k, v in value.items()} if named else _indices(value, name)
         else:
             super().__setattr__(name, value)
 
@@ -275,7 +273,7 @@ class StateSpaceModel(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_captures": {}}  # type: ignore[no-untyped-call, no-any-return]
+        return super().__getstate__() | {"_captures": {}}
 
     @property
     def _sensors(self) -> tuple[str, ...]:
@@ -330,4 +328,7 @@ def check_matrix(matrix: Tensor, name: str, size: int, *, square: bool) -> None:
     rows, columns = torch.atleast_2d(matrix).shape
     if columns != size or not rows or (square and rows != size):
         expected = f"({size if square else 'm'}, {size})"
-        raise ValueError(f"{name} must have shape {expected} for x0 with {size} states, got {tuple(matrix.shape)}")
+        hint = " (x0 is a row: a column counts as several tracks of one state)" * (size == 1)
+        raise ValueError(
+            f"{name} must have shape {expected} for x0 with {size} states, got {tuple(matrix.shape)}{hint}"
+        )

@@ -32,10 +32,8 @@ class NativeStage:
         self.parts = [pack_function(stage.function, options.method, kernel, width + stage.noisy_size, stage.angles)]
         self.parts += [pack_function(stage.noise.function, EKF(), kernel, 0)] if stage.noise else []
         gate = options.gate_limits(stage.size) if stage.measures and options.gate else None
-        self._arrays = [
-            flags(stage.state_angles),
-            *(x and np.array(x, kernel.numpy_type) for x in (stage.bounds, gate)),
-        ]
+        limits = [None if given is None else np.array(given, kernel.numpy_type) for given in (stage.bounds, gate)]
+        self._arrays = [flags(stage.state_angles), *limits]
         parts = self.parts[0].struct, self.parts[1].struct if stage.noise else structs.Function()
         self.struct = structs.Stage(*parts, *map(address, self._arrays))
         for name in ("measures", "size", "state_size", "hidden_start", "hidden_size", "noisy_size", "dt_index"):

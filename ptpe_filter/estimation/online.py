@@ -40,6 +40,10 @@ class KalmanFilter:
         differentiable: Keep the graph from step to step, and return tensors.
     """
 
+    _packed: Any
+    _mixture: Mixture | None
+    _moments: tuple[Moment, ...]
+
     def __init__(
         self,
         model: StateSpaceModel,
@@ -207,14 +211,14 @@ class KalmanFilter:
 
     @_state.setter
     def _state(self, state: State) -> None:
-        self._packed: Any = state.packed.detach().contiguous().numpy() if self._factored else state.packed
-        self._mixture: Mixture | None = state.mixture
+        self._packed = state.packed.detach().contiguous().numpy() if self._factored else state.packed
+        self._mixture = state.mixture
 
     def _restart(self, packed: Tensor, mixture: Mixture | None = None) -> None:
         """Take a belief that no step led to."""
         count = self._options.components
         self._state = self._riding = State(packed, mixture or (Mixture.of(packed, count) if count > 1 else None))
-        self._moments: tuple[Moment, ...] = ()
+        self._moments = ()
 
     @property
     def _batch(self) -> tuple[int, ...]:

@@ -141,9 +141,13 @@ def _estimate(
     logs = {sensor: _log(own, label("z", sensor), kind, lengths) for sensor, own, _ in sensors}
     first = next(iter(logs.values()))
     steps, factored = first.shape[-2 if first.ndim > 1 else 0], options.factored(kind)
+    if first.ndim < 3 and getattr(dt, "shape", None) == (steps, 1):  # a column beside one track's rows
+        dt = kind.take(dt, "dt")[:, 0]
     inputs, state = _inputs(u, dt, kind, steps, lengths), engines.first_state(model, start, kind, options, "start")
     packed = state.packed
     stager = Stager(model, packed[..., 0, :], inputs)
+    if inputs.u is not None or inputs.dt is not None:
+        stager.warn_of_unused_inputs()
 
     stages, parts = [], []
     batches = {"the starting belief": packed.shape[:-2]}

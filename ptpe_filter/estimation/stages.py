@@ -13,7 +13,7 @@ from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import Signature, is_required
 from ..capture.tape import leaves_of
-from ..errors import user_frame
+from ..errors import user_frame, warn
 from .bounds import Bounds
 from .dynamics import Continuous, Recurrent
 from .model import StateSpaceModel, angle_flags, check_matrix
@@ -113,7 +113,7 @@ class Stager:
         signature = _signature_of(fn, name)
         for role in ("u", "dt"):
             if is_required(getattr(signature, role)) and getattr(self.inputs, role) is None:
-                raise ValueError(f"{name} takes {role}, and none was given")
+                raise ValueError(f"{name} takes {role}, and none was given: pass {role}=")
         roles = tuple(r for r in ("u", "dt") if getattr(signature, r) and getattr(self.inputs, r) is not None)
         if noisy and "u" not in roles:
             raise ValueError(f"input_noise is set, so {name} must take u, and u must be given")
@@ -145,7 +145,16 @@ class Stager:
         """Whether the stage can depend on u or dt, through its function, its noise or another's hidden state."""
         parts = [self.model._raw(role, sensor), self.model._raw("Q" if role == "f" else "R", sensor)]
         parts += [self.model._raw(*place) for place in self._recurrent()]
-        return any(s.u or s.dt for s in (_signature_of(part, role) for part in parts))
+        names = [role, "Q" if role == "f" else "R", *(place[0] for place in self._recurrent())]
+        return any(s.u or s.dt for s in map(_signature_of, parts, names))
+
+    def warn_of_unused_inputs(self) -> None:
+        places = [(name, sensor) for name in "hR" for sensor in self.model._sensors or [None]]
+        signatures = [_signature_of(self.model._raw(*place), place[0]) for place in [("f", None), ("Q", None), *places]]
+        for role, given in self.inputs._asdict().items():
+            if given is not None and not any(getattr(signature, role) for signature in signatures):
+                which = "a second required parameter, or one named u" if role == "u" else "a parameter named dt"
+                warn(f"{role} is given, and has no effect: none of the model's functions has {which}", UserWarning)
 
     def can_size_hidden(self) -> bool:
         """Whether the inputs suffice to run every recurrent function, which is how hidden states get their sizes."""
@@ -271,7 +280,8 @@ def _target(
         return signature.call(network, x, given)
 
     forgetful = not recurrent and signature.hidden is not None and name[0] in "fh"
-    return Target(name, fn, call, size, shapes, fn.hidden if recurrent else hidden, recurrent, int(noisy), forgetful)
+    start, routing = fn.hidden if recurrent else hidden, signature.describe([*roles, *["hidden"] * recurrent])
+    return Target(name, fn, call, size, shapes, start, recurrent, int(noisy), forgetful, routing)
 
 
 def _times(matrix: Tensor) -> Callable[[Tensor], Tensor]:

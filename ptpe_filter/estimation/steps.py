@@ -94,6 +94,8 @@ class Steps:
                 raise ValueError(f"u must have {step.u_size} values as before, got {u_size}")
         stager = Stager(self.model, mean, inputs)
         stage = stager.stage(call.role, call.sensor, h=h, own_noise=call.noise is None)
+        if call.role == "f":
+            stager.warn_of_unused_inputs()
         engine = choose_engine(self._wanted if self._engine == "native" else "torch", self.kind, "", stage.functions)
         if stage.function.obstacle not in self._warned:
             warn_if_fallback(stage.function, self.options.method)

@@ -1,8 +1,11 @@
 """Lay a Program and its weights out for the C core."""
 
 import ctypes
+import functools
 import itertools
+import math
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +32,29 @@ def address(array: np.ndarray | None) -> int | None:
     return None if array is None else int(array.ctypes.data)
 
 
+@functools.lru_cache(maxsize=16)
+def _multinomials(latent: int, top: int) -> np.ndarray:
+    """For each monomial of degree 2 to `top`, in the order of core/monomials.h, the ways to order its factors."""
+    ways = []
+    for degree in range(2, top + 1):
+        for factors in sorted(f[::-1] for f in itertools.combinations_with_replacement(range(latent), degree)):
+            ways.append(math.factorial(degree) // math.prod(map(math.factorial, Counter(factors).values())))
+    return np.array(ways, float)
+
+
+def _monomials_are_cheaper(units: int, sources: int, latent: int, outputs: int, top: int, lanes: int) -> bool:
+    """By a count of vector operations."""
+    each = [(sources if k == 2 else units) / lanes * (1.5 + 1.25 * outputs) for k in range(top + 1)]
+    cost = sum(math.comb(latent + k - 1, k) * (each[k] + outputs * (4 + outputs / lanes)) for k in range(2, top + 1))
+    return top <= 12 and cost < (sources**2 * (latent + outputs + 4) + units**2 * 2 * (top - 2)) / (2 * lanes)
+
+
 class _Layout:
     """Slots for the values, places for the sources, and one array each of numbers and indices."""
 
-    def __init__(self, program: Program, constants: Sequence[Tensor], kernel: Kernel, lowest: Level) -> None:
+    def __init__(
+        self, program: Program, constants: Sequence[Tensor], kernel: Kernel, lowest: Level, latent: int, order: int
+    ) -> None:
         """Dense maps keep their transposes where slopes go back to values of level `lowest` or above."""
         self.program, self.kernel, self.lowest = program, kernel, lowest
         self.given = [constant.numpy() for constant in constants]
@@ -45,6 +67,9 @@ class _Layout:
         self._count = 0
         self._indices = [np.empty(0, np.int32)]
         self.ops = (structs.Op * len(program.ops))(*map(self._op, program.ops, self.starts))
+        top = order + 2 if self.unit_sources else 2
+        sizes = self.unit_sources, self.sources, latent, program.output.size, top, kernel.lanes
+        self.monomials = self._keep(_multinomials(latent, top)) if order and _monomials_are_cheaper(*sizes) else -1
         if max(self._count, self.starts[-1]) > _MOST_SLOTS:
             raise ValueError(f"the native engine holds at most {_MOST_SLOTS:,} weights, and this has {self._count:,}")
         self.indices = np.concatenate(self._indices)
@@ -112,8 +137,8 @@ class PackedFunction:
         self.snapshots = tuple(function.snapshots())
         with torch.no_grad():
             constants = function.constants(torch.empty(0, dtype=kernel.dtype, device="cpu"))
-        lowest = Level.KNOWN if jacobian else Level.NONLINEAR
-        self._layout = layout = _Layout(program, [c.detach() for c in constants], kernel, lowest)
+        lowest, order = Level.KNOWN if jacobian else Level.NONLINEAR, method.order if isinstance(method, PTPE) else 0
+        self._layout = layout = _Layout(program, [c.detach() for c in constants], kernel, lowest, latent, order)
         self._angles = flags([*angles, *[False] * (function.size - len(angles))])
         self.struct = structs.Function(
             ops=ctypes.addressof(layout.ops),
@@ -128,7 +153,8 @@ class PackedFunction:
             output_size=program.output.size,
             unit_sources=layout.unit_sources,
             sources=layout.sources,
-            order=method.order if isinstance(method, PTPE) else 0,
+            order=order,
+            monomials=layout.monomials,
             latent=latent,
         )
         if isinstance(method, UKF | MonteCarlo):

@@ -39,7 +39,7 @@ class Expansion(NamedTuple):
 
 
 @functools.cache
-def device_constant(values: tuple, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[type-arg]
+def device_constant(values: tuple[object, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Numbers copied to a device once, so that a step never waits for a transfer."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)

@@ -6,8 +6,6 @@
 
 typedef struct {
     matrix levels[2];          /* the monomials of each source's direction, for two successive degrees */
-    real *ways[2];             /* the number of orders in which a monomial's factors can be taken */
-    int *repeats[2];           /* the power of its highest variable */
     real *pair;                /* the product of two variables */
     matrix weighted;           /* T a_k */
     matrix sums, scaled_sums;  /* for each monomial, its sum over the sources against `weighted` */
@@ -27,7 +25,6 @@ static monomial_space carve_monomial_space(arena *a, const ptpe_function *f) {
     for (int i = 0; i < 2; i++) { /* the top two degrees, which hold most monomials, are never stored */
         const int degree = top - 2 - (top + i) % 2;
         w.levels[i] = carve_matrix(a, degree > 1 ? (int)monomial_count(f->latent, degree) : 0, f->unit_sources);
-        w.ways[i] = carve_reals(a, 1, (size_t)most), w.repeats[i] = (int *)carve(a, sizeof(int) * (size_t)most);
     }
     w.pair = carve_reals(a, 1, (size_t)f->unit_sources), w.weighted = carve_matrix(a, f->output_size, f->sources);
     w.sums = carve_matrix(a, most, f->output_size), w.scaled_sums = carve_matrix(a, most, f->output_size);
@@ -101,22 +98,18 @@ static void project_run(const sweep *s, const monomial_space *w, int degree, int
 /* Add half of T R T' to `half`. */
 static void sum_monomials(matrix half, const sweep *s, const monomial_space *w) {
     const int m = s->f->output_size;
-    for (int c = 0; c < s->latent; c++) w->ways[1][c] = R(0.5), w->repeats[1][c] = 1;
+    const real *ways = s->constants + s->f->monomials;
     for (int degree = 2; degree <= top_degree(s->f); degree++) {
-        const int now = degree % 2, before = 1 - now, count = degree == 2 ? s->f->sources : s->f->unit_sources;
+        const int count = degree == 2 ? s->f->sources : s->f->unit_sources;
         for (int o = 0; o < m; o++) multiply_rows(ROW(w->weighted, o), ROW(s->slopes, o), ROW(s->orders, degree - 2), count);
         int row = 0;
-        for (int c = 0, older = 0, run = 1; c < s->latent; older = run, c++, run = next_run(run, degree, c)) {
+        for (int c = 0, run = 1; c < s->latent; row += run, c++, run = next_run(run, degree, c)) {
             project_run(s, w, degree, c, row, run);
-            for (int p = 0; p < run; p++, row++) {
-                const int repeats = p < older ? 1 : w->repeats[before][p] + 1;
-                const real ways = w->ways[before][p] * (repeats == 1 ? R(degree) : R(degree) / R(repeats));
-                w->repeats[now][row] = repeats, w->ways[now][row] = ways;
-            }
         }
-        for (int p = 0; p < row; p++) {
-            EACH_VECTOR(i, m) store(ROW(w->scaled_sums, p) + i, w->ways[now][p] * load(ROW(w->sums, p) + i));
+        EACH_VECTOR(i, m) {
+            for (int p = 0; p < row; p++) store(ROW(w->scaled_sums, p) + i, R(0.5) * ways[p] * load(ROW(w->sums, p) + i));
         }
         multiply(half, transposed(w->sums), w->scaled_sums, m, row, m, 1);
+        ways += row;
     }
 }

@@ -47,6 +47,7 @@ typedef struct {
     int32_t unit_sources, sources; /* units come first and then products, each padded to two vectors */
     int32_t order, point_count;
     int32_t latent;           /* columns of the input's factor */
+    int32_t monomials;        /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
 } ptpe_function;
 
 /* A predict or an update: y = function(x, hidden state, noisy inputs) + noise. */

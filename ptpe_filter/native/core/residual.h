@@ -1,5 +1,5 @@
 /* The residual covariance Omega = T R T', with R_ij the sum over k of a_k^i a_k^j rho_ij^k. R is never stored.
- * Of the two ways to this sum, the cheaper one runs. */
+ * Of the two ways to this sum, packing.py picks the cheaper one. */
 #include "pairs.h"
 
 #include "monomials.h"
@@ -11,18 +11,8 @@ typedef struct {
     int by_monomials;
 } residual_space;
 
-static int monomials_are_cheaper(const ptpe_function *f) {
-    const double units = f->unit_sources, all = f->sources, m = f->output_size;
-    double count = f->latent, by_monomials = 0;
-    for (int k = 2; k <= top_degree(f); k++) {
-        count *= (double)(f->latent + k - 1) / k;
-        by_monomials += count * ((k == 2 ? all : units) / LANES * (1.5 + 1.25 * m) + m * (4 + m / LANES) + 10);
-    }
-    return by_monomials < (all * all * (f->latent + m + 4) + units * units * 2 * f->order) / (2 * LANES);
-}
-
 static void carve_residual_space(residual_space *r, arena *a, const ptpe_function *f) {
-    r->by_monomials = monomials_are_cheaper(f);
+    r->by_monomials = f->monomials >= 0;
     r->partial = carve_matrix(a, f->output_size, f->sources), r->pairs = carve_pair_space(a, f);
     if (r->by_monomials) r->monomials = carve_monomial_space(a, f);
 }

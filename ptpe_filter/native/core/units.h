@@ -80,6 +80,33 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
     e->mean = centre + choose(side, mean, ZERO), e->gain = indicator(side) + sign * gain;
 }
 
+/* `mixture` for the sigmoid at the usual order, which is where most of the time goes. The Hermite terms are
+ * polynomials in each term's inverse variance, so only the powers of that are summed over the terms. */
+INLINE void usual_sigmoid(expansion *e, const real *table, int terms, vec mean, vec var, vec s) {
+    const mask side = mean > 0;
+    const vec sign = choose(side, splat(-1), ONE), unit = 1 + var, over = reciprocal(unit);
+    const vec far = at_most(vabs(mean), 200 * (1 + s));
+    vec powers[USUAL_TOP] = {ZERO, ZERO, ZERO, ZERO, ZERO}, centre = ZERO;
+    for (const real *group = table; group < table + 4 * terms; group += 4 * TOGETHER) {
+        vec roots[TOGETHER], ts[TOGETHER], heights[TOGETHER], ratios[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) roots[i] = inverse_sqrt(var + group[4 * i]), ts[i] = far * roots[i];
+        densities(heights, ts, TOGETHER, 1), mills_ratios(ratios, ts, TOGETHER, 1);
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
+            const vec height = group[4 * i + 1] * heights[i], bell = height * roots[i];
+            const vec q = roots[i] * roots[i] * unit, square = q * q, high = bell * square;
+            centre += height * ratios[i], powers[0] += bell, powers[1] += bell * q;
+            powers[2] += high, powers[3] += high * q, powers[4] += high * square;
+        }
+    }
+    const vec x = far * s * over, r = var * over, xx = x * x, gain = powers[0];
+    e->a[2] = s * sign * x * powers[1] * over_root(2);
+    e->a[3] = s * (xx * powers[2] - r * powers[1]) * over_root(6);
+    e->a[4] = s * sign * x * (xx * powers[3] - 3 * r * powers[2]) * over_root(24);
+    e->a[5] = s * (xx * (xx * powers[4] - 6 * r * powers[3]) + 3 * r * r * powers[2]) * over_root(120);
+    e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - SLACK;
+    e->mean = indicator(side) + sign * centre, e->gain = gain;
+}
+
 INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, const int top) {
     const real *table = constants + op->data[0];
     if (op->unit == PTPE_SOFTPLUS) {
@@ -88,7 +115,8 @@ INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, 
         mixture(e, table, op->rows, mean, var, s, top, PTPE_SILU);
     } else {
         real scale = op->unit == PTPE_TANH ? 2 : 1; /* tanh(z) = 2 sigmoid(2 z) - 1 */
-        mixture(e, table, op->rows, scale * mean, scale * scale * var, scale * s, top, PTPE_SIGMOID);
+        if (top == USUAL_TOP) usual_sigmoid(e, table, op->rows, scale * mean, scale * scale * var, scale * s);
+        else mixture(e, table, op->rows, scale * mean, scale * scale * var, scale * s, top, PTPE_SIGMOID);
         e->mean = scale * e->mean - (scale - 1), e->gain *= scale * scale, e->residual *= scale * scale;
         UNROLL for (int k = 2; k <= top; k++) e->a[k] *= scale;
     }

@@ -1,11 +1,11 @@
-"""Write an experiment's figures into docs/papers.md, between `<!-- name -->` and `<!-- /name -->`."""
+"""Write a benchmark's figures into a page of the docs, between `<!-- name -->` and `<!-- /name -->`."""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-ROOT = Path(__file__).resolve().parents[2]
-PAGE, IMAGES = ROOT / "docs" / "papers.md", ROOT / "docs" / "images"
+ROOT = Path(__file__).resolve().parents[1]
+IMAGES = ROOT / "docs" / "images"
 CACHE = ROOT / "output" / "papers"  # trained weights and sampled truth
 
 plt.switch_backend("agg")
@@ -28,10 +28,11 @@ def table(headings, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in (headings, ["---"] * len(headings), *cells))
 
 
-def write_section(name, *paragraphs):
+def write_section(name, *paragraphs, page="papers.md"):
     """Print the paragraphs, and put them in place of the page's section `name`."""
     text = "\n\n".join(paragraphs)
     print(text, flush=True)
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, rest = PAGE.read_text(encoding="utf-8").split(start)
-    PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}", encoding="utf-8")
+    path = ROOT / "docs" / page
+    before, rest = path.read_text(encoding="utf-8").split(start)
+    path.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}", encoding="utf-8")
