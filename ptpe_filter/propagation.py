@@ -11,6 +11,7 @@ from . import linalg
 from .arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, flatten_batch, require_finite
 from .capture.calling import Target
 from .capture.function import Function
+from .estimation.engines import gradients
 from .native.kernels import check_engine, choose_engine
 from .native.linearise import NativeLineariser
 from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
@@ -77,7 +78,7 @@ class Transform:
     def __call__(self, mean: ArrayLike, cov: ArrayLike, *known_inputs: ArrayLike) -> Moments:
         """The arguments are those of `propagate`."""
         kind = Kind.of(mean, "mean")
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not kind.numpy):
+        with gradients(not kind.numpy):
             centre = require_finite(torch.atleast_1d(kind.take(mean, "mean")), "mean")
             if not centre.numel():
                 raise ValueError(f"mean must not be empty, got shape {tuple(centre.shape)}")

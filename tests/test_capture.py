@@ -378,3 +378,25 @@ def test_a_derivative_takes_every_form_that_f_does(rate):
     model = online(pf.Continuous(rate, substeps=8), method="ukf").model
     track = pf.filter(model, np.full((2, 3), np.nan), dt=np.full((2, 1), np.pi / 4), method="ukf")
     close(track.mean[-1], [X[1], -X[0], X[2]], 1e-5)
+
+
+def test_a_rebound_closure_variable_is_noticed():
+    shift = 0.0
+    kf = online(lambda x: x + shift)
+    for shift in (1.0, 2.0, torch.tensor(3.0)):
+        close(stepped(kf), X + float(shift))
+
+
+def test_a_function_held_in_a_dict_keeps_its_own_weights():
+    nets, other = {"a": [mlp(3, 3)]}, dict(mlp(3, 3).named_parameters())
+    weight = nets["a"][0][0].weight
+    value(lambda x: torch.func.functional_call(nets["a"][0], other, (x,)))
+    assert nets["a"][0][0].weight is weight
+
+
+def test_neither_underflow_nor_autocast_disturbs_a_capture():
+    layer = nn.Linear(3, 3)
+    assert 0 <= value(lambda x: torch.sigmoid(layer(x) - 200)).max() < 1e-80
+    expected = pf.propagate(layer, torch.ones(3), 1).cov
+    with torch.autocast("cpu"):
+        close(pf.propagate(layer, torch.ones(3), 1).cov, expected)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -66,12 +67,17 @@ def test_threads_give_the_same_results_and_the_first_fault(monkeypatch):
         pf.filter(model, np.zeros((6, 500, 1)), np.array([1, 1, -1, 1, 1, -1.0])[:, None, None])
 
 
-def test_a_long_run_can_be_interrupted():
+def test_a_long_run_can_be_interrupted(monkeypatch):
+    jobs = []
     model, z = pf.StateSpaceModel(mlp(9, 500, 500, 9), np.eye(9), Q=1, R=1, x0=np.zeros(9), P0=1), np.zeros((1, 9))
     pf.filter(model, z)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
+    monkeypatch.setattr(structs, "Job", lambda *fields, make=structs.Job: jobs.append(make(*fields)) or jobs[-1])
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        pf.filter(model, torch.tensor(z).expand(1_000_000, 9))  # a quarter of an hour, if it ran to the end
+        pf.filter(model, torch.tensor(z).expand(100_000, 9))
+    signal.signal(signal.SIGINT, before)
+    assert all(job.step < 99_999 for job in jobs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -153,3 +153,12 @@ def test_a_periodic_registered_function_is_right_or_refused(engine):
     close(transform([40.0], 0.5).mean, [40.5 - np.cos(80) * np.exp(-1) / 2])
     with pytest.raises(ValueError, match="NaN"):
         transform([1e7], 0.5)
+
+
+def test_a_steep_registered_function_keeps_sound_moments(engine):
+    def steep(v):
+        return torch.tanh(v / 0.01)
+
+    out, exact = (pf.propagate(f, [[0.1], [0.3]], 1, engine=engine) for f in (pf.elementwise(steep), steep))
+    close(out.cov, exact.cov, 0.1)
+    close(out.jacobian, exact.jacobian, 0.1)

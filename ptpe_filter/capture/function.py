@@ -40,7 +40,7 @@ class Function:
         self._leaves = list(self._tape.leaves.values()) if self._tape else []
         self.entries = prober.owners.entries(self._leaves)
         self._weights = prober.owners.weights()
-        self._addresses, self._sizes = self._locate(), prober.owners.sizes()
+        self._addresses, self._bindings = self._locate(), prober.owners.bindings()
 
     def _lower(self) -> Lowered | None:
         if self._tape is None:
@@ -80,7 +80,7 @@ class Function:
         """False once a weight is replaced or moved, a mode is switched, or a value that shaped the Program changes."""
         if any(table.get(key, _ABSENT) is not item for table, key, item in self.entries):
             return False
-        if self._locate() != self._addresses or any(probe() != size for probe, size, _ in self._sizes):
+        if self._locate() != self._addresses or any(probe() != was for probe, was, _ in self._bindings):
             return False
         if self._lowered is None or not self._lowered.guard_values:
             return True
@@ -105,7 +105,7 @@ class Function:
         others = [weight for weight in self._weights if id(weight) not in read and weight.layout == torch.strided]
         return [
             *map(snapshot, self._leaves),
-            *self._sizes,
+            *self._bindings,
             *((weight.data_ptr, weight.data_ptr(), b"") for weight in others),
         ]
 

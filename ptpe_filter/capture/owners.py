@@ -17,6 +17,13 @@ from .tape import edit_count
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
+def _is_bound(cell: types.CellType) -> bool:
+    try:
+        return cell.cell_contents is not None
+    except ValueError:
+        return False
+
+
 def reachable(source: Any, depth: int = 3) -> Iterator[Any]:
     """Modules, tensors and callable objects that `source` is, holds or refers to by name."""
     if isinstance(source, nn.Module | Tensor):
@@ -35,12 +42,25 @@ def reachable(source: Any, depth: int = 3) -> Iterator[Any]:
         )
     elif isinstance(source, types.FunctionType):
         children = [source.__globals__.get(name) for name in source.__code__.co_names]
-        children += [cell.cell_contents for cell in source.__closure__ or () if cell != types.CellType()]
+        children += [cell.cell_contents for cell in source.__closure__ or () if _is_bound(cell)]
     elif callable(source) and hasattr(source, "__dict__") and not isinstance(source, type):
         yield source
         children = list(vars(source).values())
     for child in children if depth else ():
         yield from reachable(child, depth - 1)
+
+
+def _variables(source: Any) -> list["Snapshot"]:
+    """Snapshots that notice when a function's closure or global variable is bound to other numbers or weights."""
+    source = getattr(source, "net", source) if isinstance(source, nn.Module) else source
+    if not isinstance(source, types.FunctionType):
+        return []
+    readers = [functools.partial(source.__globals__.get, name) for name in source.__code__.co_names]
+    readers += [
+        functools.partial(getattr, cell, "cell_contents") for cell in source.__closure__ or () if _is_bound(cell)
+    ]
+    held = [(read, value) for read in readers if isinstance(value := read(), Tensor | nn.Module | float | int)]
+    return [(lambda read=read, value=value: read() is value, True, b"") for read, value in held]  # type: ignore[misc]
 
 
 def _tables(owner: Any) -> list[dict[str, Any]]:
@@ -55,6 +75,7 @@ class Owners:
     def __init__(self, source: Any) -> None:
         self.objects: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
+        self._source = source
         for found in reachable(source):
             if isinstance(found, Tensor):
                 self.tensors.append(found)
@@ -104,10 +125,11 @@ class Owners:
                         del held[key]
                     held.update(old)
 
-    def sizes(self) -> list["Snapshot"]:
-        """Snapshots that notice an added submodule."""
+    def bindings(self) -> list["Snapshot"]:
+        """Snapshots that notice an added submodule, or a rebound variable."""
         tables = [getattr(owner, "_modules", None) for owner in self.objects.values()]
-        return [(table.__len__, len(table), b"") for table in tables if isinstance(table, dict) and table]
+        sizes = [(table.__len__, len(table), b"") for table in tables if isinstance(table, dict) and table]
+        return [*sizes, *_variables(self._source)]
 
     def entries(self, leaves: Iterable[Tensor]) -> list[tuple[dict[str, Any], str, Any]]:
         """(table, key, object) for each parameter, buffer, submodule, mode and used tensor, to check by identity."""

@@ -35,7 +35,9 @@ def agree(a: Tensor, b: Tensor, tape: Tape | None, slack: float, floor: float = 
     types = {ref.dtype for call in tape.calls for ref in call.outputs} if tape else {torch.float32}
     tolerance = min(0.1, max([floor, *(slack * torch.finfo(t).eps for t in types if t.is_floating_point)]))
     scale = float(a.nan_to_num(0, 0, 0).abs().max()) if a.numel() else 0
-    return a.shape == b.shape and torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    return a.shape == b.shape and torch.allclose(
+        a, b, rtol=tolerance, atol=max(tolerance * scale, 1e-37), equal_nan=True
+    )
 
 
 class Prober:

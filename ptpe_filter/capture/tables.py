@@ -61,7 +61,9 @@ def _pieces(function: Elementwise, low: Tensor, high: Tensor, floor: float) -> T
 def choose_edges(function: Elementwise, name: str, device: torch.device) -> Tensor:
     """Edges of pieces that fit `function` from −reach to reach, with the reach doubled for as long as it stays tame."""
     ends = torch.tensor([-1.0, 0.0, 1.0], dtype=torch.float64, device=device)
-    floor = float(function(ends[:, None]).abs().max())
+    if (values := function(ends[:, None])).shape != (3, 1):
+        raise Unsupported(f"{name} is not the same function for every element")
+    floor = float(values.abs().max())
     found, reach = [_pieces(function, ends[:2], ends[1:], floor)], 1.0
     while found[-1] is not None and reach < _REACH:
         found.append(_pieces(function, ends.new_tensor([-2, 1]) * reach, ends.new_tensor([-1, 2]) * reach, floor))

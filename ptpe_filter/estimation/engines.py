@@ -1,6 +1,7 @@
 """What the online and the whole-sequence filters share: the starting belief, and handing a job to an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -85,5 +86,11 @@ def run(job: Job, engine: str) -> Result:
     return native_engine.run(job) if engine == "native" else torch_engine.run(job)
 
 
-def gradients(differentiable: bool) -> torch.set_grad_enabled:
-    return torch.set_grad_enabled(differentiable and torch.is_grad_enabled())
+@contextmanager
+def gradients(differentiable: bool) -> Iterator[None]:
+    """Keep a graph only if asked, and never let autocast lower the precision of a covariance."""
+    with ExitStack() as modes:
+        modes.enter_context(torch.set_grad_enabled(differentiable and torch.is_grad_enabled()))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -28,6 +28,7 @@ MIXTURES = {
 _FIT_ERROR = 3e-8  # bounds the mixtures' error in a variance
 _CERTAIN = 1e-14  # below this variance, a unit gives its exact value and slope
 _FAR = 37.0  # standard deviations beyond which a kink does not matter
+_NARROW = 0.01  # the standard deviation up to which the quadrature goes by slopes
 _NODES, _REACH = 64, 7.5  # of the quadrature, and its half-width in standard deviations
 
 
@@ -234,10 +235,14 @@ def _quadrature(unit: Callable[[Tensor], tuple[Tensor, Tensor]], mean: Tensor, s
     weights = weights / weights.sum(-1, keepdim=True)
     value, slope = unit(mean[..., None] + s[..., None] * xi)
     centre = (weights * value).sum(-1)
-    gain, *rest = (term.sum(-1) for term in _hermite(weights * slope, xi, 1.0, top))
-    left = value - centre[..., None] - (gain * s)[..., None] * xi
-    residual = (weights * left * left).sum(-1) - (_rounding(s) * centre) ** 2
-    return Expansion(centre, gain, [s * term / math.sqrt(k) for k, term in enumerate(rest, 2)], residual)
+    # Slopes keep their digits under a narrow belief. Values are safe under a wide one, however steep the unit is.
+    broad, centred = s > _NARROW, value - centre[..., None]
+    by_slope = [term.sum(-1) for term in _hermite(weights * slope, xi, 1.0, top)]
+    by_value = [term.sum(-1) for term in _hermite(weights * centred, xi, 1.0, top + 1)]
+    gain = torch.where(broad, by_value[1] / torch.where(broad, s, 1), by_slope[0])
+    orders = [torch.where(broad, by_value[k], s * by_slope[k - 1] / math.sqrt(k)) for k in range(2, top + 1)]
+    left = centred - (gain * s)[..., None] * xi
+    return Expansion(centre, gain, orders, (weights * left * left).sum(-1) - (_rounding(s) * centre) ** 2)
 
 
 def _table(mean: Tensor, s: Tensor, top: int, edges: Tensor, coefficients: Tensor) -> Expansion:

@@ -11,6 +11,7 @@
 #define SLACK (16 * EPSILON)
 #define KINK_SLACK (SLACK + R(4e-12)) /* with the error of `mills` */
 #define FAR R(37)
+#define NARROW R(0.01)
 #define NODES 64
 #define REACH R(7.5)
 
@@ -241,24 +242,28 @@ static void quadrature(expansion *e, const ptpe_op *op, const real *constants, v
         real last = LIBM(asinh)((LANE(m, i) + REACH * LANE(s, i)) / 2);
         LANE(rising, i) = LIBM(exp)(first), LANE(ratio, i) = LIBM(exp)((last - first) / (NODES - 1));
     }
-    vec xis[NODES], weights[NODES], values[NODES], total = ZERO, centre = ZERO;
-    e->a[1] = ZERO;
+    vec xis[NODES], weights[NODES], values[NODES], slopes[NODES], total = ZERO, centre = ZERO;
     for (int node = 0; node < NODES; node++, rising *= ratio) {
         vec falling = reciprocal(rising), even = splat(REACH * (R(2 * node) / (NODES - 1) - 1));
         vec xi = choose(wide, (rising - falling - m) * over, even);
         vec weight = exp_negative(R(-0.5) * xi * xi) * (rising + falling);
         tangent t = unit_at(op, constants, at_most(at_least(mean + s * xi, -reach), reach), count);
-        xis[node] = xi, weights[node] = weight, values[node] = t.value;
+        xis[node] = xi, weights[node] = weight, values[node] = t.value, slopes[node] = t.slope;
         total += weight, centre += weight * t.value;
-        vec term = weight * t.slope, before = ZERO;
-        for (int k = 0; k < top; k++) {
-            e->a[k + 1] += term;
-            vec next = hermite_next(term, before, xi, ONE, k);
+    }
+    /* A broad belief projects the values on the Hermite polynomials, and a narrow one the slopes, an order lower. */
+    const mask broad = s > NARROW;
+    e->mean = centre / total, e->a[0] = e->a[1] = ZERO;
+    for (int node = 0; node < NODES; node++) {
+        vec term = weights[node] * choose(broad, values[node] - e->mean, slopes[node]), before = ZERO;
+        for (int k = 0; k <= top; k++) {
+            e->a[k] += term;
+            vec next = hermite_next(term, before, xis[node], ONE, k);
             before = term, term = next;
         }
     }
-    e->mean = centre / total, e->gain = e->a[1] / total;
-    for (int k = 2; k <= top; k++) e->a[k] *= s * over_root(k) / total;
+    e->gain = choose(broad, e->a[1] / at_least(s, splat(NARROW)), e->a[0]) / total;
+    for (int k = top; k > 1; k--) e->a[k] = choose(broad, e->a[k], e->a[k - 1] * s * over_root(k)) / total;
     for (int node = 0; node < NODES; node++) {
         vec left = values[node] - e->mean - e->gain * s * xis[node];
         e->residual += weights[node] * left * left;
