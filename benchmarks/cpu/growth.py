@@ -37,7 +37,7 @@ def measure(engine, kind, sizes, tracks, steps, rounds=3):
         start = time.perf_counter()
         pf.filter(model, z, engine=engine)
         times.append(time.perf_counter() - start)
-    return min(times), megabytes("VmHWM") - before
+    return min(times), max(0, megabytes("VmHWM") - before)
 
 
 def main():

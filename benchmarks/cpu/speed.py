@@ -45,7 +45,7 @@ def race(kind):
         calls += [peers.dynamax(net, method, mode, z) for method in ("UKF", "EKF")]
         calls += [peers.filterpy_online(net, z)] if mode == "online" else []
         times = 1e6 * best_times(calls) / z.size
-        ratios = [f"{peer:.3g} ({peer / times[0]:.2g}×)" for peer in times[3:]]
+        ratios = [f"{float(f'{peer:.3g}'):,g} ({peer / times[0]:.2g}×)" for peer in times[3:]]
         yield [kind.__name__, mode, *(f"{each:.3g}" for each in times[:3]), *ratios, ""][:8]
 
 
@@ -59,13 +59,14 @@ def latency(model):
 
 
 def batch_gains(model):
-    z = readings(64, 100)
+    z = readings(128, 200)
 
     def run(data, count):
         with cores(count):
             pf.filter(model, data)
 
-    one, two, narrow = best_times([partial(run, z, 1), partial(run, z, 2), partial(run, torch.tensor(z).float(), 1)])
+    calls = [partial(run, z, 1), partial(run, z, 2), partial(run, torch.tensor(z).float(), 1)]
+    one, two, narrow = best_times(calls, rounds=3)
     return [f"{one / other:.2f}×" for other in (two, narrow)]
 
 

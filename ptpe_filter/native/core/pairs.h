@@ -50,7 +50,7 @@ static void find_depths(const sweep *s, int *depths) {
     for (int j = 0; j < s->f->sources; j += PANEL) {
         const real *row = ROW(s->directions, s->latent - 1) + j;
         int depth = s->latent;
-        for (; depth > 1 && !lane_bits((load(row) != 0) | (load(row + LANES) != 0)); depth--) row -= s->directions.stride;
+        for (; depth > 1 && !lane_bits(load(row) != 0) && !lane_bits(load(row + LANES) != 0); depth--) row -= s->directions.stride;
         depths[j / PANEL] = depth;
     }
 }

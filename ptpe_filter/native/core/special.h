@@ -16,12 +16,13 @@ static const real EXP_SERIES[] = {R(1. / 479001600), R(1. / 39916800), R(1. / 36
                                   R(1. / 5040), R(1. / 720), R(1. / 120), R(1. / 24), R(1. / 6), R(1. / 2), R(1), R(1)};
 
 /* For x <= 0, exp(x) = scale exp(result), with a result within log(2) / 2. Far down, scale stays a tiny normal number. */
-INLINE vec reduce_exponent(vec x, vec *scale) {
+INLINE vec reduce_exponent(vec x, vec *scale, const int rough) {
     const int bits = PTPE_FLOAT ? 23 : 52;
     const real bias = PTPE_FLOAT ? 127 : 1023, shift = R(1.5) * R((whole)1 << bits) + bias;
     x = at_least(x, splat(PTPE_FLOAT ? -87 : -708));
     vec shifted = x * R(1.44269504088896340736) + shift, turns = shifted - shift;
     *scale = (vec)((unsigned_mask)shifted << bits);
+    if (rough && !PTPE_FLOAT) return x - turns * R(0.69314718055994530942);
     return x - turns * R(0.693145751953125) - turns * R(1.42860682030941723212e-6);
 }
 #endif
@@ -30,7 +31,7 @@ INLINE vec reduce_exponent(vec x, vec *scale) {
 INLINE vec exp_parts(vec x, vec *scale) {
 #if PTPE_VECTOR_BYTES
     const int degree = PTPE_FLOAT ? 7 : 12;
-    vec sum, r = reduce_exponent(x, scale);
+    vec sum, r = reduce_exponent(x, scale, 0);
     polynomials(&sum, &r, EXP_SERIES + 12 - degree, degree - 1, 1);
     return sum * r;
 #else
@@ -64,9 +65,11 @@ INLINE void densities(vec *heights, const vec *t, const int count, const int rou
 #if PTPE_VECTOR_BYTES
     const int degree = PTPE_FLOAT ? 7 - rough : rough ? 9 : 12;
     vec r[TOGETHER], scales[TOGETHER];
-    UNROLL for (int i = 0; i < count; i++) r[i] = reduce_exponent(R(-0.5) * t[i] * t[i], scales + i);
-    polynomials(heights, r, EXP_SERIES + 12 - degree, degree, count);
-    UNROLL for (int i = 0; i < count; i++) heights[i] *= DENSITY_AT_ZERO * scales[i];
+    UNROLL for (int i = 0; i < count; i++) r[i] = reduce_exponent(R(-0.5) * t[i] * t[i], scales + i, rough);
+    real terms[13];
+    UNROLL for (int k = 0; k <= degree; k++) terms[k] = DENSITY_AT_ZERO * EXP_SERIES[12 - degree + k];
+    polynomials(heights, r, terms, degree, count);
+    UNROLL for (int i = 0; i < count; i++) heights[i] *= scales[i];
 #else
     (void)rough;
     for (int i = 0; i < count; i++) heights[i] = DENSITY_AT_ZERO * LIBM(exp)(R(-0.5) * t[i] * t[i]);
@@ -76,7 +79,7 @@ INLINE void densities(vec *heights, const vec *t, const int count, const int rou
 /* Phi(-t) / density(t), for t >= 0. */
 INLINE void mills_ratios(vec *ratios, const vec *t, const int count, const int rough) {
     vec u[TOGETHER], v[TOGETHER];
-    UNROLL for (int i = 0; i < count; i++) u[i] = reciprocal(1 + t[i] * R(1 / MILLS_KNEE)), v[i] = 2 * u[i] - 1;
+    UNROLL for (int i = 0; i < count; i++) u[i] = reciprocal_to(1 + t[i] * R(1 / MILLS_KNEE), rough), v[i] = 2 * u[i] - 1;
     polynomials(ratios, v, rough ? ROUGH_MILLS : MILLS, (int)((rough ? sizeof ROUGH_MILLS : sizeof MILLS) / sizeof(real)) - 1, count);
     UNROLL for (int i = 0; i < count; i++) ratios[i] *= u[i];
 }

@@ -108,9 +108,9 @@ INLINE vec indicator(mask m) { return choose(m, ONE, ZERO); }
 
 #if PTPE_VECTOR_BYTES == 64
 /* For normal positive x. An estimate good to 14 bits and Newton's method beat the divider several times over. */
-INLINE vec reciprocal(vec x) {
+INLINE vec reciprocal_to(vec x, const int rough) {
     vec y = INTRINSIC(rcp14)(x), e = 1 - x * y;
-    return y + y * (PTPE_FLOAT ? e : e + e * e * (1 + e));
+    return y + y * (PTPE_FLOAT ? e : rough ? e + e * e : e + e * e * (1 + e));
 }
 
 INLINE vec inverse_sqrt(vec x) {
@@ -125,7 +125,7 @@ INLINE unsigned lane_bits(mask m) { return _mm512_movepi32_mask((__m512i)m); }
 INLINE unsigned lane_bits(mask m) { return _mm512_movepi64_mask((__m512i)m); }
 #endif
 #else
-INLINE vec reciprocal(vec x) { return 1 / x; }
+INLINE vec reciprocal_to(vec x, const int rough) { return (void)rough, 1 / x; }
 INLINE vec inverse_sqrt(vec x) { return 1 / vsqrt(x); }
 
 INLINE real lane_sum(vec v) {
@@ -145,6 +145,8 @@ INLINE unsigned lane_bits(mask m) {
 #endif
 }
 #endif
+
+INLINE vec reciprocal(vec x) { return reciprocal_to(x, 0); }
 
 INLINE int lowest_bit(unsigned bits) {
 #if PTPE_VECTOR_BYTES
