@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import ptpe_filter as pf
-from ptpe_filter.transforms.fused.dispatch import has_triton
+from ptpe_filter.fusion.dispatch import has_triton
 
 TESTS = [Path(__file__).resolve().parents[1] / "tests" / name for name in ("test_cuda.py", "test_fused.py")]
 NATIVE, EAGER, FULL = "native, two cores", "eager PyTorch", "kernels and graph"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .transforms.fused.dispatch import fused, product
+from .fusion.dispatch import fused, product
 
 
 def rounding(x: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import ptpe_filter as pf
 from ptpe_filter.capture.tape import substitute
-from ptpe_filter.transforms.fused import dispatch
+from ptpe_filter.fusion import dispatch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no CUDA device")
 METHODS = ["ptpe", "ekf", "ukf", "ckf", pf.MonteCarlo(samples=64)]

@@ -17,7 +17,7 @@ from ptpe_filter import linalg
 from ptpe_filter.capture.pointwise import UNITS
 from ptpe_filter.capture.program import Level, Op
 from ptpe_filter.estimation.options import Options
-from ptpe_filter.transforms.fused import dispatch
+from ptpe_filter.fusion import dispatch
 from ptpe_filter.transforms.ptpe import through_units
 from ptpe_filter.transforms.residual import contract
 

@@ -20,7 +20,7 @@ def compile_all():
     from triton.backends.compiler import GPUTarget
 
     from ptpe_filter.capture.program import Level, Op
-    from ptpe_filter.transforms.fused.dispatch import load
+    from ptpe_filter.fusion.dispatch import load
 
     class Driver:
         def get_current_target(self):

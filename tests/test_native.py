@@ -77,7 +77,7 @@ def test_a_long_run_can_be_interrupted(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         pf.filter(model, torch.tensor(z).expand(100_000, 9))
     signal.signal(signal.SIGINT, before)
-    assert all(job.step < 99_999 for job in jobs)
+    assert all(job.step < 99_000 for job in jobs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

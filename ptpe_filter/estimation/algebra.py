@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
+from ..fusion.dispatch import product
 from ..native.kernels import core
 from ..native.linearise import NativeLineariser
-from ..transforms.fused.dispatch import product
 from ..transforms.linearise import Linearisation, Lineariser, is_indefinite, wrap
 from ..transforms.methods import EKF, UKF, indefinite_cause, native_obstacle
 from ..transforms.units import device_constant

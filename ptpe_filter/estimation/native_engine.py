@@ -74,9 +74,10 @@ def run(job: Job) -> Result:
     totals, lengths = np.zeros(count), None if job.lengths is None else job.lengths.numpy()
     cost = count * job.steps * sum(stage.cost for stage in stages)
     shares = max(1, min(count, thread_count())) if cost > _WORTH_THREADS else 1
-    # Threads take runs of tracks of about equal total length.
+    # Threads take runs of tracks of about equal total length, several each, so that a slow core holds up little.
+    runs = 1 if shares == 1 else min(count, 8 * shares)
     ends = np.cumsum(np.ones(count) if lengths is None else lengths + 1)
-    bounds = [0, *np.searchsorted(ends, ends[-1:] * np.arange(1, shares) / shares, side="right").tolist(), count]
+    bounds = [0, *np.searchsorted(ends, ends[-1:] * np.arange(1, runs) / runs, side="right").tolist(), count]
     pointers = (
         addressof(feeds),
         address(lengths),
@@ -87,7 +88,7 @@ def run(job: Job) -> Result:
     )
     pieces = [
         structs.Job(*pointers, bounds[i], bounds[i + 1], job.steps, len(stages), beliefs.shape[-1], job.smooth)
-        for i in range(shares)
+        for i in range(runs)
     ]
     work = core.job_work(kernel.address, addressof(pieces[0]))
     require_memory(shares * work, f"{'smoothing' if job.smooth else 'filtering'} {job.steps:,} steps of this model")

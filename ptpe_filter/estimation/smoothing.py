@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
-from ..transforms.fused.dispatch import product
+from ..fusion.dispatch import product
 from ..transforms.linearise import wrap
 from .belief import pack, unpack
 from .bounds import Bounds, project

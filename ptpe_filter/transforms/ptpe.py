@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..capture.pointwise import value_and_slope
 from ..capture.program import KNOWN_PAIRS, Level, Op, Program, Span, apply_linear, known_block
+from ..fusion.dispatch import fused, product
 from ..linalg import safe_inverse_sqrt, safe_sqrt
-from .fused.dispatch import fused, product
 from .residual import Source, residual_covariance
 from .units import expand
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..fusion.dispatch import fused
+from ..fusion.recompute import add_tiles
 from ..linalg import symmetric
-from .fused.dispatch import fused
-from .fused.recompute import add_tiles
 from .units import device_constant
 
 _TILE = {"cpu": 2**19}  # entries of R or of the monomials at a time: within the cache on a CPU

@@ -26,4 +26,5 @@
 
 #include "sequence.h"
 
-const ptpe_kernel PTPE_KERNEL = {LANES, sizeof(real), stage_work, advance, job_work, run_job, transform_work, transform};
+const ptpe_kernel PTPE_KERNEL = {LANES,    sizeof(real), stage_work,     advance,
+                                 job_work, run_job,      transform_work, transform};

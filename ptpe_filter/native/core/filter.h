@@ -18,7 +18,8 @@ typedef struct {
 
 static void carve_step(step *s, arena *a, const ptpe_stage *stage, int size) {
     const int outputs = stage->function.output_size, rows = size + stage->measures * stage->size;
-    const int columns = size + stage->noisy_size + stage->size + outputs, noise = larger(stage->size, stage->noisy_size);
+    const int columns = size + stage->noisy_size + stage->size + outputs,
+              noise = larger(stage->size, stage->noisy_size);
     s->stage = stage, s->size = size;
     carve_linearisation(&s->l, a, &stage->function, 0);
     s->factoring = carve_factor_space(a, rows, columns);
@@ -57,7 +58,8 @@ static void write_input(const step *s, const real *belief, const ptpe_data *data
     }
     if (!q) return;
     const real *known = (const real *)data->known, *cov = (const real *)data->input_noise;
-    for (int i = 0; i < q; i++) input.at[own + i] = known[i], memcpy(ROW(s->cov, i), cov + i * q, sizeof(real) * (size_t)q);
+    for (int i = 0; i < q; i++)
+        input.at[own + i] = known[i], memcpy(ROW(s->cov, i), cov + i * q, sizeof(real) * (size_t)q);
     int rank = factor(s->noise_root, s->cov, q, &s->factoring);
     triangularise(s->root, s->noise_root, rank, q, 0, NULL, &s->factoring);
     for (int c = 0; c < q; c++) {
@@ -69,7 +71,7 @@ static void write_input(const step *s, const real *belief, const ptpe_data *data
 static int is_covariance(const step *s, const real *given, int count) {
     const int m = s->stage->size;
     if (!all_finite(given, count)) return 0;
-    for (int i = 0; i < count; i += count > m ? m + 1 : 1) {
+    for (int i = 0; i<count; i += count> m ? m + 1 : 1) {
         if (given[i] < 0) return 0;
     }
     if (count <= m) return 1;
@@ -131,12 +133,15 @@ static void write_prediction(const step *s, real *mean, real *cov) {
 INLINE void place(const step *s, real *column, const real *outputs, int used) {
     const ptpe_stage *stage = s->stage;
     real *hidden = column + s->readings + stage->hidden_start;
-    if (used == stage->size) EACH_VECTOR(i, used) put(column + i, load(outputs + i), used - i);
-    else for (int i = 0; i < used; i++) column[i] = outputs[s->seen[i]];
+    if (used == stage->size)
+        EACH_VECTOR(i, used) put(column + i, load(outputs + i), used - i);
+    else
+        for (int i = 0; i < used; i++) column[i] = outputs[s->seen[i]];
     EACH_VECTOR(i, stage->hidden_size) put(hidden + i, load(outputs + stage->size + i), stage->hidden_size - i);
 }
 
-/* Fill `centres`, and `columns` but for Omega. Gives the number of columns, or -1 if the function's output is not finite. */
+/* Fill `centres`, and `columns` but for Omega. Gives the number of columns, or -1 if the function's output is not
+ * finite. */
 static int write_rows(const step *s, const real *belief, int used, int noise_rank) {
     const ptpe_stage *stage = s->stage;
     const linearisation *l = &s->l;
@@ -158,7 +163,8 @@ static int write_rows(const step *s, const real *belief, int used, int noise_ran
         for (int c = 0; c <= row; c++) ROW(s->columns, c)[s->readings + row] = lower[c];
     }
     place(s, s->centres, l->output.at, used);
-    for (int c = 0; c < latent; c++) place(s, ROW(s->columns, c < width ? c : c - width + size), ROW(l->output, c + 1), used);
+    for (int c = 0; c < latent; c++)
+        place(s, ROW(s->columns, c < width ? c : c - width + size), ROW(l->output, c + 1), used);
     if (!all_finite(s->centres, rows) || !all_finite(s->columns.at, count * s->columns.stride)) return -1;
     for (int c = 0; c < noise_rank; c++) copy(ROW(s->columns, count++), ROW(s->noise_root, c), used);
     return count;
@@ -166,7 +172,8 @@ static int write_rows(const step *s, const real *belief, int used, int noise_ran
 
 /* Append a factor of Omega to the `count` columns, and give their new number. */
 static int append_residual(const step *s, int count, int used) {
-    const int rank = s->l.has_omega ? factor(s->omega_root, s->l.omega, s->stage->function.output_size, &s->factoring) : 0;
+    const int rank =
+        s->l.has_omega ? factor(s->omega_root, s->l.omega, s->stage->function.output_size, &s->factoring) : 0;
     for (int c = 0; c < rank; c++, count++) {
         clear(ROW(s->columns, count), s->readings + s->size);
         place(s, ROW(s->columns, count), ROW(s->omega_root, c), used);
@@ -205,7 +212,8 @@ static void write_floors(step *s, const real *belief, const ptpe_data *data, int
     linearise(&s->l, (const real *)data->known, 0);
     for (int i = 0; i < s->readings; i++) {
         real square = 0;
-        for (int c = 1; c <= f->latent; c++) square += ROW(s->l.output, c)[s->seen[i]] * ROW(s->l.output, c)[s->seen[i]];
+        for (int c = 1; c <= f->latent; c++)
+            square += ROW(s->l.output, c)[s->seen[i]] * ROW(s->l.output, c)[s->seen[i]];
         s->floors[i] += 0 * square == 0 ? EXACTNESS * LIBM(sqrt)(square) : 0;
         s->floors[i] += f->point_count ? ROUNDING * LIBM(fabs)(s->centres[i]) : 0;
     }
@@ -256,7 +264,8 @@ static void project_on_bounds(const step *s, real *belief) {
             s->pushes[i] = push, moved |= change * change > EXACTNESS * EXACTNESS * var;
         }
     }
-    for (int i = 0; i < n; i++) belief[i] = belief[i] < lower[i] ? lower[i] : belief[i] > upper[i] ? upper[i] : belief[i];
+    for (int i = 0; i < n; i++)
+        belief[i] = belief[i] < lower[i] ? lower[i] : belief[i] > upper[i] ? upper[i] : belief[i];
 }
 
 /* Run the stage with the outputs in `seen`. Gives a failure, or -1 if the gate turns the readings away. */
@@ -280,7 +289,8 @@ static int transfer(step *s, const real *belief, const ptpe_data *data, int chec
         const int exact = noise_rank < s->readings;
         count = append_residual(s, count, used);
         if (exact) write_floors(s, belief, data, count);
-        triangularise(s->root, s->columns, count, s->readings + size, s->readings, exact ? s->floors : NULL, &s->factoring);
+        triangularise(s->root, s->columns, count, s->readings + size, s->readings, exact ? s->floors : NULL,
+                      &s->factoring);
     }
     if (s->readings && !condition(s, (const real *)data->z, log_likelihood)) return -1;
     memcpy(next, s->centres + s->readings, sizeof(real) * (size_t)size);
@@ -289,7 +299,8 @@ static int transfer(step *s, const real *belief, const ptpe_data *data, int chec
 }
 
 /* `next` may be `belief` itself. After a failure it holds nothing of use. */
-static int take_step(step *s, const real *belief, const ptpe_data *data, int check_noise, real *next, double *log_likelihood) {
+static int take_step(step *s, const real *belief, const ptpe_data *data, int check_noise, real *next,
+                     double *log_likelihood) {
     const ptpe_stage *stage = s->stage;
     const real *z = (const real *)data->z;
     int used = 0;

@@ -5,10 +5,10 @@
  */
 
 typedef struct {
-    matrix levels[2];          /* the monomials of each source's direction, for two successive degrees */
-    real *pair;                /* the product of two variables */
-    matrix weighted;           /* T a_k */
-    matrix sums, scaled_sums;  /* for each monomial, its sum over the sources against `weighted` */
+    matrix levels[2];         /* the monomials of each source's direction, for two successive degrees */
+    real *pair;               /* the product of two variables */
+    matrix weighted;          /* T a_k */
+    matrix sums, scaled_sums; /* for each monomial, its sum over the sources against `weighted` */
 } monomial_space;
 
 static double monomial_count(int variables, int degree) {
@@ -32,8 +32,8 @@ static monomial_space carve_monomial_space(arena *a, const ptpe_function *f) {
 }
 
 /* sums[p][o] = the sum over `count` sources of parents[p] * variable * weighted[o]. */
-INLINE void project_tile(matrix sums, matrix parents, const real *variable, matrix weighted, int count,
-                         const int rows, const int outputs) {
+INLINE void project_tile(matrix sums, matrix parents, const real *variable, matrix weighted, int count, const int rows,
+                         const int outputs) {
     vec totals[4][4];
     UNROLL for (int i = 0; i < rows * outputs; i++) totals[i / outputs][i % outputs] = ZERO;
     EACH_VECTOR(at, count) {

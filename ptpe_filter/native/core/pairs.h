@@ -12,7 +12,9 @@ typedef struct {
     real *entries, **rows;
 } pair_space;
 
-INLINE int sparse_limit(const ptpe_function *f) { return f->output_size < 8 ? 0 : f->sources / SPARSE * f->output_size; }
+INLINE int sparse_limit(const ptpe_function *f) {
+    return f->output_size < 8 ? 0 : f->sources / SPARSE * f->output_size;
+}
 
 static pair_space carve_pair_space(arena *a, const ptpe_function *f) {
     const size_t limit = (size_t)sparse_limit(f);
@@ -50,7 +52,8 @@ static void find_depths(const sweep *s, int *depths) {
     for (int j = 0; j < s->f->sources; j += PANEL) {
         const real *row = ROW(s->directions, s->latent - 1) + j;
         int depth = s->latent;
-        for (; depth > 1 && !lane_bits(load(row) != 0) && !lane_bits(load(row + LANES) != 0); depth--) row -= s->directions.stride;
+        for (; depth > 1 && !lane_bits(load(row) != 0) && !lane_bits(load(row + LANES) != 0); depth--)
+            row -= s->directions.stride;
         depths[j / PANEL] = depth;
     }
 }

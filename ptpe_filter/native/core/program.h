@@ -46,9 +46,15 @@ INLINE void run_row(const ptpe_function *f, const ptpe_op *op, const real *known
             store(out + i, sum);
         }
         break;
-    case PTPE_ADD: EACH_VECTOR(i, size) store(out + i, load(a + i) + R(op->params[0]) * load(b + i)); break;
-    case PTPE_PRODUCT: EACH_VECTOR(i, size) store(out + i, load(a + i) * load(b + i)); break;
-    case PTPE_MASK: EACH_VECTOR(i, size) store(out + i, choose(load(b + i) != 0, load(a + i), ZERO)); break;
+    case PTPE_ADD:
+        EACH_VECTOR(i, size) store(out + i, load(a + i) + R(op->params[0]) * load(b + i));
+        break;
+    case PTPE_PRODUCT:
+        EACH_VECTOR(i, size) store(out + i, load(a + i) * load(b + i));
+        break;
+    case PTPE_MASK:
+        EACH_VECTOR(i, size) store(out + i, choose(load(b + i) != 0, load(a + i), ZERO));
+        break;
     case PTPE_BEARING:
         for (int i = 0; i < size; i++) out[i] = LIBM(atan2)(a[i], a[i] == 0 && b[i] == 0 ? 1 : b[i]);
         break;
@@ -65,7 +71,8 @@ INLINE void run_row(const ptpe_function *f, const ptpe_op *op, const real *known
 static void run_points(const ptpe_function *f, const real *known, matrix values, int count) {
     for (const ptpe_op *op = f->ops + 1; op < f->ops + f->op_count; op++) {
         if (op->kind == PTPE_DENSE) run_dense(op, (const real *)f->constants, values, count, count);
-        else for (int row = 0; row < count; row++) run_row(f, op, known, ROW(values, row), NULL);
+        else
+            for (int row = 0; row < count; row++) run_row(f, op, known, ROW(values, row), NULL);
     }
 }
 
@@ -80,7 +87,8 @@ static void sweep_unit(const sweep *s, const ptpe_op *op) {
     if (op->source < 0 || !s->f->order) {
         run_row(s->f, op, s->known, mean, slopes);
         EACH_VECTOR(i, op->size) {
-            scale_gains(from(s->values, 1, op->out + i), from(s->values, 1, op->a + i), load(slopes + op->out + i), r, LANES);
+            scale_gains(from(s->values, 1, op->out + i), from(s->values, 1, op->a + i), load(slopes + op->out + i), r,
+                        LANES);
         }
         copy(extra + op->out, extra + op->a, op->size);
         return;
@@ -112,7 +120,8 @@ static void sweep_product(const sweep *s, const ptpe_op *op) {
     real *mean = s->values.at, *extra = ROW(s->values, r + 1);
     EACH_VECTOR(i, op->size) {
         const int count = op->size - i, a = op->a + i, b = op->b + i, out = op->out + i;
-        const vec mean_a = load(mean + a), mean_b = load(mean + b), extra_a = load(extra + a), extra_b = load(extra + b);
+        const vec mean_a = load(mean + a), mean_b = load(mean + b), extra_a = load(extra + a),
+                  extra_b = load(extra + b);
         vec var_a = ZERO, var_b = ZERO, cov = ZERO;
         for (int c = 1; c <= r; c++) {
             vec x = load(ROW(s->values, c) + a), y = load(ROW(s->values, c) + b);
@@ -163,7 +172,8 @@ static void sweep_forward(const sweep *s) {
         } else {
             for (int c = 0; c <= r; c++) run_row(f, op, NULL, ROW(s->values, c), NULL);
             if (op->kind != PTPE_ADD) run_row(f, op, NULL, extra, NULL);
-            else EACH_VECTOR(i, op->size) store(extra + op->out + i, load(extra + op->a + i) + load(extra + op->b + i));
+            else
+                EACH_VECTOR(i, op->size) store(extra + op->out + i, load(extra + op->a + i) + load(extra + op->b + i));
         }
     }
 }

@@ -63,7 +63,8 @@ static void copy_corner(real *to, ptrdiff_t to_stride, const real *source, ptrdi
 }
 
 /* On entry `covs` holds the corners of the filtered factors. */
-static void smooth_track(const sequence *q, const ptpe_stage *stage, int size, int64_t length, real *means, real *covs) {
+static void smooth_track(const sequence *q, const ptpe_stage *stage, int size, int64_t length, real *means,
+                         real *covs) {
     const int n = stage->state_size;
     real *offset = q->offset, *spread = q->spread; /* the whitened error's mean and factor */
     memset(offset, 0, sizeof(real) * (size_t)size), memset(spread, 0, sizeof(real) * (size_t)size * (size_t)size);
@@ -107,7 +108,7 @@ static int run_track(ptpe_job *job, const sequence *q, int64_t track) {
     real *means = (real *)job->means + track * job->steps * n, *covs = (real *)job->covs + track * job->steps * n * n;
     double total = 0;
     for (int64_t t = 0; t < length && !job->stop; t++) {
-        job->step = t;
+        if (t % 64 == 0) job->step = t; /* seldom: another thread's job may share the cache line */
         if (job->smooth) {
             memset(state, 0, sizeof(real) * (size_t)(wide * (wide + 1)));
             copy_corner(state, wide, belief, size, job->size + 1, job->size);
@@ -115,13 +116,16 @@ static int run_track(ptpe_job *job, const sequence *q, int64_t track) {
         }
         for (int i = 0; i < job->feed_count; i++) {
             const ptpe_feed *feed = job->feeds + i;
-            const ptpe_data data = {at_step(feed->known, track, t), at_step(feed->z, track, t),
-                                    at_step(feed->noise, track, t), at_step(feed->input_noise, track, t),
-                                    at_step(feed->z_mean, track, t), at_step(feed->z_cov, track, t),
+            const ptpe_data data = {at_step(feed->known, track, t),
+                                    at_step(feed->z, track, t),
+                                    at_step(feed->noise, track, t),
+                                    at_step(feed->input_noise, track, t),
+                                    at_step(feed->z_mean, track, t),
+                                    at_step(feed->z_cov, track, t),
                                     (uint8_t *)at_step(feed->rejected, track, t)};
             double log_likelihood;
             const int failure = take_step(q->steps + i, state, &data, 0, state, &log_likelihood);
-            if (failure) return job->feed = i, failure;
+            if (failure) return job->step = t, job->feed = i, failure;
             total += log_likelihood;
         }
         if (job->smooth) {

@@ -30,7 +30,8 @@ INLINE vec hermite_next(vec term, vec before, vec t, vec ratio, int k) {
 }
 
 /* Sigmoid, softplus, SiLU and GELU. Each term of the table is (variance, weight, bump, bump's curvature). */
-INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec var, vec s, const int top, const int unit) {
+INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec var, vec s, const int top,
+                    const int unit) {
     const int gate_only = unit == PTPE_SIGMOID, shifted = unit == PTPE_SILU;
     const int last = top - (gate_only ? 1 : shifted ? 0 : 2);
     const mask side = mean > 0;

@@ -169,7 +169,9 @@ INLINE void four_lane_sums(real *sums, const vec *v) {
 }
 
 /* 1 / sqrt(x), or 0 where x is 0 or next to it. */
-INLINE vec safe_inverse_sqrt(vec x) { return choose(x > NEGLIGIBLE, inverse_sqrt(at_least(x, splat(NEGLIGIBLE))), ZERO); }
+INLINE vec safe_inverse_sqrt(vec x) {
+    return choose(x > NEGLIGIBLE, inverse_sqrt(at_least(x, splat(NEGLIGIBLE))), ZERO);
+}
 
 INLINE int padded(int count) { return (count + LANES - 1) / LANES * LANES; }
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
@@ -209,7 +211,9 @@ INLINE void *carve(arena *a, size_t bytes) {
     return at;
 }
 
-INLINE real *carve_reals(arena *a, size_t rows, size_t stride) { return (real *)carve(a, rows * stride * sizeof(real)); }
+INLINE real *carve_reals(arena *a, size_t rows, size_t stride) {
+    return (real *)carve(a, rows * stride * sizeof(real));
+}
 
 /* A matrix whose rows are padded to whole vectors. */
 typedef struct {

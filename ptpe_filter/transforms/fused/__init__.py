@@ -1,1 +1,1 @@
-"""Triton kernels that stand in for torch functions on a GPU. Only `dispatch` and `recompute` load without Triton."""
+"""Triton kernels that stand in for torch functions on a GPU. `fusion` loads them by name, at first use."""

@@ -17,8 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...capture.program import Op
+from ...fusion.dispatch import Kernel
 from .. import units
-from .dispatch import Kernel
 
 _BLOCK = 128
 _HIGHEST_ORDER = 8  # every order is unrolled

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...fusion.dispatch import Kernel
 from ...linalg import symmetric
 from ..residual import by_source, joined
-from .dispatch import Kernel
 
 _NARROW = 8  # latent variables, outputs and orders that a thread can hold for each of its columns
 _FEW = 3  # sources that are cheaper to take pair by pair, where they lie, than to copy into one

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ...errors import warn_fallback
+from ..errors import warn_fallback
 from .recompute import as_tuple, is_transformed, recomputed, wants_gradient
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -84,7 +84,7 @@ def _without_kernels(function: Callable[..., Any], *tensors: Tensor | None, **se
 @functools.cache
 def load(name: str) -> Kernel:
     module, _, member = name.partition(".")
-    return cast(Kernel, getattr(importlib.import_module(f".{module}", __package__), member))
+    return cast(Kernel, getattr(importlib.import_module(f"..transforms.fused.{module}", __package__), member))
 
 
 def _run(name: str, plain: Callable[..., Any], tensors: tuple[Any, ...], settings: dict[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""Lets a GPU kernel stand in for a torch function. The kernels themselves are in transforms/fused."""
