@@ -56,7 +56,7 @@ class Prober:
         with torch.no_grad(), self.owners.preserved() as undo:
             for rows in batches:
                 inputs = caller.split(rows)
-                recorder = Recorder(WHOLE, undo) if self.taped and not caller.numpy else None
+                recorder = Recorder(WHOLE, undo) if self.taped else None
                 with recorder.recording(inputs) if recorder else nullcontext():
                     parts, hidden = caller.invoke(inputs)
                 tape = recorder.finish(parts + leaves_of(hidden, Tensor)) if recorder else None
@@ -111,8 +111,9 @@ class Prober:
         errors: list[Exception] = []
         crashes, name = False, self.target.name
         on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
-        plain = [*self._candidates(), *on_arrays, *(replace(caller, autograd=True) for caller in self._candidates())]
-        for taped, callers in ((True, list(self._candidates())), (False, plain)):
+        on_tensors = list(self._candidates())
+        plain = [*on_tensors, *on_arrays, *(replace(caller, autograd=True) for caller in on_tensors)]
+        for taped, callers in ((True, on_tensors), (False, plain)):
             self.taped = taped
             for caller in () if crashes and not self.taped else callers:
                 try:

@@ -42,14 +42,10 @@ def _without(feed: Feed, rejected: Tensor) -> Feed:
     return feed._replace(z=feed.z.masked_fill(rejected[:, None], math.nan))
 
 
-def _finish(stage: TorchStage, packed: Tensor, feed: Feed, out: Outcome, rejected: Tensor | None) -> Outcome:
-    """Redo the update where the reading is rejected, and iterate it."""
-    if rejected is not None and (rejected.device.type != "cpu" or rejected.any()):
-        feed = _without(feed, rejected)
-        out = stage(packed, feed)
+def _iterated(stage: TorchStage, packed: Tensor, feed: Feed, out: Outcome) -> Outcome:
     if stage.stage.measures and stage.options.iterations > 1 and not stage.linearise.is_exact:
-        out = iterated_update(stage, packed, feed, out)
-    return out._replace(outside=rejected)
+        return iterated_update(stage, packed, feed, out)
+    return out
 
 
 def advance(stage: TorchStage, state: State, feed: Feed) -> tuple[State, Outcome]:
@@ -57,7 +53,11 @@ def advance(stage: TorchStage, state: State, feed: Feed) -> tuple[State, Outcome
     if state.mixture:
         return _advance_mixture(stage, state.mixture, feed)
     out = stage(state.packed, feed)
-    out = _finish(stage, state.packed, feed, out, out.outside)
+    rejected = out.outside
+    if rejected is not None and (rejected.device.type != "cpu" or rejected.any()):
+        feed = _without(feed, rejected)
+        out = stage(state.packed, feed)
+    out = _iterated(stage, state.packed, feed, out)._replace(outside=rejected)
     return State(out.packed), out
 
 
@@ -77,7 +77,7 @@ def _advance_mixture(stage: TorchStage, start: Mixture, given: Feed, gated: bool
         if rejected.device.type != "cpu" or rejected.any():
             state, out = _advance_mixture(stage, start, _without(given, rejected), gated=False)
             return state, out._replace(outside=rejected)
-    out = _finish(stage, packed, feed, out, None)
+    out = _iterated(stage, packed, feed, out)
     z_mean = z_cov = None
     if out.z_mean is not None and out.z_cov is not None:
         predicted = Mixture(weights, pack(out.z_mean, out.z_cov).unflatten(0, shape))
