@@ -20,7 +20,10 @@ from torch import nn
 import ptpe_filter as pf
 from ptpe_filter.fusion.dispatch import has_triton
 
-TESTS = [Path(__file__).resolve().parents[1] / "tests" / name for name in ("test_cuda.py", "test_fused.py")]
+TESTS = [
+    Path(__file__).resolve().parents[1] / "tests" / name
+    for name in ("filters/test_cuda.py", "moments/gpu/test_fused.py")
+]
 NATIVE, EAGER, FULL = "native, two cores", "eager PyTorch", "kernels and graph"
 SWITCHES = {EAGER: "00", "kernels alone": "10", "graph alone": "01", FULL: "11"}
 TARGETS = {NATIVE: 50, EAGER: 3}  # for float32 and 16,384 tracks

@@ -17,7 +17,7 @@ from .replay import Replay
 
 CORE = Path(__file__).parents[1] / "native" / "core"
 
-# Upper bounds in bytes, for a Cortex-M4 at -Os with libm included. tests/test_export.py holds them to a real build.
+# Upper bounds in bytes, for a Cortex-M4 at -Os with libm included. The tests hold them to a real build.
 _CODE = {"float": 44_000, "double": 62_000}
 _STACK = {"float": (2_600, 140), "double": (4_200, 200)}  # at least, and for each order
 _BYTES_PER_WEIGHT = 200  # while writing

@@ -1,0 +1,32 @@
+"""Every entry of the table in docs/operations.md is captured, and propagates rightly on both engines."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import ptpe_filter as pf
+from tests.support import ROOT
+from tests.support.operation_cases import CASES, MEAN
+from tests.support.oracles import close, random_cov, sampled
+
+
+def test_the_table_lists_exactly_what_is_tested():
+    text = (ROOT / "docs" / "operations.md").read_text(encoding="utf-8")
+    cells = [row.split(" | ")[1] for row in text.splitlines() if row.startswith("| ")][1:]
+    assert sorted(re.findall("`([^`]+)`", " ".join(cells))) == sorted(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operation(name):
+    function, cov = CASES[name], random_cov(6, 0.01)
+    native, eager = (pf.Transform(function, engine=engine) for engine in ("native", "torch"))
+    close(native(MEAN, 0).mean, function(torch.tensor(MEAN)).flatten(), 1e-9)
+    truth = sampled(lambda rows: torch.stack([function(row) for row in rows]), MEAN, cov, 256)
+    out, other = native(MEAN, cov), eager(MEAN, cov)
+    close(out.mean, truth[0], 0, 0.03 * np.sqrt(truth[1].max()))
+    close(out.cov, truth[1], 0, 0.05 * truth[1].max())
+    close(out.cross_cov, truth[2], 0, 0.05 * np.abs(truth[2]).max())
+    for field in ("mean", "jacobian", "residual_cov"):
+        close(getattr(out, field), getattr(other, field), 1e-7, 1e-12)

@@ -1,0 +1,84 @@
+"""Models and data that take each route through a step on a GPU."""
+
+import math
+
+import torch
+from torch import nn
+
+import ptpe_filter as pf
+
+METHODS = ["ptpe", "ekf", "ukf", "ckf", pf.MonteCarlo(samples=64)]
+TRACKS, STEPS = 5, 10
+
+
+def mlp(*units, outputs=3):
+    layers = [part for unit in units for part in (unit, nn.Linear(9, 9))]
+    return nn.Sequential(nn.Linear(3, 9), *layers[:-1], nn.Linear(9, outputs))
+
+
+class Memory(nn.Module):
+    def __init__(self, kind, outputs=3):
+        super().__init__()
+        self.core, self.out = kind(3, 4, batch_first=True), nn.Linear(4, outputs)
+
+    def forward(self, x, hidden):
+        y, hidden = self.core(x[:, None], hidden)
+        return self.out(y[:, 0]), hidden
+
+
+def swing(x, u):
+    return torch.stack([x[1], -x[0].sin() - 0.1 * x[1] ** 3 + u[0], torch.where(u[0] > 0, u[1], -u[1]) - x[2]])
+
+
+def radar(x):
+    return torch.stack([(x[0] ** 2 + (x[1] + 4) ** 2).sqrt(), torch.atan2(x[1] + 4, x[0])])
+
+
+def case(name):
+    """A model on the CPU, and the arguments of `pf.filter` for it. Each takes its own route through a step."""
+    torch.manual_seed(0)
+    z = torch.randn(TRACKS, STEPS, 2, dtype=torch.float64) / 2
+    z[0, 2], z[1, 3, 0] = math.nan, math.nan
+    u = torch.randn(TRACKS, STEPS, 2, dtype=torch.float64)
+    parts, given = {
+        "mlp": lambda: ({}, {}),
+        "mixtures and ramps": lambda: (
+            {"f": mlp(nn.SiLU(), nn.ReLU()), "h": mlp(nn.GELU(), nn.Hardtanh(), outputs=2)},
+            {},
+        ),
+        "other units": lambda: ({"f": mlp(nn.ELU(), nn.Mish(), nn.LayerNorm(9), pf.elementwise(nn.Tanhshrink()))}, {}),
+        "lstm": lambda: ({"f": pf.Recurrent(Memory(nn.LSTM))}, {}),
+        "gru sensor": lambda: ({"h": pf.Recurrent(Memory(nn.GRU, 2))}, {}),
+        "inputs": lambda: ({"f": pf.Continuous(swing)}, {"u": u, "dt": 0.05 + u[..., 0].abs() / 20}),
+        "input noise": lambda: ({"f": lambda x, u: x.tanh() + u[0] * u[1], "input_noise": 0.1}, {"u": u}),
+        "angles": lambda: ({"h": radar, "state_angles": [2], "measurement_angles": [1]}, {"z": z + 2}),
+        "noise functions": lambda: (
+            {"Q": lambda x: 0.1 * x[:, None] * x + torch.diag(0.1 + x * x), "R": lambda x: 1 + x[:2] ** 2},
+            {},
+        ),
+        "singular": lambda: ({"P0": 0, "Q": [0.1, 0.1, 0]}, {}),
+        "sensors": lambda: (
+            {"h": {"a": torch.eye(3)[:2], "b": mlp(nn.Sigmoid(), outputs=2)}, "R": {"a": 0.3, "b": 0.2}},
+            {"z": {"a": z, "b": u}},
+        ),
+        "ragged": lambda: ({}, {"z": [track[: STEPS - i] for i, track in enumerate(z)]}),
+        "gate and bounds": lambda: (
+            {"bounds": ([-0.2, -0.3, -math.inf], [0.3, 0.2, math.inf])},
+            {"gate": 0.7, "readings": True},
+        ),
+        "iterations": lambda: ({"h": mlp(nn.Softplus(), outputs=2)}, {"iterations": 2}),
+        "components": lambda: ({}, {"components": 2}),
+    }[name]()
+    usual = {
+        "f": mlp(nn.Tanh(), nn.Tanh()),
+        "h": torch.eye(3)[:2],
+        "Q": 0.1,
+        "R": 0.3,
+        "x0": torch.ones(3) / 4,
+        "P0": 0.5,
+    }
+    return pf.StateSpaceModel(**usual | parts), {"z": z} | given
+
+
+CASES = ["mlp", "mixtures and ramps", "other units", "lstm", "gru sensor", "inputs", "input noise", "angles"]
+CASES += ["noise functions", "singular", "sensors", "ragged", "gate and bounds", "iterations", "components"]
