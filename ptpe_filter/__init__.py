@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from .diagnostics import diagnose as diagnose
     from .diagnostics import forecast as forecast
     from .diagnostics import simulate as simulate
+    from .dynamics import NARX as NARX
+    from .dynamics import Continuous as Continuous
+    from .dynamics import Recurrent as Recurrent
     from .errors import FallbackWarning as FallbackWarning
     from .estimation.belief import Belief as Belief
-    from .estimation.dynamics import NARX as NARX
-    from .estimation.dynamics import Continuous as Continuous
-    from .estimation.dynamics import Recurrent as Recurrent
     from .estimation.model import StateSpaceModel as StateSpaceModel
     from .estimation.online import KalmanFilter as KalmanFilter
     from .estimation.sequences import filter as filter
@@ -25,29 +25,29 @@ if TYPE_CHECKING:
     from .estimation.timeline import align as align
     from .estimation.track import Track as Track
     from .export import export_c as export_c
-    from .files import load as load
-    from .files import save as save
     from .fleet import run_logs as run_logs
+    from .io.files import load as load
+    from .io.files import save as save
     from .learning import fit as fit
     from .learning import train as train
+    from .moments.methods import PLDNN as PLDNN
+    from .moments.methods import PTPE as PTPE
+    from .moments.methods import UKF as UKF
+    from .moments.methods import Layerwise as Layerwise
+    from .moments.methods import MonteCarlo as MonteCarlo
     from .onnx import from_onnx as from_onnx
     from .propagation import Moments as Moments
     from .propagation import Transform as Transform
     from .propagation import propagate as propagate
-    from .transforms.methods import PLDNN as PLDNN
-    from .transforms.methods import PTPE as PTPE
-    from .transforms.methods import UKF as UKF
-    from .transforms.methods import Layerwise as Layerwise
-    from .transforms.methods import MonteCarlo as MonteCarlo
 
 # Each name is imported at first use, so that a program pays only for what it needs.
 _EXPORTS = {
     "capture.elementwise": ("elementwise",),
     "errors": ("FallbackWarning",),
     "propagation": ("Moments", "Transform", "propagate"),
-    "transforms.methods": ("PTPE", "UKF", "MonteCarlo", "Layerwise", "PLDNN"),
+    "moments.methods": ("PTPE", "UKF", "MonteCarlo", "Layerwise", "PLDNN"),
     "estimation.belief": ("Belief",),
-    "estimation.dynamics": ("NARX", "Continuous", "Recurrent"),
+    "dynamics": ("NARX", "Continuous", "Recurrent"),
     "estimation.model": ("StateSpaceModel",),
     "estimation.online": ("KalmanFilter",),
     "estimation.sequences": ("filter", "smooth"),
@@ -57,7 +57,7 @@ _EXPORTS = {
     "onnx": ("from_onnx",),
     "learning": ("fit", "train"),
     "diagnostics": ("compare", "diagnose", "forecast", "simulate"),
-    "files": ("load", "save"),
+    "io.files": ("load", "save"),
     "export": ("export_c",),
     "fleet": ("run_logs",),
 }

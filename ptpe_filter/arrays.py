@@ -151,6 +151,13 @@ def _checked_covariance(tensor: Tensor, size: int, name: str, kind: Kind) -> Ten
     return require_finite(matrix, f"{name}, in {kind.dtype},") if kind.dtype != tensor.dtype else matrix
 
 
+@functools.cache
+def device_constant(values: tuple[object, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Numbers copied to a device once, so that a step never waits for a transfer."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
 def broadcast_batches(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*map(tuple, shapes.values()))

@@ -9,10 +9,10 @@ from .estimation import arguments, engines
 from .estimation.model import StateSpaceModel
 from .estimation.options import Options
 from .estimation.stages import Inputs, Stager
+from .moments.linearise import method_for
+from .moments.methods import EKF, UKF, ClosedForm, Method, MonteCarlo, PaperMethod, points_of, resolve_method
+from .moments.papers import sweep_class
 from .native.kernels import choose_engine
-from .transforms.linearise import method_for
-from .transforms.methods import EKF, UKF, ClosedForm, Method, MonteCarlo, PaperMethod, points_of, resolve_method
-from .transforms.papers import sweep_class
 
 
 def _multiplications(function: Function, method: Method) -> int:

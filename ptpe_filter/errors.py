@@ -1,6 +1,7 @@
 """The package's warning, and the limit on memory."""
 
 import functools
+import numbers
 import os
 import sys
 import warnings
@@ -18,6 +19,13 @@ class FallbackWarning(UserWarning):
 
 class ModelTooLargeError(MemoryError, ValueError):
     """The work would not fit in memory."""
+
+
+def require_integer(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
 
 
 def user_frame() -> tuple[FrameType, int]:

@@ -12,10 +12,10 @@ from .arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, fl
 from .capture.calling import Target
 from .capture.function import Function
 from .estimation.engines import gradients
+from .moments.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
+from .moments.methods import EKF, UKF, Method, MonteCarlo, native_obstacle, resolve_method
 from .native.kernels import check_engine, choose_engine
 from .native.linearise import NativeLineariser
-from .transforms.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
-from .transforms.methods import EKF, UKF, Method, MonteCarlo, native_obstacle, resolve_method
 
 
 @dataclass(frozen=True, eq=False)

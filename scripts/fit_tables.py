@@ -1,6 +1,6 @@
 """Fit the Gaussian mixtures behind the smooth activations, and the C core's Mills-ratio polynomial.
 
-Rewrites ptpe_filter/transforms/mixtures.py and ptpe_filter/native/core/mills.h, and prints the largest errors.
+Rewrites ptpe_filter/moments/unit_fits.py and ptpe_filter/native/core/mills.h, and prints the largest errors.
 """
 
 from pathlib import Path
@@ -75,7 +75,7 @@ def write_mixtures():
     )
     for name, table in tables.items():
         text += f"{name} = (\n" + "".join(f"    {tuple(row)},\n" for row in table.tolist()) + ")\n"
-    (PACKAGE / "transforms" / "mixtures.py").write_text(text, encoding="utf-8")
+    (PACKAGE / "moments" / "unit_fits.py").write_text(text, encoding="utf-8")
 
 
 def write_mills():

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import require_memory
-from .program import Level, Op, Program, Span, level_of
+from ..program.ir import Level, Op, Program, Span, level_of
+from ..program.signs import signs
 from .recipe import LIKE, Journal
-from .signs import signs
 from .tape import Ref, Unsupported
 
 _BYTES_PER_VALUE = 64  # while capturing

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tape import leaves_of, substitute
+from ..nests import leaves_of, substitute
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
 """A user's function, captured: its Program where it has one, and a way to call it where it has not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from ..program.pointwise import evaluate
 from .calling import Target
 from .lowering import Lowered, lower
 from .owners import Snapshot, snapshot
-from .pointwise import evaluate
 from .probing import Prober, agree, nearby
-from .tape import Unsupported
+from .tape import Call, Unsupported
 
 _ABSENT = object()
 
@@ -64,6 +64,22 @@ class Function:
     def weights(self) -> list[Tensor]:
         """Every tensor from outside that the function is known to use."""
         return self._leaves if self.program else self._leaves + self._weights
+
+    @property
+    def owners(self) -> Collection[object]:
+        """The modules and callable objects that the function is known to use."""
+        return self._prober.owners.objects.values()
+
+    @property
+    def example(self) -> Tensor:
+        """The x and the known inputs, joined, near which the function was tried."""
+        return self._prober.example
+
+    @property
+    def last_hosted_call(self) -> Call:
+        """For a `hosted` function, the last operation that PyTorch has to compute."""
+        assert self._lowered
+        return [call for call in self._lowered.prelude.calls if call.name != "derived"][-1]
 
     @property
     def known_size(self) -> int:

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..nests import leaves_of, substitute
+from ..program.ir import Program
 from . import tables
 from .builder import Builder, Constant, Value
-from .program import Program
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
 from .rules import FACTORIES, FIXED_ARGUMENTS, LOGICAL, MOVES, RULES
-from .tape import Call, Ref, Tape, Unsupported, leaves_of, substitute
+from .tape import Call, Ref, Tape, Unsupported
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..nests import leaves_of, substitute
 from .calling import Caller, ForgottenHiddenState, Target
 from .owners import Owners
 from .rules import WHOLE
-from .tape import HiddenShapeError, NotAFunction, Recorder, Tape, leaves_of, substitute
+from .tape import HiddenShapeError, NotAFunction, Recorder, Tape
 
 
 class Run(NamedTuple):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tape import Call, Ref, leaves_of, substitute
+from ..nests import leaves_of, substitute
+from .tape import Call, Ref
 
 LIKE = Ref(-1, -1)  # in a call's arguments: an empty tensor with the working dtype and device
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-_HIDDEN_NAMES = ("hidden", "hx", "hidden_state", "state", "states", "h", "h0", "hc", "carry", "memory")
-_NO_STATE = "no state"
+HIDDEN_NAMES = ("hidden", "hx", "hidden_state")  # parameters that can be nothing but a hidden state
+_LIKELY_HIDDEN_NAMES = (*HIDDEN_NAMES, "state", "states", "h", "h0", "hc", "carry", "memory")
 _STATE_NAMES = ("x", "y", "z", "state")
 
 
-def _parameters(fn: Callable[..., Any], *, optional_state: bool = False) -> list[Parameter]:
-    """The named parameters after the state. With `optional_state`, a function may leave that out: (dt), or (u, dt)."""
+def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
+    """All of a function's or a module's parameters, or none where Python cannot tell."""
     fn = fn.module if isinstance(fn, torch.nn.DataParallel) else getattr(fn, "_orig_mod", fn)  # torch.compile
     target: Any = fn.forward if isinstance(fn, torch.nn.Module) else fn
     if schema := getattr(target, "schema", None):  # TorchScript
-        found = [
+        return [
             Parameter(
                 a.name if a.name.isidentifier() else f"argument_{i}",
                 Parameter.KEYWORD_ONLY if a.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
@@ -27,13 +27,15 @@ def _parameters(fn: Callable[..., Any], *, optional_state: bool = False) -> list
             for i, a in enumerate(schema.arguments)
             if a.name != "self"
         ]
-    else:
-        try:
-            found = list(inspect.signature(target).parameters.values())
-        except (TypeError, ValueError):  # a built-in, such as torch.tanh
-            return []
-    if optional_state and found and all(p.name in ("u", "dt") for p in found):
-        return [p.replace(kind=Parameter.KEYWORD_ONLY, annotation=_NO_STATE) for p in found]
+    try:
+        return list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):  # a built-in, such as torch.tanh
+        return []
+
+
+def parameters_after_state(fn: Callable[..., Any]) -> list[Parameter]:
+    """The named parameters of `fn` after its first, which must be the state."""
+    found = _parameters(fn)
     if found[1:] and found[0].name in ("t", "time", "u", "dt") and any(p.name in _STATE_NAMES for p in found[1:]):
         names = ", ".join(p.name for p in found)
         raise TypeError(
@@ -44,22 +46,33 @@ def _parameters(fn: Callable[..., Any], *, optional_state: bool = False) -> list
 
 @dataclass(frozen=True)
 class Signature:
+    """How to call a function: its parameters after the state, and which of them takes each input."""
+
     parameters: tuple[Parameter, ...] = ()
     u: Parameter | None = None
     dt: Parameter | None = None
     hidden: Parameter | None = None
+    takes_state: bool = True
+
+    @classmethod
+    def of_noise(cls, fn: Callable[..., Any], name: str) -> "Signature":
+        """As `of`, for a noise function. That may leave the state out, and take only `u`, `dt` or both."""
+        named = {p.name: p.replace(kind=Parameter.KEYWORD_ONLY) for p in _parameters(fn)}
+        if named and named.keys() <= {"u", "dt"}:
+            return cls(tuple(named.values()), named.get("u"), named.get("dt"), takes_state=False)
+        return cls.of(fn, name)
 
     @classmethod
     def of(cls, fn: Callable[..., Any], name: str, *, recurrent: bool = False) -> "Signature":
         """`u` goes to a second required parameter or one named `u`; `dt` only to one named `dt`."""
-        parameters = _parameters(fn, optional_state=name[0] in "QR")
+        parameters = parameters_after_state(fn)
         free = {p.name: p for p in parameters}
         u, dt = free.pop("u", None), free.pop("dt", None)
-        named = [key for key in _HIDDEN_NAMES if key in free]
+        named = [key for key in _LIKELY_HIDDEN_NAMES if key in free]
         if recurrent:
             named += [key for key in free if any(part in key.lower() for part in ("hid", "state", "mem"))]
         else:  # `state` or `h` may well be something else, if it is required
-            named = [key for key in named if key in _HIDDEN_NAMES[:3] or free[key].default is None]
+            named = [key for key in named if key in HIDDEN_NAMES or free[key].default is None]
         hidden = free.pop(named[0]) if named else None
         rest = list(free.values())
         if recurrent and hidden is None:
@@ -83,7 +96,7 @@ class Signature:
     def call(self, fn: Callable[..., Any], x: Any, given: dict[str, Any]) -> Any:
         """Call `fn`, with `given` keyed by "u", "dt" and "hidden". Arguments go by position for as long as they can."""
         named = {getattr(self, role).name: argument for role, argument in given.items()}
-        args = [] if self.parameters and self.parameters[0].annotation is _NO_STATE else [x]
+        args = [x] if self.takes_state else []
         for parameter in self.parameters:
             if parameter.name not in named or parameter.kind == Parameter.KEYWORD_ONLY:
                 break

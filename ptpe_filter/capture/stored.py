@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..program.ir import Program
+from ..program.pointwise import evaluate
 from .builder import Builder, Constant, Value
-from .pointwise import evaluate
-from .program import Program
 from .recipe import LIKE
 from .tape import call_as_one
 

@@ -1,18 +1,17 @@
 """Piecewise polynomials that stand for an elementwise function, so that both engines can evaluate it."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..program.tables import DEGREE
 from .tape import Unsupported
 
 Elementwise = Callable[[Tensor], Tensor]
 
-DEGREE = 11
 _REACH = 2.0**24
 _MOST_PIECES = 256  # for each doubling of the range
 _TOLERANCE = 1e-11
@@ -71,15 +70,3 @@ def choose_edges(function: Elementwise, name: str, device: torch.device) -> Tens
     if reach < 8:
         raise Unsupported(f"{name} is not smooth and finite from -8 to 8")
     return torch.cat([*(edges for edges in found if edges is not None), ends.new_tensor([reach])]).sort().values
-
-
-def table_value_and_slope(z: Tensor, edges: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-    """The value is NaN beyond the table's reach."""
-    piece = (torch.bucketize(z.detach().contiguous(), edges, right=True) - 1).clamp(0, len(coefficients) - 1)
-    scale = 2 / (edges[piece + 1] - edges[piece])
-    t = (z - edges[piece]) * scale - 1
-    value, slope = torch.zeros_like(z), torch.zeros_like(z)
-    for column in coefficients.unbind(-1):
-        slope = slope * t + value
-        value = value * t + column[piece]
-    return torch.where(z.abs() <= edges[-1], value, math.nan), slope * scale

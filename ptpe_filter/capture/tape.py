@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import user_frame
+from ..nests import leaves_of, substitute
 
 
 class Unsupported(Exception):
@@ -60,26 +61,6 @@ class Call:
 
     def has_tag(self, tag: torch.Tag) -> bool:
         return tag in getattr(self.function, "tags", ())
-
-
-def substitute(tree: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """`tree`, with each leaf of type `kind` replaced."""
-    if isinstance(tree, kind):
-        return replace(tree)
-    if isinstance(tree, dict):
-        return {key: substitute(item, kind, replace) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [substitute(item, kind, replace) for item in tree]
-        if hasattr(tree, "_make"):
-            return tree._make(items)
-        return items if isinstance(tree, list) else tuple(items)
-    return tree
-
-
-def leaves_of(tree: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    substitute(tree, kind, found.append)
-    return found
 
 
 def edit_count(tensor: Tensor) -> int:

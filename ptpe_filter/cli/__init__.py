@@ -31,7 +31,7 @@ class _Commands(click.Group):
         except Exception as error:
             if os.environ.get("PTPE_FILTER_TRACEBACK") or getattr(error, "errno", None) == errno.EPIPE:
                 raise
-            from ..logs.options import explain
+            from ..io.logs.options import explain
 
             raise click.ClickException(explain(error)) from None
 

@@ -56,7 +56,7 @@ def _write_logs(folder: Path) -> None:
     """θ'' = −9.81 sin θ − 0.5 θ' + torque, with a random push to the rate at each step."""
     import numpy as np
 
-    from ..logs.writing import table_writer, to_table
+    from ..io.logs.writing import table_writer, to_table
 
     random = np.random.default_rng(0)
     for name, rows in (("bench.csv", 3000), ("field.csv", 300)):

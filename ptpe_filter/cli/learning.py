@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..logs import names
+from ..io.logs import names
 from . import shared
 from .shared import Command, examples, say
 
 if TYPE_CHECKING:
-    from ..logs.reading import Chunk
+    from ..io.logs.reading import Chunk
 
 _out_option = click.option("--out", required=True, metavar="FILE", help="The model to write, a .safetensors file.")
 
@@ -56,9 +56,10 @@ def train(
     """
     import numpy as np
 
-    from .. import files, learning
-    from ..logs.options import Format
-    from ..logs.reading import Log
+    from .. import learning
+    from ..io import files
+    from ..io.logs.options import Format
+    from ..io.logs.reading import Log
 
     _require_free(out, logs)
     tables, state_names = {}, list(states)
@@ -89,7 +90,7 @@ def train(
 
 def _require_free(out: str, inputs: Sequence[str]) -> None:
     """Before the work, not after it."""
-    from ..logs.writing import require_apart
+    from ..io.logs.writing import require_apart
 
     require_apart([out], inputs)
     if out == "-" or os.path.isdir(out) or not os.access(os.path.dirname(out) or ".", os.W_OK):
@@ -144,7 +145,8 @@ def fit(model: str, logs: Sequence[str], out: str, learn: Sequence[str], epochs:
 
     Ctrl-C saves the best model so far.
     """
-    from .. import files, learning
+    from .. import learning
+    from ..io import files
 
     _require_free(out, [model, *logs])
     binding = shared.bind(model, options)

@@ -30,7 +30,7 @@ def _describe_model(path: str) -> str:
     import numpy as np
 
     from .. import KalmanFilter, summary
-    from ..files import load, sizes
+    from ..io.files import load, sizes
 
     saved = load(path)
     model = saved.model if isinstance(saved, KalmanFilter) else saved
@@ -51,8 +51,8 @@ def _placeholders(count: int) -> str:
 
 
 def _describe_log(path: str, reading: dict[str, Any]) -> str:
-    from ..logs.options import Format
-    from ..logs.reading import Log
+    from ..io.logs.options import Format
+    from ..io.logs.reading import Log
 
     with Log(path, format=Format(**reading)) as log:
         return log.describe()
@@ -83,8 +83,8 @@ def export(model: str, out: str, dtype: str, name: str, log: str | None, **optio
     if bool(log) != bool(options["z"]) or (not log and (options["u"] or options["time"])):
         raise click.UsageError("--log and its columns (--z, --u, --time) go together")
     from ..export import export_c
-    from ..files import load
-    from ..logs.reading import Chunk
+    from ..io.files import load
+    from ..io.logs.reading import Chunk
 
     if log:
         binding, chunks = shared.bind(model, options), []

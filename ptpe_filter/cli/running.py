@@ -69,7 +69,7 @@ def run(
 
 def _run_one(model: str, path: str, out: str, format: str | None, plot: str | None, options: dict[str, Any]) -> None:
     from ..fleet.single import Run
-    from ..logs.writing import require_apart, table_writer
+    from ..io.logs.writing import require_apart, table_writer
     from .sketch import sketching
 
     require_apart([out, *filter(None, [plot])], [model, path])
@@ -98,7 +98,7 @@ def _run_many(
 ) -> None:
     from ..fleet import run_logs
     from ..fleet.merging import merge
-    from ..logs.writing import format_of, require_apart
+    from ..io.logs.writing import format_of, require_apart
 
     merged = format_of(out) and not os.path.isdir(out) and not out.endswith(("/", os.sep))
     require_apart([out], [model, *logs])
@@ -163,7 +163,7 @@ def compare(
     import numpy as np
 
     from .. import diagnostics
-    from ..logs.writing import require_apart, table_writer, to_table
+    from ..io.logs.writing import require_apart, table_writer, to_table
 
     require_apart(filter(None, [out]), [model, log])
     binding = shared.bind(model, options)

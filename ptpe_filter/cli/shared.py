@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..logs.options import SECONDS
+from ..io.logs.options import SECONDS
 
 if TYPE_CHECKING:
     from ..fleet.binding import Binding
-    from ..logs.reading import Chunk, Log
+    from ..io.logs.reading import Chunk, Log
 
 NATIVE_METHODS = "ptpe, ekf, ukf, ckf, monte-carlo"
 METHODS = f"{NATIVE_METHODS}, ptpe-full, ptpe-layerwise or pl-dnn"
@@ -124,9 +124,9 @@ def column_options(*, required: bool = True) -> Decorator:
 
 
 def bind(model: str, options: dict[str, Any]) -> "Binding":
-    from ..files import load
     from ..fleet.binding import Binding
     from ..fleet.settings import Settings
+    from ..io.files import load
 
     return Binding(load(model), Settings.of(**options))
 
@@ -143,7 +143,7 @@ def progress(log: "Log", *, wanted: bool = True) -> Iterator[Callable[[], object
 
 
 def read_whole(log: "Log") -> "Chunk":
-    from ..logs.reading import Chunk
+    from ..io.logs.reading import Chunk
 
     chunks = []
     with log, progress(log) as advance:

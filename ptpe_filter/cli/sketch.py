@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..atomic import atomic_write
 from ..estimation.track import Track
 from ..fleet.single import plain
-from ..logs.reading import Chunk
+from ..io.atomic import atomic_write
+from ..io.logs.reading import Chunk
 
 _MOST_POINTS = 10_000
 

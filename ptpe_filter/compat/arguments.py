@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from ..capture.signature import _parameters
+from ..capture.signature import parameters_after_state
 
 _NUMBERS = (float, int, np.floating, np.integer)
 
@@ -80,8 +80,8 @@ def parameters_of(fn: Any) -> list[Parameter]:
         return [parameter for parameter in parameters_of(fn.func) if parameter.name not in fn.keywords]
     target = fn.forward if isinstance(fn, nn.Module) else fn
     if not hasattr(target, "__code__") or hasattr(target, "__wrapped__"):
-        return _parameters(fn)
+        return parameters_after_state(fn)
     key = target.__code__, type(target)
     if key not in _signatures:
-        _signatures[key] = _parameters(fn)
+        _signatures[key] = parameters_after_state(fn)
     return _signatures[key]

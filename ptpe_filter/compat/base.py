@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..errors import require_memory
+from ..dynamics import Recurrent
+from ..errors import require_integer, require_memory
 from ..estimation.algebra import _exactness
-from ..estimation.dynamics import Recurrent
-from ..transforms.methods import Method, require_integer, resolve_method
+from ..moments.methods import Method, resolve_method
 from .callback import Call, Route, Routes
 from .factors import (
     ROUNDING,

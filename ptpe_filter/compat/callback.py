@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import warn_fallback
-from ..transforms.methods import UKF, ClosedForm, Method
+from ..moments.methods import UKF, ClosedForm, Method
 from .arguments import Arguments, fingerprint
 from .captured import Captured, Manner
 from .factors import as_array

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from ..capture.calling import Target
 from ..capture.function import Function
-from ..capture.signature import _HIDDEN_NAMES
-from ..capture.tape import leaves_of
-from ..estimation.dynamics import Recurrent
+from ..capture.signature import HIDDEN_NAMES
+from ..dynamics import Recurrent
+from ..moments.linearise import Lineariser, is_indefinite
+from ..moments.methods import UKF, Method, indefinite_cause, native_obstacle
 from ..native.kernels import core, kernel_for
 from ..native.packing import address, pack_function
-from ..transforms.linearise import Lineariser, is_indefinite
-from ..transforms.methods import UKF, Method, indefinite_cause, native_obstacle
+from ..nests import leaves_of
 from .arguments import Arguments, parameters_of
 from .factors import every
 from .points import Linearisation
@@ -222,4 +222,4 @@ def _is_sealed(fn: Any) -> bool:
 
 
 def _returns_hidden(fn: Any) -> bool:
-    return not isinstance(fn, Recurrent) and any(p.name in _HIDDEN_NAMES[:3] for p in parameters_of(fn))
+    return not isinstance(fn, Recurrent) and any(p.name in HIDDEN_NAMES for p in parameters_of(fn))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..transforms.methods import UKF, MonteCarlo, points_of
+from ..moments.methods import UKF, MonteCarlo, points_of
 from .factors import as_array, as_vector
 
 Hook = Callable[..., Any] | None

@@ -10,8 +10,8 @@ from torch import nn
 
 from ..arrays import ArrayLike
 from ..capture.signature import is_required
-from ..estimation.dynamics import Recurrent
-from ..transforms.methods import ClosedForm, Method, resolve_method
+from ..dynamics import Recurrent
+from ..moments.methods import ClosedForm, Method, resolve_method
 from .arguments import parameters_of
 from .base import Belief, Filter, Step
 from .callback import Call

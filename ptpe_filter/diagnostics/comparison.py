@@ -10,7 +10,7 @@ from ..arrays import ArrayLike
 from ..estimation import sequences
 from ..estimation.model import StateSpaceModel
 from ..estimation.track import Track
-from ..transforms.methods import Method, resolve_method
+from ..moments.methods import Method, resolve_method
 from . import checks, residuals
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import linalg
 from ..arrays import Array, ArrayLike, Kind, as_tensor, broadcast_batches, flatten_batch
-from ..errors import require_memory
+from ..errors import require_integer, require_memory
 from ..estimation import arguments, engines, sequences
 from ..estimation.algebra import BAD_NOISE, BAD_OUTPUT, Feed, TorchStage
 from ..estimation.belief import Belief, unpack
@@ -19,8 +19,8 @@ from ..estimation.options import Options
 from ..estimation.stages import Stager, noises
 from ..estimation.torch_step import State
 from ..estimation.track import Track
-from ..transforms.linearise import wrap
-from ..transforms.methods import EKF, require_integer
+from ..moments.linearise import wrap
+from ..moments.methods import EKF
 
 _POINTS = Options(EKF())  # nothing is linearised here
 

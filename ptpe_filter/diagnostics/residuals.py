@@ -16,7 +16,7 @@ from ..estimation import arguments
 from ..estimation.model import StateSpaceModel, angle_flags
 from ..estimation.stages import label
 from ..estimation.track import Track
-from ..transforms.linearise import wrap
+from ..moments.linearise import wrap
 
 PLAIN = Kind(True)
 COVERAGE = 0.95

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
-from ..fusion.dispatch import product
+from ..arrays import device_constant
+from ..linalg import product
+from ..moments.linearise import Linearisation, Lineariser, is_indefinite, wrap
+from ..moments.methods import EKF, UKF, indefinite_cause, native_obstacle
 from ..native.kernels import core
 from ..native.linearise import NativeLineariser
-from ..transforms.linearise import Linearisation, Lineariser, is_indefinite, wrap
-from ..transforms.methods import EKF, UKF, indefinite_cause, native_obstacle
-from ..transforms.units import device_constant
 from .belief import pack, unpack
 from .bounds import project
 from .options import Options

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..arrays import Kind, as_covariance, flatten_batch, require_finite
-from ..capture.tape import substitute
 from ..errors import require_memory
 from ..linalg import lower_factor
+from ..nests import substitute
 from . import native_engine, torch_engine
 from .algebra import Feed
 from .belief import Belief, pack, with_known

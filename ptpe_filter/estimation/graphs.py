@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ..capture.tape import leaves_of, substitute
 from ..errors import warn_fallback
+from ..nests import leaves_of, substitute
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
-from ..transforms.linearise import wrap
+from ..moments.linearise import wrap
 from .algebra import Feed, Outcome, TorchStage
 from .belief import pack, unfactored, unpack
 from .smoothing import backwards, with_passengers, without_passengers

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..transforms.methods import indefinite_cause
+from ..moments.methods import indefinite_cause
 from .algebra import BAD_NOISE, BAD_OUTPUT, INDEFINITE, Feed
 from .options import Options
 from .stages import Stage

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
-from ..transforms.linearise import wrap
+from ..moments.linearise import wrap
 from .algebra import Feed, TorchStage, spread_of
 from .belief import pack, unpack
 

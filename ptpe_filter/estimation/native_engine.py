@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..errors import require_memory
+from ..moments.methods import EKF
 from ..native import structs
 from ..native.kernels import Kernel, core, kernel_for, thread_count
 from ..native.packing import address, flags, pack_function
-from ..transforms.methods import EKF
 from .bounds import project
 from .job import Job, Result, blank_reports
 from .options import Options

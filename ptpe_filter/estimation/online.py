@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, ArrayLike, as_covariance, broadcast_batches, require_finite
-from ..transforms.methods import Method, require_integer, resolve_method
+from ..errors import require_integer
+from ..moments.methods import Method, resolve_method
 from . import arguments, engines, lag
 from .belief import Belief, leading_cov, pack, unpack, with_leading_cov
 from .lag import Moment

@@ -5,7 +5,8 @@ import numbers
 from dataclasses import dataclass
 
 from ..arrays import Kind
-from ..transforms.methods import Method, native_obstacle, require_integer
+from ..errors import require_integer
+from ..moments.methods import Method, native_obstacle
 
 
 @dataclass(frozen=True)

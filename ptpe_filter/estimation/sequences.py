@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike, Kind, broadcast_batches, flatten_batch, require_finite
+from ..moments.linearise import warn_if_fallback
+from ..moments.methods import Method, resolve_method
 from ..native.kernels import check_engine, choose_engine
-from ..transforms.linearise import warn_if_fallback
-from ..transforms.methods import Method, resolve_method
 from . import arguments, engines
 from .belief import Belief
 from .job import Job

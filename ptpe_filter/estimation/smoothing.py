@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
-from ..fusion.dispatch import product
-from ..transforms.linearise import wrap
+from ..linalg import product
+from ..moments.linearise import wrap
 from .belief import pack, unpack
 from .bounds import Bounds, project
 from .graphs import replayed

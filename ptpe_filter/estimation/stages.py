@@ -12,10 +12,10 @@ from ..arrays import Kind, as_covariance, broadcast_batches
 from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import Signature, is_required
-from ..capture.tape import leaves_of
+from ..dynamics import Continuous, Recurrent
 from ..errors import user_frame, warn
+from ..nests import leaves_of
 from .bounds import Bounds
-from .dynamics import Continuous, Recurrent
 from .model import StateSpaceModel, angle_flags, check_matrix
 
 _MOST_CAPTURES = 32
@@ -257,7 +257,9 @@ def _first_row(tensor: Tensor) -> Tensor:
 def _signature_of(fn: Any, name: str) -> Signature:
     if isinstance(fn, Recurrent):
         return fn.signature
-    return Signature() if isinstance(fn, Tensor) else Signature.of(fn, name)
+    if isinstance(fn, Tensor):
+        return Signature()
+    return Signature.of_noise(fn, name) if name[0] in "QR" else Signature.of(fn, name)
 
 
 def _target(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import Kind, require_finite
+from ..moments.linearise import warn_if_fallback
 from ..native.kernels import choose_engine
-from ..transforms.linearise import warn_if_fallback
 from . import arguments, engines
 from .job import Job
 from .model import StateSpaceModel, as_map

@@ -9,9 +9,9 @@ import torch
 from ..arrays import ArrayLike
 from ..estimation.model import StateSpaceModel
 from ..estimation.options import Options
-from ..files import as_path
-from ..files.survey import Survey, example_inputs
-from ..transforms.methods import Method, resolve_method
+from ..io.files import as_path
+from ..io.files.survey import Survey, example_inputs
+from ..moments.methods import Method, resolve_method
 from . import folder as folders
 from . import replay, sources
 from .plan import Plan

@@ -13,9 +13,9 @@ from ..estimation.model import StateSpaceModel
 from ..estimation.native_engine import NativeStage
 from ..estimation.options import Options
 from ..estimation.stages import Inputs, Stage, Stager, noises
-from ..files.survey import Survey, noise_of, require_program
+from ..io.files.survey import Survey, noise_of, require_program
+from ..moments.methods import EKF
 from ..native.kernels import Kernel, core
-from ..transforms.methods import EKF
 
 
 @dataclass(frozen=True)

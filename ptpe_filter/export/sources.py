@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 
 from ..errors import require_memory
-from ..transforms.methods import PTPE
+from ..moments.methods import PTPE
 from . import literals
 from .plan import Plan, Step
 from .replay import Replay

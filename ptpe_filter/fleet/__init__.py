@@ -13,13 +13,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..atomic import remove_drafts
+from ..errors import require_integer
 from ..estimation.model import StateSpaceModel
 from ..estimation.online import KalmanFilter
-from ..files import as_path, load, save
-from ..logs.options import explain
-from ..logs.writing import require_apart, table_writer
-from ..transforms.methods import require_integer
+from ..io.atomic import remove_drafts
+from ..io.files import as_path, load, save
+from ..io.logs.options import explain
+from ..io.logs.writing import require_apart, table_writer
 from . import receipts
 from .binding import Binding
 from .pools import run_all

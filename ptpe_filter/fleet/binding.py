@@ -10,8 +10,8 @@ import torch
 from ..estimation.model import StateSpaceModel
 from ..estimation.online import KalmanFilter
 from ..estimation.sequences import filter, smooth
-from ..files import sizes
-from ..logs.reading import Chunk, Log
+from ..io.files import sizes
+from ..io.logs.reading import Chunk, Log
 from .settings import Settings
 
 

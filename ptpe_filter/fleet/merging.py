@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..logs.writing import as_text, format_of, table_writer
+from ..io.logs.writing import as_text, format_of, table_writer
 from .single import unused
 
 

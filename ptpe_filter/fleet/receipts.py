@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from ..atomic import atomic_write
+from ..io.atomic import atomic_write
 from .single import LogResult
 
 FOLDER = ".ptpe-filter"

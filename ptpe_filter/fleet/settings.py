@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..logs.options import Format
-from ..transforms.methods import Method, require_integer, resolve_method
+from ..errors import require_integer
+from ..io.logs.options import Format
+from ..moments.methods import Method, resolve_method
 
 Columns = str | Sequence[str]
 

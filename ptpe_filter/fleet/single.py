@@ -16,8 +16,8 @@ from ..estimation.belief import Belief
 from ..estimation.model import StateSpaceModel
 from ..estimation.online import KalmanFilter
 from ..estimation.track import Track
-from ..logs.reading import Chunk, Log
-from ..logs.writing import to_table
+from ..io.logs.reading import Chunk, Log
+from ..io.logs.writing import to_table
 from .binding import Binding
 
 _NUMBERS = 1 << 22  # in the covariances of one piece

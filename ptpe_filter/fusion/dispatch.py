@@ -41,9 +41,15 @@ def has_triton() -> bool:
 
 
 def fused(name: str) -> Callable[[Function], Function]:
-    """Let the `Kernel` "module.NAME" of this package stand in for the decorated function."""
+    """Let a `Kernel` stand in for the decorated function, on a GPU.
+
+    `name` is its path below `ptpe_filter`, and lies in the function's own package. It is imported at first use, since
+    Triton may be absent.
+    """
 
     def decorate(function: Function) -> Function:
+        assert function.__module__.split(".")[1] == name.split(".")[0], "imports run one way"
+
         @functools.wraps(function)
         def chosen(*tensors: Any, **settings: Any) -> Any:
             if tensors[0].device.type in DEVICES and _is_allowed(name, tensors):
@@ -83,8 +89,8 @@ def _without_kernels(function: Callable[..., Any], *tensors: Tensor | None, **se
 
 @functools.cache
 def load(name: str) -> Kernel:
-    module, _, member = name.partition(".")
-    return cast(Kernel, getattr(importlib.import_module(f"..transforms.fused.{module}", __package__), member))
+    module, _, member = name.rpartition(".")
+    return cast(Kernel, getattr(importlib.import_module(f"..{module}", __package__), member))
 
 
 def _run(name: str, plain: Callable[..., Any], tensors: tuple[Any, ...], settings: dict[str, Any]) -> Any:
@@ -122,9 +128,3 @@ def _compare(
             error, scale = float((ours.cpu() - truth).abs().max()), max(1.0, float(truth.abs().max()))
             if not error <= _TOLERANCE[truth.dtype] * scale:
                 raise ArithmeticError(f"it differs from PyTorch by {error:.3g}, in values up to {scale:.3g}")
-
-
-@fused("matrices.PRODUCT")
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, for batches of matrices that may be far smaller than the tiles of cuBLAS."""
-    return a @ b

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike
-from ..errors import user_frame
+from ..errors import require_integer, user_frame
 from ..estimation import arguments
 from ..estimation.model import StateSpaceModel
 from ..estimation.options import Options
 from ..estimation.stages import Stage, Stager
+from ..moments.methods import Method, native_obstacle, resolve_method
 from ..native.kernels import choose_engine
-from ..transforms.methods import Method, native_obstacle, require_integer, resolve_method
 from .descent import adam, lbfgs
 from .likelihood import Likelihood
 from .log import Log

@@ -15,7 +15,7 @@ from ..estimation import sequences
 from ..estimation.belief import Belief, pack
 from ..estimation.stages import label
 from ..estimation.track import Track
-from ..transforms.methods import Method
+from ..moments.methods import Method
 from .log import Log, Stretch
 from .unknowns import Place, Unknowns
 

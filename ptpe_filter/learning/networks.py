@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..estimation.dynamics import Recurrent
+from ..dynamics import Recurrent
 
 
 class Step(nn.Module):

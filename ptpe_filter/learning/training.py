@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike, Kind, require_finite
-from ..errors import require_memory
+from ..dynamics import Recurrent
+from ..errors import require_integer, require_memory
 from ..estimation import arguments
-from ..estimation.dynamics import Recurrent
 from ..estimation.model import StateSpaceModel, angle_flags
 from ..estimation.stages import Inputs, Stager
-from ..transforms.linearise import wrap
-from ..transforms.methods import require_integer
+from ..moments.linearise import wrap
 from .descent import schedule
 from .fitting import require_rate
 from .networks import Memory, RecurrentStep, Step, as_dynamics, deviation, features_of, mlp

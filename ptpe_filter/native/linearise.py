@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
-from ..transforms.linearise import Linearisation, Lineariser
+from ..moments.linearise import Linearisation, Lineariser
 from .kernels import core, kernel_for
 from .packing import address, pack_function
 

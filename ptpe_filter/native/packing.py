@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ..capture.function import Function
-from ..capture.program import Level, Op, Program, Span
-from ..transforms.linearise import method_for
-from ..transforms.methods import PTPE, UKF, Method, MonteCarlo, native_obstacle, points_of
-from ..transforms.units import MIXTURES
+from ..moments.linearise import method_for
+from ..moments.methods import PTPE, UKF, Method, MonteCarlo, native_obstacle, points_of
+from ..moments.units import MIXTURES
+from ..program.ir import Level, Op, Program, Span
 from . import structs
 from .kernels import Kernel, core
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ..estimation.dynamics import Recurrent
+from ..dynamics import Recurrent
 from .network import Network
 from .roles import assign_roles
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..capture.tape import leaves_of
 from ..errors import require_memory
+from ..nests import leaves_of
 from .graph import File, Shape
 from .interpreter import SUPPORTED, Interpreter, NodeError
 from .recurrent import LAYERS

@@ -11,9 +11,9 @@ from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 from torch.nn import functional
 
+from ..arrays import device_constant
 from ..capture.builder import Builder, Value
 from ..capture.tape import call_as_one
-from ..transforms.units import device_constant
 from .layers import Activation, Gaussian, Linear
 
 _NODES, _WEIGHTS = hermegauss(4)

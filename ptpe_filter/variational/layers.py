@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..capture.program import Level, Op
 from ..linalg import diagonal
-from ..transforms.residual import contract
-from ..transforms.units import expand, series, sum_of_squares
+from ..moments.residual import contract
+from ..moments.units import expand, series, sum_of_squares
+from ..program.ir import Level, Op
 
 _ORDER = 3
 _FIRST_LOG_STD = -5.0  # Weights start nearly certain, so that units find a use before the prior can switch them off.

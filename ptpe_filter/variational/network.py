@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import Array, ArrayLike, Kind, covariance_matrix, require_finite
-from ..errors import require_memory
+from ..errors import require_integer, require_memory
 from ..learning.networks import deviation
 from ..linalg import diagonal, symmetric
-from ..transforms.methods import require_integer
 from .anchoring import anchor_of, movement
 from .layers import ACTIVATIONS, Gaussian, Linear
 

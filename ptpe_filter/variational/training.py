@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike
+from ..errors import require_integer
 from ..learning.descent import schedule
 from ..learning.fitting import require_rate
 from ..learning.progress import progress_bar
-from ..transforms.methods import require_integer
 from .network import Network
 
 

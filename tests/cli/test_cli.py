@@ -18,7 +18,7 @@ import ptpe_filter as pf
 from ptpe_filter import learning
 from ptpe_filter.cli import command
 from ptpe_filter.fleet import single
-from ptpe_filter.logs import lines
+from ptpe_filter.io.logs import lines
 
 ROWS = 60
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import ptpe_filter as pf
-from ptpe_filter.capture.tape import substitute
 from ptpe_filter.fusion import dispatch
+from ptpe_filter.nests import substitute
 from tests.support.device_cases import CASES, METHODS, STEPS, TRACKS, case
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no CUDA device")
@@ -155,7 +155,7 @@ def test_every_kernel_is_used(monkeypatch):
     monkeypatch.setattr(dispatch, "_agreed", set())
     model, given = case("mlp")
     pf.filter(model, **moved(given))
-    kernels = {key[0].partition(".")[2] for key in dispatch._agreed}
+    kernels = {key[0].rpartition(".")[2] for key in dispatch._agreed}
     assert kernels == {"THROUGH_UNITS", "CONTRACT", "PRODUCT", "CHOLESKY", "SOLVE_LOWER"}
 
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 
 import ptpe_filter as pf
-from ptpe_filter.files import sizes
+from ptpe_filter.io.files import sizes
 from tests.support import FIXTURES
 from tests.support import model_zoo as zoo
 from tests.support.operation_cases import CASES, MEAN

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import ptpe_filter as pf
-from ptpe_filter.files import container, schema, sizes
+from ptpe_filter.io.files import container, schema, sizes
 from ptpe_filter.native import structs
 from tests.support import model_zoo as zoo
 

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ptpe_filter.atomic import atomic_write, remove_drafts
-from ptpe_filter.logs import lines
-from ptpe_filter.logs.options import Format, LogError
-from ptpe_filter.logs.reading import Chunk, Log
-from ptpe_filter.logs.writing import require_apart, table_writer, to_table
+from ptpe_filter.io.atomic import atomic_write, remove_drafts
+from ptpe_filter.io.logs import lines
+from ptpe_filter.io.logs.options import Format, LogError
+from ptpe_filter.io.logs.reading import Chunk, Log
+from ptpe_filter.io.logs.writing import require_apart, table_writer, to_table
 
 NAN = np.nan
 CLEAN = "time,angle,rate\n0.0,0.125,-1500.25\n0.5,,1234.5\n1.5,-2.5,12000\n"

@@ -9,8 +9,8 @@ from scipy.special import eval_hermitenorm
 from torch import nn
 
 import ptpe_filter as pf
-from ptpe_filter.capture.program import Level, Op
-from ptpe_filter.transforms import units
+from ptpe_filter.moments import units
+from ptpe_filter.program.ir import Level, Op
 from tests.support.oracles import close
 
 GRID = torch.linspace(-13, 13, 200_001, dtype=torch.float64)

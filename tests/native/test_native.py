@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import ptpe_filter as pf
-from ptpe_filter.capture.pointwise import UNITS
 from ptpe_filter.estimation import native_engine
 from ptpe_filter.native import kernels, structs
+from ptpe_filter.program.pointwise import UNITS
 from tests.support import ROOT
 from tests.support.oracles import close, mlp, random_cov
 

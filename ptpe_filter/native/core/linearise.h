@@ -45,7 +45,7 @@ static void clear_padding(const sweep *s) {
     }
 }
 
-/* See `Points` in transforms/methods.py for the sums. */
+/* See `Points` in moments/methods.py for the sums. */
 static void linearise_by_points(const linearisation *l, const real *known) {
     const ptpe_function *f = l->sweep.f;
     const int m = f->output_size, r = f->latent, count = f->point_count;

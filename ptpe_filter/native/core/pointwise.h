@@ -1,4 +1,4 @@
-/* Each unit's value and slope at a point. capture/pointwise.py has the same functions. */
+/* Each unit's value and slope at a point. program/pointwise.py has the same functions. */
 
 #define TABLE_TERMS 12
 

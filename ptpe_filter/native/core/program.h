@@ -1,4 +1,4 @@
-/* Run a Program: at points, or as a sweep that carries gains forward and slopes backward (transforms/ptpe.py). */
+/* Run a Program: at points, or as a sweep that carries gains forward and slopes backward (moments/ptpe.py). */
 
 /* Rows of `values` in a sweep: the mean, one gain per latent variable, the variance that residuals add, and slopes. */
 typedef struct {

@@ -1,4 +1,4 @@
-/* The expansion of a unit under a Gaussian. transforms/units.py has the same rules, and derives them. */
+/* The expansion of a unit under a Gaussian. moments/units.py has the same rules, and derives them. */
 
 #ifndef PTPE_MAX_ORDER
 #define PTPE_MAX_ORDER 100

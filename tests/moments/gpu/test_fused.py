@@ -14,12 +14,12 @@ from torch.testing import assert_close
 
 import ptpe_filter as pf
 from ptpe_filter import linalg
-from ptpe_filter.capture.pointwise import UNITS
-from ptpe_filter.capture.program import Level, Op
 from ptpe_filter.estimation.options import Options
 from ptpe_filter.fusion import dispatch
-from ptpe_filter.transforms.ptpe import through_units
-from ptpe_filter.transforms.residual import contract
+from ptpe_filter.moments.ptpe import through_units
+from ptpe_filter.moments.residual import contract
+from ptpe_filter.program.ir import Level, Op
+from ptpe_filter.program.pointwise import UNITS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
@@ -82,7 +82,7 @@ def test_units_match_torch_from_no_variance_to_a_huge_one(launches, unit, dtype)
     gain = nn.functional.normalize(draw(7, 3, 11, dtype=dtype), dim=1) * spreads[..., None]
     given = means.expand(7, -1), 0.3 * spreads.expand(-1, 11) ** 2, gain, 0.7 * gain
     found, truth = through_units(*given, **settings(unit)), plain(through_units, *given, **settings(unit))
-    assert launches == {"coefficients.THROUGH_UNITS": 2}
+    assert launches == {"moments.gpu.coefficients.THROUGH_UNITS": 2}
     # The scaled orders hold the root of a variance that is known only to rounding, so their squares are compared.
     found, truth = ([*x[:6], x[6][:, :2], x[6] * x[6].abs(), x[7]] for x in (found, truth))
     tolerance = 40 * torch.finfo(dtype).eps * (1 + spreads**2)
@@ -138,7 +138,7 @@ def test_contraction_matches_torch(launches, shape, metric, dtype):
     given = sources(*shape, dtype, metric)
     truth = plain(contract, *given)
     assert_close(contract(*given), truth, rtol=0, atol=50 * torch.finfo(dtype).eps * float(truth.abs().max()))
-    assert launches == {"pairs.CONTRACT": 2}
+    assert launches == {"moments.gpu.pairs.CONTRACT": 2}
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,9 @@ def test_contraction_matches_torch(launches, shape, metric, dtype):
 )
 def test_contraction_of_several_sources_and_blocks_of_columns(shapes):
     given = [part for count, size in shapes for part in sources(2, 3, count, 2, size)]
-    assert_close(dispatch.load("pairs.CONTRACT").launch(*given), plain(contract, *given), rtol=1e-11, atol=1e-11)
+    assert_close(
+        dispatch.load("moments.gpu.pairs.CONTRACT").launch(*given), plain(contract, *given), rtol=1e-11, atol=1e-11
+    )
 
 
 @pytest.mark.parametrize("case", ["tanh", "clamp", "narrow", "wide"])
@@ -171,9 +173,9 @@ def test_first_and_second_derivatives_match_torch(launches, case):
 
 def test_forward_mode_and_torch_func_see_the_torch_path(launches):
     a, b = draw(2, 3, 3), draw(2, 3, 3)
-    assert_close(torch.vmap(dispatch.product)(a[None], b[None])[0], a @ b)
+    assert_close(torch.vmap(linalg.product)(a[None], b[None])[0], a @ b)
     with torch.autograd.forward_ad.dual_level():
-        result = dispatch.product(torch.autograd.forward_ad.make_dual(a, b), b)
+        result = linalg.product(torch.autograd.forward_ad.make_dual(a, b), b)
         assert_close(torch.autograd.forward_ad.unpack_dual(result).tangent, b @ b)
     assert not launches
 
@@ -181,8 +183,8 @@ def test_forward_mode_and_torch_func_see_the_torch_path(launches):
 @DTYPES
 def test_products_of_strided_and_shared_matrices(launches, dtype):
     a, b = draw(23, 7, 3, dtype=dtype).mT, draw(7, 10, dtype=dtype)[:, ::2].expand(23, -1, -1)
-    assert_close(dispatch.product(a, b), a @ b)
-    assert launches == {"matrices.PRODUCT": 2}
+    assert_close(linalg.product(a, b), a @ b)
+    assert launches == {"linalg.gpu.PRODUCT": 2}
 
 
 @DTYPES
@@ -197,11 +199,11 @@ def test_factors_and_solves_of_singular_and_badly_scaled_matrices(size, dtype):
     close = functools.partial(assert_close, rtol=0, atol=3000 * torch.finfo(dtype).eps)
     for lift in (draw(5, size) > 0, None):
         root = plain(linalg.cholesky, cov, floor, lift)
-        found = dispatch.load("matrices.CHOLESKY").launch(cov, floor, lift)
+        found = dispatch.load("linalg.gpu.CHOLESKY").launch(cov, floor, lift)
         close(found / units[:, None], root / units[:, None])
         assert torch.equal(found == 0, root == 0)
     rhs = (draw(5, 3, size, dtype=dtype) * units).mT
-    close(dispatch.load("matrices.SOLVE_LOWER").launch(root, rhs), plain(linalg.solve_lower, root, rhs))
+    close(dispatch.load("linalg.gpu.SOLVE_LOWER").launch(root, rhs), plain(linalg.solve_lower, root, rhs))
 
 
 class Cell(nn.Module):
@@ -231,7 +233,9 @@ def test_whole_smoother_matches_the_square_root_engine(launches, monkeypatch, ki
     found, tolerance = pf.smooth(model, z, engine="torch"), 2e-5 if dtype == torch.float32 else 1e-9
     for field in ("mean", "cov", "log_likelihood"):
         assert_close(getattr(found, field).cpu().double(), getattr(truth, field), rtol=tolerance, atol=tolerance)
-    assert {"coefficients.THROUGH_UNITS", "pairs.CONTRACT", "matrices.PRODUCT"} <= set(launches)
+    assert {"moments.gpu.coefficients.THROUGH_UNITS", "moments.gpu.pairs.CONTRACT", "linalg.gpu.PRODUCT"} <= set(
+        launches
+    )
 
 
 def test_gradients_of_a_whole_filter(launches):
@@ -241,7 +245,7 @@ def test_gradients_of_a_whole_filter(launches):
         return torch.autograd.grad(pf.filter(model, z, differentiable=True).log_likelihood.sum(), [*model.parameters()])
 
     assert_close(gradients(), plain(gradients))
-    assert {"coefficients.THROUGH_UNITS", "pairs.CONTRACT"} <= set(launches)
+    assert {"moments.gpu.coefficients.THROUGH_UNITS", "moments.gpu.pairs.CONTRACT"} <= set(launches)
 
 
 @pytest.mark.parametrize(
@@ -253,20 +257,20 @@ def test_gradients_of_a_whole_filter(launches):
     ],
 )
 def test_a_faulty_kernel_is_dropped_with_one_warning(launches, monkeypatch, launch, cause):
-    faulty = dispatch.load("matrices.PRODUCT")._replace(launch=launch)
+    faulty = dispatch.load("linalg.gpu.PRODUCT")._replace(launch=launch)
     monkeypatch.setattr(dispatch, "load", lambda _: faulty)
     zeros, a = draw(4, 2, 2) * 0, draw(4, 2, 2)
     with pytest.warns(pf.FallbackWarning, match=f"product runs in plain PyTorch.*{cause}") as caught:
-        assert not dispatch.product(zeros, zeros).any()  # arguments that would hide the fault
-        assert torch.equal(dispatch.product(a, a), a @ a)
+        assert not linalg.product(zeros, zeros).any()  # arguments that would hide the fault
+        assert torch.equal(linalg.product(a, a), a @ a)
     assert len(caught) == 1
 
 
 def test_a_kernel_is_compared_once_for_each_shape(launches):
     for tracks in (2, 5, 9):
-        dispatch.product(draw(tracks, 2, 2), draw(tracks, 2, 2))
+        linalg.product(draw(tracks, 2, 2), draw(tracks, 2, 2))
     assert launches.total() == 1 + 3
-    dispatch.product(draw(2, 2, 2), draw(2, 2, 3))
+    linalg.product(draw(2, 2, 2), draw(2, 2, 3))
     assert launches.total() == 2 + 4
 
 

@@ -19,8 +19,8 @@ def compile_all():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from ptpe_filter.capture.program import Level, Op
     from ptpe_filter.fusion.dispatch import load
+    from ptpe_filter.program.ir import Level, Op
 
     class Driver:
         def get_current_target(self):
@@ -41,20 +41,20 @@ def compile_all():
 
     full, white = [(64,), (64,), (4, 64), (4, 64)], [(37,), None, (5, 37), None]
     cases = [
-        ("coefficients.THROUGH_UNITS", [(64,), None, (4, 64), (4, 64)], unit("tanh")),
-        ("coefficients.THROUGH_UNITS", full, unit("sigmoid")),
-        ("coefficients.THROUGH_UNITS", white, unit("softplus") | {"order": 1}),
-        ("coefficients.THROUGH_UNITS", full, unit("silu")),
-        ("coefficients.THROUGH_UNITS", white, unit("gelu")),
-        ("coefficients.THROUGH_UNITS", full, unit("clamp", 0.0, float("inf"), 0.0) | {"order": 1}),
-        ("coefficients.THROUGH_UNITS", white, unit("clamp", -1.0, 1.0, 0.0)),
-        ("pairs.CONTRACT", 2 * [(4, 64), (4, 64), (4, 64), (4, 64), (64,)], {}),
-        ("pairs.CONTRACT", [(1, 45), None, (1, 45), (1, 45), (45,)], {}),
-        ("pairs.CONTRACT", [(34, 177), (34, 177), (4, 177), (34, 177), (177,)], {}),
-        ("matrices.PRODUCT", [(4, 4), (4, 64)], {}),
-        ("matrices.CHOLESKY", [(3, 3), (3,), "flags"], {}),
-        ("matrices.CHOLESKY", [(1, 1), (1,), None], {}),
-        ("matrices.SOLVE_LOWER", [(3, 3), (3, 5)], {}),
+        ("moments.gpu.coefficients.THROUGH_UNITS", [(64,), None, (4, 64), (4, 64)], unit("tanh")),
+        ("moments.gpu.coefficients.THROUGH_UNITS", full, unit("sigmoid")),
+        ("moments.gpu.coefficients.THROUGH_UNITS", white, unit("softplus") | {"order": 1}),
+        ("moments.gpu.coefficients.THROUGH_UNITS", full, unit("silu")),
+        ("moments.gpu.coefficients.THROUGH_UNITS", white, unit("gelu")),
+        ("moments.gpu.coefficients.THROUGH_UNITS", full, unit("clamp", 0.0, float("inf"), 0.0) | {"order": 1}),
+        ("moments.gpu.coefficients.THROUGH_UNITS", white, unit("clamp", -1.0, 1.0, 0.0)),
+        ("moments.gpu.pairs.CONTRACT", 2 * [(4, 64), (4, 64), (4, 64), (4, 64), (64,)], {}),
+        ("moments.gpu.pairs.CONTRACT", [(1, 45), None, (1, 45), (1, 45), (45,)], {}),
+        ("moments.gpu.pairs.CONTRACT", [(34, 177), (34, 177), (4, 177), (34, 177), (177,)], {}),
+        ("linalg.gpu.PRODUCT", [(4, 4), (4, 64)], {}),
+        ("linalg.gpu.CHOLESKY", [(3, 3), (3,), "flags"], {}),
+        ("linalg.gpu.CHOLESKY", [(1, 1), (1,), None], {}),
+        ("linalg.gpu.SOLVE_LOWER", [(3, 3), (3, 5)], {}),
     ]
     for dtype in (torch.float32, torch.float64):
         for name, shapes, settings in cases:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ptpe_filter.transforms import residual
+from ptpe_filter.moments import residual
 
 
 def written_out(direction, dual, orders, slope, lone):

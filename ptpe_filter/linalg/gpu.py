@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...fusion.dispatch import Kernel
+from ..fusion.dispatch import Kernel
 
 _BLOCK = 256
 _LARGEST = 64  # rows of a matrix that is held in registers

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .program import Op, Program, run
+from .ir import Op, Program, run
 from .tables import table_value_and_slope
 
 Pair = tuple[Tensor, Tensor]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...capture.program import Program, Span, apply_linear
+from ...program.ir import Program, Span, apply_linear
 from ..ptpe import Sweep
 
 Rows = dict[int, Tensor]  # for some blocks, (batch, rows, size). The others' are zero.

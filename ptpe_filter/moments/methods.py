@@ -2,21 +2,13 @@
 
 import functools
 import math
-import numbers
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..errors import require_memory
-
-
-def require_integer(name: str, value: object, low: int, high: int) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+from ..errors import require_integer, require_memory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...capture.program import Op, Program
 from ...linalg import identity, sandwich
+from ...program.ir import Op, Program
 from ..methods import FullPTPE
-from ..ptpe import _Block
+from ..ptpe import Block
 from ..residual import Source
 from .base import PaperSweep, Rows, rows_of, source_sizes, widest
 
@@ -52,20 +52,20 @@ class FullSweep(PaperSweep):
         own, carried = gain.tensor_split([self._latent], 1)
         return torch.cat([own if self._white else super()._dual(own), self._cov @ carried], 1)
 
-    def _unit(self, op: Op, z: _Block) -> _Block:
+    def _unit(self, op: Op, z: Block) -> Block:
         rule = super()._unit
         return self._source(lambda z: rule(op, z), z) if op.is_source else rule(op, z)
 
-    def _product(self, a: _Block, b: _Block) -> _Block:
+    def _product(self, a: Block, b: Block) -> Block:
         rule = super()._product
         return self._source(rule, a, b) if self.program.is_product(self.program.ops[len(self.blocks)]) else rule(a, b)
 
-    def _source(self, rule: Callable[..., _Block], *inputs: _Block) -> _Block:
+    def _source(self, rule: Callable[..., Block], *inputs: Block) -> Block:
         """Apply the plain `rule` with the wider latent, and add the new residuals to that."""
         block, first, latent = len(self.blocks), len(self.sources), self._latent
         rows = self._carry(self._rows, self._at, block)
         pairs = zip(inputs, self.program.ops[block].inputs, strict=True)
-        out = rule(*(_Block(x.mean, torch.cat([self._gain_of(x), rows_of(s, rows, self._cov)], 1)) for x, s in pairs))
+        out = rule(*(Block(x.mean, torch.cat([self._gain_of(x), rows_of(s, rows, self._cov)], 1)) for x, s in pairs))
         assert out.gain is not None
         gain, carried = out.gain.tensor_split([latent], 1)
         for index in range(first, len(self.sources)):
@@ -73,7 +73,7 @@ class FullSweep(PaperSweep):
         count, size = len(self.sources) - first, gain.shape[-1]
         self._rows = {b: pad(t, (0, 0, 0, count * size)) for b, t in rows.items() if self._last_use[b] > block}
         self._rows[block], self._at = torch.cat([carried, *[identity(size, gain)] * count], 1), block + 1
-        return _Block(out.mean, gain)
+        return Block(out.mean, gain)
 
     def _admit(self, sources: Sequence[Source]) -> Tensor:
         """Extend R by the last of `sources`. Gives the change (b) to its gain."""

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from ..arrays import ArrayLike
+from ...arrays import ArrayLike
+from ...estimation.model import StateSpaceModel
+from ...estimation.online import KalmanFilter
 from ..atomic import atomic_write
-from ..estimation.model import StateSpaceModel
-from ..estimation.online import KalmanFilter
 from . import container, schema
 from .checkpoints import FilterReader, FilterWriter, last_inputs
 from .container import Tensors

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..arrays import as_tensor, require_finite
-from ..capture.calling import output_parts
-from ..capture.signature import Signature, is_required
-from ..capture.tape import leaves_of, substitute
-from ..transforms.methods import require_integer
+from .arrays import as_tensor, require_finite
+from .capture.calling import output_parts
+from .capture.signature import Signature, is_required
+from .errors import require_integer
+from .nests import leaves_of, substitute
 
 
 def _signature(net: Any, *, recurrent: bool = False) -> Signature:

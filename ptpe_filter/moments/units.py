@@ -13,17 +13,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.pointwise import UNITS, normal_density, normal_tail
-from ..capture.program import Op
+from ..arrays import device_constant
 from ..linalg import safe_sqrt
-from . import mixtures
+from ..program.ir import Op
+from ..program.pointwise import UNITS, normal_density, normal_tail
+from . import unit_fits
 
 MIXTURES = {
-    "sigmoid": mixtures.SIGMOID,
-    "tanh": mixtures.SIGMOID,
-    "softplus": mixtures.SOFTPLUS,
-    "silu": mixtures.SILU,
-    "gelu": mixtures.GELU,
+    "sigmoid": unit_fits.SIGMOID,
+    "tanh": unit_fits.SIGMOID,
+    "softplus": unit_fits.SOFTPLUS,
+    "silu": unit_fits.SILU,
+    "gelu": unit_fits.GELU,
 }
 _FIT_ERROR = 3e-8  # bounds the mixtures' error in a variance
 _CERTAIN = 1e-14  # below this variance, a unit gives its exact value and slope
@@ -37,13 +38,6 @@ class Expansion(NamedTuple):
     gain: Tensor
     orders: list[Tensor]  # a_2, a_3, ...
     residual: Tensor  # the variance of all orders from 2 on, or a lower bound
-
-
-@functools.cache
-def device_constant(values: tuple[object, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Numbers copied to a device once, so that a step never waits for a transfer."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def _rounding(z: Tensor) -> float:

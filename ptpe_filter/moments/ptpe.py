@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.pointwise import value_and_slope
-from ..capture.program import KNOWN_PAIRS, Level, Op, Program, Span, apply_linear, known_block
-from ..fusion.dispatch import fused, product
-from ..linalg import safe_inverse_sqrt, safe_sqrt
+from ..fusion.dispatch import fused
+from ..linalg import product, safe_inverse_sqrt, safe_sqrt
+from ..program.ir import KNOWN_PAIRS, Level, Op, Program, Span, apply_linear, known_block
+from ..program.pointwise import value_and_slope
 from .residual import Source, residual_covariance
 from .units import expand
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     mean: Tensor  # (batch, size)
     gain: Tensor | None = None  # (batch, r, size): the slope against the latent input
     extra: Tensor | None = None  # (batch, size): the variance of residuals that came by elementwise operations
 
-    def take(self, span: Span) -> "_Block":
-        return _Block(*(None if part is None else span.of(part) for part in self))  # type: ignore[arg-type]
+    def take(self, span: Span) -> "Block":
+        return Block(*(None if part is None else span.of(part) for part in self))  # type: ignore[arg-type]
 
 
 def _plus(*terms: Tensor | None) -> Tensor | None:
@@ -33,7 +33,7 @@ def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return None if a is None or b is None else a * b
 
 
-@fused("coefficients.THROUGH_UNITS")
+@fused("moments.gpu.coefficients.THROUGH_UNITS")
 def through_units(
     mean: Tensor,
     extra: Tensor | None,
@@ -77,13 +77,13 @@ class Sweep:
         self.program, self.constants, self.order, self.metric = program, constants, order, metric
         self.slopes: dict[int, Tensor] = {}  # of each unit
         self.sources: list[tuple[int, Source]] = []
-        self.blocks = [_Block(mean, basis.mT.contiguous())]  # a dense layer is then one product, not one for each track
+        self.blocks = [Block(mean, basis.mT.contiguous())]  # a dense layer is then one product, not one for each track
         for op in program.ops[1:]:
             inputs = [self.blocks[span.block].take(span) for span in op.inputs]
             if not inputs:
-                self.blocks.append(_Block(known_block(op, known, constants)))
+                self.blocks.append(Block(known_block(op, known, constants)))
             elif op.kind in KNOWN_PAIRS:
-                self.blocks.append(_Block(KNOWN_PAIRS[op.kind](inputs[0].mean, inputs[1].mean)))
+                self.blocks.append(Block(KNOWN_PAIRS[op.kind](inputs[0].mean, inputs[1].mean)))
             elif op.kind == "unit":
                 self.blocks.append(self._unit(op, *inputs))
             elif op.kind == "product":
@@ -94,7 +94,7 @@ class Sweep:
         self.mean = out.mean
         self.gain = self._gain_of(out).mT
 
-    def _gain_of(self, x: _Block) -> Tensor:
+    def _gain_of(self, x: Block) -> Tensor:
         latent = self.blocks[0].gain
         assert latent is not None
         return latent.new_zeros(*latent.shape[:2], x.mean.shape[-1]) if x.gain is None else x.gain
@@ -102,38 +102,38 @@ class Sweep:
     def _dual(self, gain: Tensor) -> Tensor:
         return gain if self.metric is None else product(self.metric, gain)
 
-    def _linear(self, op: Op, inputs: Sequence[_Block]) -> _Block:
+    def _linear(self, op: Op, inputs: Sequence[Block]) -> Block:
         mean = apply_linear(op, [x.mean for x in inputs], self.constants)
         if not op.level:
-            return _Block(mean)
+            return Block(mean)
         if op.kind == "add":
             a, b = inputs
             gain = b.gain if op.params[0] == 1 or b.gain is None else -b.gain
-            return _Block(mean, _plus(a.gain, gain), _plus(a.extra, b.extra))
+            return Block(mean, _plus(a.gain, gain), _plus(a.extra, b.extra))
         gain = apply_linear(op, [self._gain_of(x) for x in inputs], self.constants, bias=False)
         if op.kind == "dense" or all(x.extra is None for x in inputs):
-            return _Block(mean, gain)
+            return Block(mean, gain)
         extras = [torch.zeros_like(x.mean) if x.extra is None else x.extra for x in inputs]
-        return _Block(mean, gain, apply_linear(op, extras, self.constants))
+        return Block(mean, gain, apply_linear(op, extras, self.constants))
 
-    def _unit(self, op: Op, z: _Block) -> _Block:
+    def _unit(self, op: Op, z: Block) -> Block:
         if z.gain is None or not (self.order and op.is_source):
             value, slope = value_and_slope(op, z.mean, self.constants)
             self.slopes[len(self.blocks)] = slope
-            return _Block(value, _times(z.gain, slope[:, None]), z.extra)
+            return Block(value, _times(z.gain, slope[:, None]), z.extra)
         dual, tables = None if self.metric is None else self._dual(z.gain), self.constants if op.constants else ()
         mean, extra, gain, slope, *source = through_units(
             z.mean, z.extra, z.gain, dual, op=op, order=self.order, constants=tables
         )
         self.sources.append((len(self.blocks), Source(*source)))
         self.slopes[len(self.blocks)] = slope
-        return _Block(mean, gain, extra)
+        return Block(mean, gain, extra)
 
-    def _product(self, a: _Block, b: _Block) -> _Block:
+    def _product(self, a: Block, b: Block) -> Block:
         gain = _plus(_times(a.gain, b.mean[:, None]), _times(b.gain, a.mean[:, None]))
         passed = _plus(*(x.extra * y.mean**2 for x, y in ((a, b), (b, a)) if x.extra is not None))
         if a.gain is None or b.gain is None or not self.order:
-            return _Block(a.mean * b.mean, gain, passed)
+            return Block(a.mean * b.mean, gain, passed)
         dual_a, dual_b = self._dual(a.gain), self._dual(b.gain)
         var_a, var_b = (a.gain * dual_a).sum(1).clamp(min=0), (b.gain * dual_b).sum(1).clamp(min=0)
         cov = (a.gain * dual_b).sum(1)
@@ -146,7 +146,7 @@ class Sweep:
             dual = None if self.metric is None else dual_a * over_a + sign * dual_b * over_b
             source = Source(a.gain * over_a + sign * b.gain * over_b, dual, sign * size[:, None], lone.clamp(min=0) / 2)
             self.sources.append((len(self.blocks), source))
-        return _Block(a.mean * b.mean + cov, gain, _plus(passed, var_a * var_b + cov * cov + lone))
+        return Block(a.mean * b.mean + cov, gain, _plus(passed, var_a * var_b + cov * cov + lone))
 
     def adjoints(self, lowest: Level) -> dict[int, Tensor]:
         """The slope (batch, m, size) of the output against each block of level `lowest` or above that it depends on."""

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..arrays import device_constant
 from ..fusion.dispatch import fused
 from ..fusion.recompute import add_tiles
 from ..linalg import symmetric
-from .units import device_constant
 
 _TILE = {"cpu": 2**19}  # entries of R or of the monomials at a time: within the cache on a CPU
 _DEVICE_TILE = 2**24
@@ -53,7 +53,7 @@ def joined(parts: Sequence[Any]) -> Sequence[Any]:
     return [None if each[0] is None else torch.cat(each, -1) for each in (directions, duals, padded, slopes, lones)]
 
 
-@fused("pairs.CONTRACT")
+@fused("moments.gpu.pairs.CONTRACT")
 def contract(*parts: Tensor | None) -> Tensor:
     """T (R + diag(lone)) Tᵀ, a tile at a time. `parts` are direction, dual, orders, T and lone, for each source."""
     direction, dual, orders, slope, lone = joined(parts)

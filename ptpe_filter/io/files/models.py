@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import covariance_matrix
-from ..capture.stored import StoredProgram
-from ..capture.tape import leaves_of
-from ..errors import require_memory
-from ..estimation.dynamics import Continuous, Recurrent
-from ..estimation.model import StateSpaceModel, angle_flags, check_matrix
-from ..estimation.stages import label
+from ...arrays import covariance_matrix
+from ...capture.stored import StoredProgram
+from ...dynamics import Continuous, Recurrent
+from ...errors import require_memory
+from ...estimation.model import StateSpaceModel, angle_flags, check_matrix
+from ...estimation.stages import label
+from ...nests import leaves_of
 from . import programs, schema
 from .container import Tensors
 from .functions import StoredContinuous, StoredFunction

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...capture.program import Level, Op, Program
 from ...linalg import diagonal, safe_inverse_sqrt, safe_sqrt, sandwich
+from ...program.ir import Level, Op, Program
 from ..methods import PLDNN
-from ..ptpe import _Block
+from ..ptpe import Block
 from ..units import series
 from .base import PaperSweep
 
@@ -69,7 +69,7 @@ class SplitSweep(PaperSweep):
     def held(cls, program: Program) -> int:
         return 10 * max((program.ops[block].size for block in relu_layers(program)), default=0) ** 2
 
-    def _unit(self, op: Op, z: _Block) -> _Block:
+    def _unit(self, op: Op, z: Block) -> Block:
         at_mean = super()._unit(op, z)
         if len(self.blocks) != self._block:
             return at_mean
@@ -83,7 +83,7 @@ class SplitSweep(PaperSweep):
         # The gain too is that of a zero mean, or the input and the output would have no joint covariance.
         slope = exact.gain if self.method.exact else torch.where(var > 0, (1 + leak) / 2, exact.gain)
         self.slopes[self._block] = slope
-        return _Block(at_mean.mean, gain * slope[:, None])
+        return Block(at_mean.mean, gain * slope[:, None])
 
     def residual(self, adjoints: dict[int, Tensor]) -> Tensor:
         return sandwich(self._after, self._cov)

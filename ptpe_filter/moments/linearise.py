@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import linalg
+from ..arrays import device_constant
 from ..capture.function import Function
-from ..capture.program import Level, Program
 from ..errors import require_memory, warn_fallback
+from ..program.ir import Level, Program
 from .methods import EKF, PTPE, UKF, ClosedForm, Method, MonteCarlo, PaperMethod, points_of
 from .papers import sweep_class
 from .ptpe import Sweep
-from .units import device_constant
 
 _CHUNK_BYTES = {"cpu": 1.5e8}
 _DEVICE_CHUNK_BYTES = 8e9

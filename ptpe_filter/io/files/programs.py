@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..capture.pointwise import UNITS
-from ..capture.program import Level, Op, Program, Span, level_of
-from ..capture.tables import DEGREE
-from ..errors import require_memory
+from ...errors import require_memory
+from ...program.ir import Level, Op, Program, Span, level_of
+from ...program.pointwise import UNITS
+from ...program.tables import DEGREE
 from . import schema
 from .container import Tensors
 

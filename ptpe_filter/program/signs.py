@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .program import Op, Span
+from .ir import Op, Span
 
 _NEVER_NEGATIVE = ("exp", "sigmoid", "softplus", "step")
 

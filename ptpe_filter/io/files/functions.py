@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..capture.stored import StoredProgram
-from ..estimation.dynamics import Continuous
-from ..estimation.stages import Inputs
+from ...capture.stored import StoredProgram
+from ...dynamics import Continuous
+from ...estimation.stages import Inputs
 
 
 class StoredFunction(nn.Module):

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..arrays import Kind, as_tensor, require_finite
-from ..estimation import arguments
-from ..estimation.belief import Belief, unpack
-from ..estimation.lag import Moment
-from ..estimation.mixtures import Mixture
-from ..estimation.model import StateSpaceModel
-from ..estimation.online import KalmanFilter
-from ..estimation.stages import Inputs
-from ..estimation.steps import Call
-from ..estimation.torch_step import State
-from ..transforms.methods import Method
+from ...arrays import Kind, as_tensor, require_finite
+from ...estimation import arguments
+from ...estimation.belief import Belief, unpack
+from ...estimation.lag import Moment
+from ...estimation.mixtures import Mixture
+from ...estimation.model import StateSpaceModel
+from ...estimation.online import KalmanFilter
+from ...estimation.stages import Inputs
+from ...estimation.steps import Call
+from ...estimation.torch_step import State
+from ...moments.methods import Method
 from . import schema
 from .container import Tensors
 from .programs import require

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike, Kind, require_finite
-from ..capture.function import Function
-from ..capture.signature import is_required
-from ..estimation import arguments
-from ..estimation.dynamics import Continuous, Recurrent
-from ..estimation.model import StateSpaceModel
-from ..estimation.stages import Captured, Inputs, Stager, _first_row, _signature_of, label
+from ...arrays import ArrayLike, Kind, require_finite
+from ...capture.function import Function
+from ...capture.signature import is_required
+from ...dynamics import Continuous, Recurrent
+from ...estimation import arguments
+from ...estimation.model import StateSpaceModel
+from ...estimation.stages import Captured, Inputs, Stager, _first_row, _signature_of, label
 from .functions import StoredFunction
 
 

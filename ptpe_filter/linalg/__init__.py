@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .fusion.dispatch import fused, product
+from ..fusion.dispatch import fused
 
 
 def rounding(x: Tensor) -> float:
@@ -34,6 +34,12 @@ def diagonal(matrix: Tensor) -> Tensor:
 def identity(size: int, like: Tensor) -> Tensor:
     """(batch, size, size), for a batch as long as `like`."""
     return torch.eye(size, dtype=like.dtype, device=like.device).expand(len(like), size, size)
+
+
+@fused("linalg.gpu.PRODUCT")
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, for batches of matrices that may be far smaller than the tiles of cuBLAS."""
+    return a @ b
 
 
 def gram(factor: Tensor) -> Tensor:
@@ -76,7 +82,7 @@ def cholesky(cov: Tensor, floor: Tensor | None = None, lift: Tensor | None = Non
     return _eliminate(cov, floor, lift)
 
 
-@fused("matrices.CHOLESKY")
+@fused("linalg.gpu.CHOLESKY")
 def _eliminate(cov: Tensor, floor: Tensor, lift: Tensor | None) -> Tensor:
     columns = []
     for i in range(cov.shape[-1]):
@@ -143,7 +149,7 @@ def lower_factor(cov: Tensor) -> Tensor:
     return triangularise(factor(cov.detach().reshape(-1, *cov.shape[-2:]))).reshape(cov.shape)
 
 
-@fused("matrices.SOLVE_LOWER")
+@fused("linalg.gpu.SOLVE_LOWER")
 def solve_lower(root: Tensor, rhs: Tensor) -> Tensor:
     """L⁺ rhs, for a factor (..., n, n) from `cholesky` or `triangularise`: rows at its zero pivots come out zero."""
     zero = diagonal(root) == 0

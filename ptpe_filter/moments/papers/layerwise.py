@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...capture.program import Level, Op, Program, Span, apply_linear
 from ...linalg import diagonal, safe_inverse_sqrt, safe_sqrt, symmetric
+from ...program.ir import Level, Op, Program, Span, apply_linear
 from ..methods import Layerwise
-from ..ptpe import _Block
+from ..ptpe import Block
 from ..units import expand, series, sum_of_squares
 from .base import PaperSweep, Rows, rows_of, source_sizes, widest
 
@@ -95,7 +95,7 @@ class LayerwiseSweep(PaperSweep):
         before = self._joint.shape[-1] - size
         self._joint = self._joint + pad(residual, (before, 0, before, 0))
 
-    def _unit(self, op: Op, z: _Block) -> _Block:
+    def _unit(self, op: Op, z: Block) -> Block:
         if not op.is_source:
             return super()._unit(op, z)
         self._advance(len(self.blocks))
@@ -109,9 +109,9 @@ class LayerwiseSweep(PaperSweep):
             residual = residual * rho
         self.slopes[len(self.blocks)] = layer.gain
         self._leave(residual + torch.diag_embed(layer.lone))
-        return _Block(layer.mean, self._gain_of(z) * layer.gain[:, None])
+        return Block(layer.mean, self._gain_of(z) * layer.gain[:, None])
 
-    def _product(self, a: _Block, b: _Block) -> _Block:
+    def _product(self, a: Block, b: Block) -> Block:
         op = self.program.ops[len(self.blocks)]
         if not self.program.is_product(op):
             return super()._product(a, b)
@@ -120,7 +120,7 @@ class LayerwiseSweep(PaperSweep):
         cross = self._whole(x, y)
         self._leave(self._whole(x, x) * self._whole(y, y) + cross * cross.mT)
         gain = self._gain_of(a) * b.mean[:, None] + self._gain_of(b) * a.mean[:, None]
-        return _Block(a.mean * b.mean + diagonal(cross), gain)
+        return Block(a.mean * b.mean + diagonal(cross), gain)
 
     def residual(self, adjoints: dict[int, Tensor]) -> Tensor:
         self._advance(len(self.program.ops))
@@ -157,25 +157,25 @@ class VarianceSweep(PaperSweep):
         """The variances of what the operation in hand takes."""
         return [self._variance(span) for span in self.program.ops[len(self.blocks)].inputs]
 
-    def _linear(self, op: Op, inputs: Sequence[_Block]) -> _Block:
+    def _linear(self, op: Op, inputs: Sequence[Block]) -> Block:
         mean, constants = apply_linear(op, [x.mean for x in inputs], self.constants), list(self.constants)
         if op.kind == "dense":
             constants[op.constants[0]] = constants[op.constants[0]] ** 2
         squared = replace(op, params=(1.0,)) if op.kind == "add" else op
-        return _Block(mean, None, apply_linear(squared, self._inputs(), constants, bias=False))
+        return Block(mean, None, apply_linear(squared, self._inputs(), constants, bias=False))
 
-    def _unit(self, op: Op, z: _Block) -> _Block:
+    def _unit(self, op: Op, z: Block) -> Block:
         (var,) = self._inputs()
         if not op.is_source:
-            return super()._unit(op, _Block(z.mean, None, var))
+            return super()._unit(op, Block(z.mean, None, var))
         layer = _layer(self.method, op, z.mean, var, self.constants)
         self.slopes[len(self.blocks)] = layer.gain
         own = sum((left * right for left, right, _ in layer.terms), layer.lone)
-        return _Block(layer.mean, None, (layer.gain**2 * var + own).clamp(min=0))
+        return Block(layer.mean, None, (layer.gain**2 * var + own).clamp(min=0))
 
-    def _product(self, a: _Block, b: _Block) -> _Block:
+    def _product(self, a: Block, b: Block) -> Block:
         var_a, var_b = self._inputs()
-        return _Block(a.mean * b.mean, None, var_a * var_b + var_a * b.mean**2 + var_b * a.mean**2)
+        return Block(a.mean * b.mean, None, var_a * var_b + var_a * b.mean**2 + var_b * a.mean**2)
 
     def residual(self, adjoints: dict[int, Tensor]) -> Tensor:
         explained = self._covariance(self.gain.mT, self.gain.mT)

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...capture.program import Op
 from ...fusion.dispatch import Kernel
+from ...program.ir import Op
 from .. import units
 
 _BLOCK = 128

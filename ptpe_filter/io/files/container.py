@@ -11,7 +11,7 @@ import safetensors.numpy
 import torch
 from torch import Tensor
 
-from ..errors import require_memory
+from ...errors import require_memory
 from .schema import VERSION, Description
 
 _KEY = "ptpe_filter"

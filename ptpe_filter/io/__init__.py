@@ -1,0 +1,1 @@
+"""Users' files: saved models and filters, and logs."""
