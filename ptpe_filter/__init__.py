@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from .dynamics import Continuous as Continuous
     from .dynamics import Recurrent as Recurrent
     from .errors import FallbackWarning as FallbackWarning
-    from .estimation.belief import Belief as Belief
-    from .estimation.model import StateSpaceModel as StateSpaceModel
-    from .estimation.online import KalmanFilter as KalmanFilter
-    from .estimation.sequences import filter as filter
-    from .estimation.sequences import smooth as smooth
-    from .estimation.timeline import align as align
-    from .estimation.track import Track as Track
+    from .errors import FilterError as FilterError
+    from .model.belief import Belief as Belief
+    from .model.state_space import StateSpaceModel as StateSpaceModel
+    from .filters.online import KalmanFilter as KalmanFilter
+    from .filters.sequences import filter as filter
+    from .filters.sequences import smooth as smooth
+    from .model.timeline import align as align
+    from .filters.track import Track as Track
     from .export import export_c as export_c
     from .fleet import run_logs as run_logs
     from .io.files import load as load
@@ -43,16 +44,16 @@ if TYPE_CHECKING:
 # Each name is imported at first use, so that a program pays only for what it needs.
 _EXPORTS = {
     "capture.elementwise": ("elementwise",),
-    "errors": ("FallbackWarning",),
+    "errors": ("FallbackWarning", "FilterError"),
     "propagation": ("Moments", "Transform", "propagate"),
     "moments.methods": ("PTPE", "UKF", "MonteCarlo", "Layerwise", "PLDNN"),
-    "estimation.belief": ("Belief",),
+    "model.belief": ("Belief",),
     "dynamics": ("NARX", "Continuous", "Recurrent"),
-    "estimation.model": ("StateSpaceModel",),
-    "estimation.online": ("KalmanFilter",),
-    "estimation.sequences": ("filter", "smooth"),
-    "estimation.timeline": ("align",),
-    "estimation.track": ("Track",),
+    "model.state_space": ("StateSpaceModel",),
+    "filters.online": ("KalmanFilter",),
+    "filters.sequences": ("filter", "smooth"),
+    "model.timeline": ("align",),
+    "filters.track": ("Track",),
     "description": ("summary",),
     "onnx": ("from_onnx",),
     "learning": ("fit", "train"),

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Kind(NamedTuple):
             value = next((item for item in value if item is not None), None)
         if not isinstance(value, Tensor):
             return cls(True)
+        as_tensor(value, name)
         if value.is_floating_point() and value.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"{name} must be float32 or float64, got {value.dtype}")
         return cls(False, value.dtype if value.is_floating_point() else torch.float64, value.device)
@@ -41,12 +43,15 @@ class Kind(NamedTuple):
         return as_tensor(value, name).to(self.device, self.dtype)
 
     def give(self, tensor: Tensor) -> Array:
+        """A result, as the user gets it."""
         return tensor.detach().numpy()[()] if self.numpy else tensor
 
 
 def as_tensor(value: ArrayLike, name: str) -> Tensor:
     """A real tensor, which may share the caller's memory. None and masked entries become NaN."""
     if isinstance(value, Tensor):
+        if value.is_meta:
+            raise ValueError(f"{name} is on the device 'meta', where tensors hold no values")
         if value.is_complex():
             raise TypeError(f"{name} must be real, got {value.dtype}")
         return value if value.is_floating_point() else value.double()
@@ -102,7 +107,7 @@ def covariance_matrix(value: Tensor, size: int, name: str) -> Tensor:
 
 def check_covariance(value: Tensor, name: str) -> None:
     """Raise unless `value` is finite, symmetric and positive semi-definite, to rounding in each entry's own scale."""
-    cov = value.detach().cpu().numpy().astype(np.float64, copy=False)
+    cov = value.detach().cpu().double().numpy()
     if not np.isfinite(cov).all():
         require_finite(value, name)
     if cov.ndim > 1 and cov.shape[-1] != cov.shape[-2]:
@@ -114,7 +119,7 @@ def check_covariance(value: Tensor, name: str) -> None:
         raise ValueError(f"{name} has the negative variance {variances[negative][0]:g}{_first(negative)}")
     if cov.ndim < 2 or np.count_nonzero(cov) == np.count_nonzero(variances):
         return
-    size, tolerance = cov.shape[-1], 1e-4 if value.dtype == torch.float32 else 1e-6
+    size, tolerance = cov.shape[-1], 1e-6 if value.dtype == torch.float64 else 1e-4
     scale = np.sqrt(np.where(variances > 0, variances, noise + 1e-300))
     correlation = cov / scale[..., None] / scale[..., None, :]
     if (uneven := np.abs(correlation - correlation.swapaxes(-1, -2)) > tolerance).any():
@@ -156,6 +161,41 @@ def device_constant(values: tuple[object, ...], dtype: torch.dtype, device: torc
     """Numbers copied to a device once, so that a step never waits for a transfer."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)
+
+
+def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """The entries `rows` of the second axis, with no copy from the host after the first call."""
+    if list(rows) == list(range(len(rows))):
+        return tensor[:, : len(rows)]
+    return tensor.index_select(1, device_constant(tuple(rows), torch.int64, tensor.device))
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """A tensor (tracks, T, ...), without the repeats along whichever of those two axes are only broadcast."""
+    return tensor[: None if tensor.stride(0) else 1, : None if tensor.stride(1) else 1]
+
+
+def as_numpy(value: object) -> object:
+    """A CPU tensor as an array that shares its memory. Anything else stays as it is."""
+    if isinstance(value, Tensor) and value.is_cpu and value.dtype != torch.bfloat16:
+        return value.numpy(force=True)
+    return value
+
+
+def require_within(shape: Sequence[int], batch: Sequence[int], name: str) -> None:
+    """An online filter keeps its number of tracks, so leading axes must broadcast to its `batch`."""
+    if len(shape) > len(batch) or any(a not in (1, b) for a, b in zip(shape[::-1], batch[::-1], strict=False)):
+        raise ValueError(f"{name} has the leading axes {tuple(shape)}, and the filter's are {tuple(batch)}")
+
+
+@contextmanager
+def gradients(wanted: bool) -> Iterator[None]:
+    """Keep a graph only if asked, and never let autocast lower the precision of a covariance."""
+    with ExitStack() as modes:
+        modes.enter_context(torch.set_grad_enabled(wanted and torch.is_grad_enabled()))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def broadcast_batches(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:

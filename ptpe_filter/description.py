@@ -3,38 +3,20 @@
 import re
 from collections import Counter
 
-from .arrays import ArrayLike, require_finite
+import torch
+
+from .arrays import ArrayLike, gradients
 from .capture.function import Function
-from .estimation import arguments, engines
-from .estimation.model import StateSpaceModel
-from .estimation.options import Options
-from .estimation.stages import Inputs, Stager
-from .moments.linearise import method_for
-from .moments.methods import EKF, UKF, ClosedForm, Method, MonteCarlo, PaperMethod, points_of, resolve_method
-from .moments.papers import sweep_class
-from .native.kernels import choose_engine
-
-
-def _multiplications(function: Function, method: Method) -> int:
-    """For one linearisation, roughly."""
-    program, latent, outputs = function.program, function.target.uncertain_size, function.size
-    assert program
-    dense = sum(
-        op.size * op.inputs[0].size // int(op.params[0] * op.params[1]) for op in program.ops if op.kind == "dense"
-    )
-    forward, units = dense + program.value_count, program.unit_count
-    if isinstance(method, UKF | MonteCarlo):
-        return (len(points_of(method, latent).offsets) + 1) * (forward + 20 * units + outputs * (outputs + 2 * latent))
-    if isinstance(method, EKF):
-        return (1 + latent) * forward + 20 * units
-    if isinstance(method, PaperMethod):
-        return (1 + latent) * forward + 500 * units + sweep_class(method).multiplications(program, forward, latent)
-    sources = units + 2 * program.product_count
-    return (1 + latent + outputs) * forward + 500 * units + sources**2 * (latent + outputs + 2 * method.order) // 2
+from .filters.options import Options
+from .model.compiled import CompiledModel
+from .model.inputs import Inputs
+from .model.state_space import StateSpaceModel, definition_of
+from .moments.linearise import lineariser_for
+from .moments.methods import UKF, ClosedForm, Method, resolve_method
 
 
 def _describe(function: Function, wanted: Method) -> list[str]:
-    target, program, method = function.target, function.program, method_for(function, wanted)
+    target, program = function.target, function.program
     hidden = f", {target.hidden_size} hidden" if target.hidden_size else ""
     known = f", {sum(shape[0] if shape else 1 for shape in target.known)} known" if target.known else ""
     outputs = function.size - target.hidden_size * target.recurrent
@@ -51,8 +33,10 @@ def _describe(function: Function, wanted: Method) -> list[str]:
         *(f"{n:,} {name}" for name, n in (+units).items()),
     ]
     lines.append(f"  captured: {', '.join(parts)}" + ("; linear, so every method is exact" if program.linear else ""))
-    lines += ["  PyTorch computes part of its known input before each step"] * function.hosted
-    return [*lines, f"  cost: about {float(f'{_multiplications(function, method):.2g}'):,.0f} multiplications"]
+    if function.hosted:
+        lines.append("  PyTorch computes part of its known input before each step")
+    cost = lineariser_for(function, wanted, torch.empty(0)).multiplications()
+    return [*lines, f"  cost: about {float(f'{cost:.2g}'):,.0f} multiplications"]
 
 
 def summary(
@@ -72,20 +56,14 @@ def summary(
         method: As for `filter`.
         engine: As for `filter`.
     """
-    arguments.require_model(model)
-    kind, options = model._kind, Options(resolve_method(method))
-    given = None if u is None else require_finite(kind.take(u, "u"), "u")
-    inputs = Inputs(
-        given if given is None or given.ndim else given[None], None if dt is None else arguments.time_steps(dt, kind)
-    )
-    with engines.gradients(False):
-        stager = Stager(model, kind.take(model.x0, "x0"), inputs)
-        stages = [stager.stage("f"), *(stager.stage("h", sensor) for sensor in model._sensors or [None])]
-    functions, hidden = [f for stage in stages for f in stage.functions], sum(stage.hidden_size for stage in stages)
+    definition, options = definition_of(model), Options(resolve_method(method), engine)
+    with gradients(False):
+        stages = CompiledModel(definition, Inputs.example(u, dt)).stages
+    hidden, kind = sum(len(stage.hidden) for stage in stages), definition.kind
     lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
     for stage in stages:
         lines += _describe(stage.function, options.method)
-        lines += _describe(stage.noise.function, UKF())[:2] if stage.noise else []
-    chosen = choose_engine(engine, kind, options.needs_torch, functions)
+        lines += _describe(stage.noise_function.function, UKF())[:2] if stage.noise_function else []
+    chosen = options.engine_for(kind, stages)
     text = "\n".join([*lines, f"method: {method}", f"engine: {chosen}, {str(kind.dtype)[6:]} on {kind.device}"])
     return re.sub(r"(?<= )1 (state|value|dense map|product|hidden value)s\b", r"1 \1", text)

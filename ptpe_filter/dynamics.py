@@ -64,7 +64,7 @@ class Continuous(nn.Module):
     def __init__(self, net: Callable[..., Any], *, substeps: int = 1) -> None:
         super().__init__()
         require_integer("substeps", substeps, 1, 1000)
-        self.net, self.substeps, self._signature = net, substeps, _signature(net)
+        self.net, self.substeps, self.derivative_signature = net, substeps, _signature(net)
 
     def forward(self, x: Tensor, u: Tensor | None = None, *, dt: Tensor | float) -> Tensor:
         step = dt / self.substeps
@@ -76,10 +76,10 @@ class Continuous(nn.Module):
         return x
 
     def _slope(self, x: Tensor, u: Tensor | None) -> Any:
-        if u is None and is_required(self._signature.u):
+        if u is None and is_required(self.derivative_signature.u):
             raise ValueError("the derivative needs u")
-        given = {"u": u} if u is not None and self._signature.u else {}
-        out = self._signature.call(self.net, x * 1, given)  # a copy, of a tensor or an array
+        given = {"u": u} if u is not None and self.derivative_signature.u else {}
+        out = self.derivative_signature.call(self.net, x * 1, given)  # a copy, of a tensor or an array
         parts, shape = output_parts(out, x.ndim > 1), tuple(x.shape)
         slope = parts[0] if len(parts) == 1 else torch.stack([part.to(parts[0]) for part in parts], -1)
         if slope.numel() != math.prod(shape):

@@ -1,4 +1,4 @@
-"""The package's warning, and the limit on memory."""
+"""The package's errors and its warning, and the limit on memory."""
 
 import functools
 import numbers
@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from types import FrameType
 
+import numpy as np
 import torch
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
@@ -15,6 +16,27 @@ _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch._
 
 class FallbackWarning(UserWarning):
     """Something runs by a slower or less accurate route than was asked for. The message says why."""
+
+
+class FilterError(ValueError):
+    """A step failed: a function gave NaN or an invalid covariance, or the belief overflowed.
+
+    Attributes:
+        step: The index along time, or None for a single call such as `kf.update`.
+        track: The index of the track along the leading axes, which is () where there are none.
+    """
+
+    def __init__(self, message: str, step: int | None = None, track: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.step, self.track = step, track
+
+
+def filter_error(cause: str, step: int | None, track: int, batch: tuple[int, ...]) -> FilterError:
+    """The error for track number `track` among the leading axes `batch`, counted flat."""
+    index = tuple(int(i) for i in np.unravel_index(track, batch)) if batch else ()
+    when = "" if step is None else f" at step {step}"
+    where = f" in track {index[0] if len(index) == 1 else index}" if index else ""
+    return FilterError(cause + when + where, step, index)
 
 
 class ModelTooLargeError(MemoryError, ValueError):
@@ -36,7 +58,7 @@ def user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
-def warn(message: str, category: type[Warning]) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's own line."""
     warnings.warn(message, category, stacklevel=user_frame()[1] + 1)
 

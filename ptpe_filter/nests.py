@@ -1,7 +1,12 @@
 """Nests: tuples, lists and dicts within each other, such as a hidden state or a call's arguments."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Nest = TypeVar("Nest")
 
 
 def substitute(tree: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
@@ -23,3 +28,24 @@ def leaves_of(tree: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     substitute(tree, kind, found.append)
     return found
+
+
+def map_tensors(tree: Nest, function: Callable[[Tensor], Tensor]) -> Nest:
+    """`tree`, with `function` applied to each tensor."""
+    return cast(Nest, substitute(tree, Tensor, function))
+
+
+def zip_tensors(trees: Sequence[Nest], function: Callable[[list[Tensor]], Tensor]) -> Nest:
+    """One nest from several of the same structure. `function` gets the tensors that they hold in the same place."""
+    places = zip(*(leaves_of(tree, Tensor) for tree in trees), strict=True)
+    return map_tensors(trees[0], lambda _: function(list(next(places))))
+
+
+def choose(condition: Tensor, yes: Nest, no: Nest) -> Nest:
+    """For each entry of the tensors' first axis, that of `yes` where `condition` holds, and else that of `no`."""
+    return zip_tensors([yes, no], lambda pair: torch.where(condition.reshape(-1, *[1] * (pair[0].ndim - 1)), *pair))
+
+
+def unflatten(tree: Nest, batch: tuple[int, ...]) -> Nest:
+    """Give every tensor the leading axes `batch`, in place of its first."""
+    return map_tensors(tree, lambda tensor: tensor.reshape((*batch, *tensor.shape[1:])))

@@ -11,7 +11,7 @@ from scipy.special import chdtri
 from .arrays import ArrayLike
 from .diagnostics import Diagnosis
 from .diagnostics.residuals import PLAIN, flat, matched
-from .estimation.track import Track
+from .filters.track import Track
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

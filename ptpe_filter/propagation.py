@@ -1,21 +1,26 @@
 """Push a Gaussian through a function."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import linalg
-from .arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, flatten_batch, require_finite
+from .arrays import Array, ArrayLike, Kind, as_covariance, as_numpy, broadcast_batches, flatten_batch, gradients, require_finite
 from .capture.calling import Target
 from .capture.function import Function
-from .estimation.engines import gradients
-from .moments.linearise import Linearisation, Lineariser, jacobian_from, method_for, warn_if_fallback
-from .moments.methods import EKF, UKF, Method, MonteCarlo, native_obstacle, resolve_method
-from .native.kernels import check_engine, choose_engine
-from .native.linearise import NativeLineariser
+from .errors import FilterError, filter_error
+from .moments.linearise import central_differences, lineariser_for, warn_if_fallback
+from .moments.methods import Method, native_obstacle, resolve_method
+from .native.kernels import check_engine, choose_engine, kernel_for
+from .native.transform import NativeTransform
+
+_MOST_LIGHT_INPUTS = 256  # in one light call, which holds the GIL
+_MOST_LIGHT_CALLS = 16  # shapes and types for which one is kept ready
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,21 @@ class Moments:
     input_jacobian: Array | None
 
 
+class _LightCall(NamedTuple):
+    """Serves a mean of one shape and type, straight from the user's arguments."""
+
+    native: NativeTransform
+    call: Callable[..., bytearray | None]
+    weights: list[Tensor]
+
+
+def _layout_of(mean: ArrayLike) -> Hashable:
+    """What selects a light call. The call itself checks the rest."""
+    if isinstance(mean, Tensor):
+        return mean.shape, mean.dtype
+    return mean.shape if isinstance(mean, np.ndarray) else (len(mean),) if isinstance(mean, list | tuple) else None
+
+
 class Transform:
     """`propagate` for one function, captured once. Edits to its weights take effect at the next call.
 
@@ -57,10 +77,50 @@ class Transform:
 
     def recapture(self) -> None:
         """Capture `fn` again. Needed only after changing a plain Python attribute or a closure's variable."""
-        self._captures: dict[Any, Function] = {}
+        self._captures: dict[Hashable, Function] = {}
+        self._light_calls: dict[Hashable, _LightCall] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_captures": {}}
+        return vars(self) | {"_captures": {}, "_light_calls": {}}
+
+    def __call__(self, mean: ArrayLike, cov: ArrayLike, *known_inputs: ArrayLike) -> Moments:
+        """The arguments are those of `propagate`."""
+        light = self._light_calls.get(_layout_of(mean))
+        parts = (light and _call_lightly(light, mean, cov, *known_inputs)) or self._call(mean, cov, known_inputs)
+        return Moments(*parts[:5], parts[5] if known_inputs else None)  # type: ignore[call-arg]
+
+    def _call(self, mean: ArrayLike, cov: ArrayLike, known_inputs: tuple[ArrayLike, ...]) -> list[Array]:
+        """The general route, which checks everything, explains any fault, and makes a light call ready."""
+        kind = Kind.of(mean, "mean")
+        with gradients(not kind.numpy):
+            centre = require_finite(torch.atleast_1d(kind.take(mean, "mean")), "mean")
+            if not centre.numel():
+                raise ValueError(f"mean must not be empty, got shape {tuple(centre.shape)}")
+            matrix = as_covariance(cov, centre.shape[-1], "cov", kind)
+            named = {f"known input {i + 1}": value for i, value in enumerate(known_inputs)}
+            known = [require_finite(kind.take(value, name), name) for name, value in named.items()]
+            shapes = {name: part.shape[:-1] for name, part in zip(named, known, strict=True)}
+            batch = broadcast_batches({"mean": centre.shape[:-1], "cov": matrix.shape[:-2], **shapes})
+            function = self._capture(centre, known)
+
+            given = torch.cat([flatten_batch(torch.atleast_1d(x), batch, 1) for x in (centre[..., :0], *known)], -1)
+            inputs = flatten_batch(centre, batch, 1), flatten_batch(matrix, batch, 2), function.complete(given)
+            keeps_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *function.weights))
+            obstacle = "it keeps no gradients" if keeps_graph else native_obstacle(self._method)
+            if choose_engine(self._engine, kind, obstacle, [function]) == "torch":
+                parts = _in_torch(function, self._method, batch, *inputs)
+            else:
+                native = NativeTransform(function, self._method, kernel_for(kind.dtype), batch)
+                parts = _in_core(native, batch, *inputs)
+                if batch == centre.shape[:-1] and len(given) <= _MOST_LIGHT_INPUTS and not function.hosted:
+                    self._keep(_layout_of(mean), _LightCall(native, native.light_call(), function.weights))
+            if function.hosted:
+                parts[5] = _through_hosted(function, parts[5].reshape(len(given), function.size, -1), given)
+        return [kind.give(part.reshape(*batch, *part.shape[-tail:]).contiguous()) for part, tail in zip(parts, (1, 2, 2, 2, 2, 2), strict=True)]
+
+    def _keep(self, layout: Hashable, light: _LightCall) -> None:
+        kept = self._light_calls if len(self._light_calls) < _MOST_LIGHT_CALLS else {}
+        self._light_calls = kept | {layout: light}
 
     def _capture(self, mean: Tensor, known: list[Tensor]) -> Function:
         key = mean.shape[-1], tuple(tuple(part.shape[-1:]) for part in known)
@@ -75,71 +135,55 @@ class Transform:
             self._captures[key] = function
         return function
 
-    def __call__(self, mean: ArrayLike, cov: ArrayLike, *known_inputs: ArrayLike) -> Moments:
-        """The arguments are those of `propagate`."""
-        kind = Kind.of(mean, "mean")
-        with gradients(not kind.numpy):
-            centre = require_finite(torch.atleast_1d(kind.take(mean, "mean")), "mean")
-            if not centre.numel():
-                raise ValueError(f"mean must not be empty, got shape {tuple(centre.shape)}")
-            spread = as_covariance(cov, centre.shape[-1], "cov", kind)
-            named = {f"known input {i + 1}": value for i, value in enumerate(known_inputs)}
-            known = [require_finite(kind.take(value, name), name) for name, value in named.items()]
-            shapes = {name: part.shape[:-1] for name, part in zip(named, known, strict=True)}
-            batch = broadcast_batches({"mean": centre.shape[:-1], "cov": spread.shape[:-2], **shapes})
-            function = self._capture(centre, known)
-            joined = torch.cat([flatten_batch(torch.atleast_1d(x), batch, 1) for x in (centre[..., :0], *known)], -1)
-            parts = self._moments(
-                function, kind, flatten_batch(centre, batch, 1), flatten_batch(spread, batch, 2), joined
-            )
-        parts = [kind.give(part.reshape((*batch, *part.shape[1:])).contiguous()) for part in parts]
-        return Moments(*parts[:5], parts[5] if known else None)  # type: ignore[call-arg]
 
-    def _moments(self, function: Function, kind: Kind, mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
-        graph = torch.is_grad_enabled() and any(x.requires_grad for x in (mean, cov, known, *function.weights))
-        obstacle = native_obstacle(self._method) or "it keeps no gradients" * graph
-        native = choose_engine(self._engine, kind, obstacle, [function]) == "native"
-        size, method = mean.shape[-1], method_for(function, self._method)
-
-        def linearise(method: Method, basis: Tensor, metric: Tensor | None, known: Tensor) -> Linearisation:
-            lineariser = (NativeLineariser if native else Lineariser)(function, method, mean)
-            return lineariser(mean, basis, metric, function.complete(known), jacobian=True)
-
-        eye = linalg.identity(size, mean)
-        if isinstance(method, UKF | MonteCarlo):
-            root = linalg.cholesky(cov) if graph or kind.device.type != "cpu" else linalg.lower_factor(cov)
-            out = linearise(method, root, None, known)
-            local = linearise(EKF(), eye, None, known).gain if function.program else None
-            jacobian = jacobian_from(out.gain, root, local)
-            inputs = _slopes(lambda known: linearise(method, root, None, known).mean, known, function.size, function)
-            cross, explained = root @ out.gain.mT, linalg.gram(out.gain)
-        else:
-            out = linearise(method, eye, cov, known)
-            assert out.jacobian is not None
-            jacobian, inputs, hosted = out.jacobian.tensor_split([size, size + known.shape[-1]], -1)
-            if function.hosted:
-                inputs = (
-                    inputs
-                    + hosted @ _slopes(function.complete, known, function.known_size, function)[:, known.shape[-1] :]
-                )
-            cross = cov @ jacobian.mT
-            explained = linalg.symmetric(jacobian @ cross) if graph else linalg.gram(jacobian @ linalg.factor(cov))
-        residual = torch.zeros_like(explained) if out.residual is None else linalg.symmetric(out.residual)
-        total = explained + residual
-        if not (finite := (out.mean.isfinite() & total.isfinite().all(-1)).all(-1)).all():
-            where = f" for entry {int((~finite).nonzero()[0])} of the batch" if len(mean) > 1 else ""
-            raise ValueError(f"fn returned NaN or infinity, or its moments overflowed{where}")
-        return [out.mean, total, cross, jacobian, residual, inputs]
+def _call_lightly(light: _LightCall, *arguments: ArrayLike) -> list[Array] | None:
+    """The fields of `Moments`, or None if the general route is needed."""
+    if not isinstance(arguments[0], Tensor):
+        results = light.call(*arguments)
+        return None if results is None else light.native.arrays(results)
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*arguments, *light.weights)):
+        return None
+    results = light.call(*map(as_numpy, arguments))
+    return None if results is None else list(map(torch.from_numpy, light.native.arrays(results)))
 
 
-def _slopes(function: Callable[[Tensor], Tensor], known: Tensor, size: int, source: Function) -> Tensor:
-    """Central differences (batch, size, k), where there is no Program to give the slope against a known input."""
-    eps = max(torch.finfo(dtype).eps for dtype in (known.dtype, source.caller.dtype))
-    steps = eps ** (1 / 3) * torch.where(known == 0, 1, known.detach().abs())
-    columns = [known.new_empty(len(known), size, 0)]
-    for step, shift in zip(steps.unbind(-1), torch.diag_embed(steps).unbind(-1), strict=True):
-        columns.append(((function(known + shift) - function(known - shift)) / (2 * step[:, None]))[..., None])
-    return torch.cat(columns, -1)
+def _in_core(native: NativeTransform, batch: tuple[int, ...], mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
+    """The fields of `Moments`. The last is against the function's whole known input."""
+    results, failed = native.propagate(torch.cat([mean, cov.flatten(1), known], 1).numpy(force=True))
+    if failed >= 0:
+        raise _not_finite(failed, batch)
+    return list(map(torch.from_numpy, native.arrays(results)))
+
+
+def _in_torch(
+    function: Function, method: Method, batch: tuple[int, ...], mean: Tensor, cov: Tensor, known: Tensor
+) -> list[Tensor]:
+    """As `_in_core`."""
+    out = lineariser_for(function, method, mean).known_jacobian(mean, cov, known)
+    jacobian, known_jacobian = out.gain.tensor_split([mean.shape[-1]], -1)
+    cross = cov @ jacobian.mT
+    if torch.is_grad_enabled() and cross.requires_grad:
+        explained = linalg.symmetric(jacobian @ cross)
+    else:  # through a factor, it cannot come out indefinite
+        explained = linalg.gram(jacobian @ linalg.factor(cov))
+    residual = torch.zeros_like(explained) if out.residual is None else linalg.symmetric(out.residual)
+    total = explained + residual
+    if not (finite := linalg.all_finite(out.mean, total)).all():
+        raise _not_finite(int((~finite).nonzero()[0]), batch)
+    return [out.mean, total, cross, jacobian, residual, known_jacobian]
+
+
+def _through_hosted(function: Function, slopes: Tensor, given: Tensor) -> Tensor:
+    """The slopes against the `given` inputs, from those against them and against what PyTorch computes from them."""
+    count = given.shape[-1]
+    hosted = torch.cat(central_differences(function.complete, given, function.caller.dtype), -1)[:, count:]
+    return slopes[..., :count] + slopes[..., count:] @ hosted
+
+
+def _not_finite(entry: int, batch: tuple[int, ...]) -> FilterError:
+    where = f" for entry {entry} of the batch" if math.prod(batch) > 1 else ""
+    track = tuple(int(i) for i in np.unravel_index(entry, batch)) if batch else ()
+    return FilterError(f"fn returned NaN or infinity, or its moments overflowed{where}", track=track)
 
 
 def propagate(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..estimation.track import Track
+from ..filters.track import Track
 from ..fleet.single import plain
 from ..io.atomic import atomic_write
 from ..io.logs.reading import Chunk

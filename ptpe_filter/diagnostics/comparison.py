@@ -8,8 +8,8 @@ import numpy as np
 
 from ..arrays import ArrayLike
 from ..estimation import sequences
-from ..estimation.model import StateSpaceModel
-from ..estimation.track import Track
+from ..model.state_space import StateSpaceModel
+from ..filters.track import Track
 from ..moments.methods import Method, resolve_method
 from . import checks, residuals
 

@@ -11,9 +11,9 @@ from scipy.stats import norm
 
 from ..arrays import ArrayLike
 from ..estimation import sequences
-from ..estimation.model import StateSpaceModel
+from ..model.state_space import StateSpaceModel
 from ..estimation.stages import label
-from ..estimation.track import Track
+from ..filters.track import Track
 from . import checks, residuals, scales
 from .checks import Check, Masks, Sensors
 from .residuals import Residuals

@@ -14,11 +14,11 @@ from ..estimation import arguments, engines, sequences
 from ..estimation.algebra import BAD_NOISE, BAD_OUTPUT, Feed, TorchStage
 from ..estimation.belief import Belief, unpack
 from ..estimation.job import Job
-from ..estimation.model import StateSpaceModel
-from ..estimation.options import Options
+from ..model.state_space import StateSpaceModel
+from ..filters.options import Options
 from ..estimation.stages import Stager, noises
 from ..estimation.torch_step import State
-from ..estimation.track import Track
+from ..filters.track import Track
 from ..moments.linearise import wrap
 from ..moments.methods import EKF
 

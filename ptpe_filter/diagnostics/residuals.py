@@ -15,7 +15,7 @@ from ..arrays import ArrayLike, Kind, flatten_batch, require_finite
 from ..estimation import arguments
 from ..estimation.model import StateSpaceModel, angle_flags
 from ..estimation.stages import label
-from ..estimation.track import Track
+from ..filters.track import Track
 from ..moments.linearise import wrap
 
 PLAIN = Kind(True)

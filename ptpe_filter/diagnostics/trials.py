@@ -13,9 +13,9 @@ from ..arrays import as_covariance, flatten_batch
 from ..capture.signature import Signature
 from ..estimation import arguments, sequences
 from ..estimation.belief import Belief
-from ..estimation.model import StateSpaceModel
+from ..model.state_space import StateSpaceModel
 from ..estimation.stages import label
-from ..estimation.track import Track
+from ..filters.track import Track
 from . import residuals
 from .checks import Masks
 from .residuals import PLAIN, Residuals

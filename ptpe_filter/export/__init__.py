@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ..arrays import ArrayLike
-from ..estimation.model import StateSpaceModel
-from ..estimation.options import Options
+from ..model.state_space import StateSpaceModel
+from ..filters.options import Options
 from ..io.files import as_path
 from ..io.files.survey import Survey, example_inputs
 from ..moments.methods import Method, resolve_method

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..arrays import Kind
 from ..estimation import engines
-from ..estimation.model import StateSpaceModel
+from ..model.state_space import StateSpaceModel
 from ..estimation.native_engine import NativeStage
-from ..estimation.options import Options
+from ..filters.options import Options
 from ..estimation.stages import Inputs, Stage, Stager, noises
 from ..io.files.survey import Survey, noise_of, require_program
 from ..moments.methods import EKF

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..arrays import ArrayLike, Kind
 from ..errors import user_frame
 from ..estimation import arguments, sequences
-from ..estimation.online import KalmanFilter
+from ..filters.online import KalmanFilter
 from ..estimation.stages import Inputs, label
 from .plan import Plan, Step
 

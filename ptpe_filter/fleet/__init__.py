@@ -14,8 +14,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import require_integer
-from ..estimation.model import StateSpaceModel
-from ..estimation.online import KalmanFilter
+from ..model.state_space import StateSpaceModel
+from ..filters.online import KalmanFilter
 from ..io.atomic import remove_drafts
 from ..io.files import as_path, load, save
 from ..io.logs.options import explain

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..estimation.model import StateSpaceModel
-from ..estimation.online import KalmanFilter
-from ..estimation.sequences import filter, smooth
+from ..model.state_space import StateSpaceModel
+from ..filters.online import KalmanFilter
+from ..filters.sequences import filter, smooth
 from ..io.files import sizes
 from ..io.logs.reading import Chunk, Log
 from .settings import Settings

@@ -13,9 +13,9 @@ import torch
 from ..errors import memory_limit
 from ..estimation import sequences
 from ..estimation.belief import Belief
-from ..estimation.model import StateSpaceModel
-from ..estimation.online import KalmanFilter
-from ..estimation.track import Track
+from ..model.state_space import StateSpaceModel
+from ..filters.online import KalmanFilter
+from ..filters.track import Track
 from ..io.logs.reading import Chunk, Log
 from ..io.logs.writing import to_table
 from .binding import Binding

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..arrays import ArrayLike
 from ..errors import require_integer, user_frame
 from ..estimation import arguments
-from ..estimation.model import StateSpaceModel
-from ..estimation.options import Options
+from ..model.state_space import StateSpaceModel
+from ..filters.options import Options
 from ..estimation.stages import Stage, Stager
 from ..moments.methods import Method, native_obstacle, resolve_method
 from ..native.kernels import choose_engine

@@ -14,7 +14,7 @@ from ..errors import require_memory
 from ..estimation import sequences
 from ..estimation.belief import Belief, pack
 from ..estimation.stages import label
-from ..estimation.track import Track
+from ..filters.track import Track
 from ..moments.methods import Method
 from .log import Log, Stretch
 from .unknowns import Place, Unknowns

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arrays import Kind, broadcast_batches, flatten_batch
 from ..estimation import arguments, sequences
-from ..estimation.model import StateSpaceModel
+from ..model.state_space import StateSpaceModel
 from ..estimation.stages import Inputs, label
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
-from ..estimation.track import Track
+from ..filters.track import Track
 from .search import NEGLIGIBLE, Search, moved
 from .unknowns import Unknowns
 

@@ -4,26 +4,18 @@ import torch
 from torch import Tensor
 
 from ..fusion.dispatch import fused
-
-
-def rounding(x: Tensor) -> float:
-    """The relative size below which a pivot is rounding error."""
-    return 32 * torch.finfo(x.dtype).eps
-
-
-def _positive(x: Tensor) -> Tensor:
-    return x > torch.finfo(x.dtype).tiny ** 0.6
+from .tolerances import negligible, rounding, safe_pivot
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
     """√x, with the value and gradient 0 at 0."""
-    some = _positive(x)
+    some = x > negligible(x)
     return torch.where(some, x, 1).sqrt() * some
 
 
 def safe_inverse_sqrt(x: Tensor) -> Tensor:
     """1/√x, with the value and gradient 0 at 0."""
-    some = _positive(x)
+    some = x > negligible(x)
     return torch.where(some, x, 1).rsqrt() * some
 
 
@@ -53,6 +45,16 @@ def sandwich(rows: Tensor, cov: Tensor) -> Tensor:
 
 def symmetric(matrix: Tensor) -> Tensor:
     return (matrix + matrix.mT) / 2
+
+
+def masked(cov: Tensor, keep: Tensor) -> Tensor:
+    """`cov` (batch, n, n), with zeros in the rows and columns that `keep` (batch, n) leaves out."""
+    return torch.where(keep[:, None] & keep[..., None], cov, 0)
+
+
+def all_finite(*tensors: Tensor) -> Tensor:
+    """For each entry of the first axis, whether every number is finite."""
+    return (torch.cat([tensor.detach().flatten(1) for tensor in tensors], 1) * 0).sum(1) == 0
 
 
 def block_diagonal(a: Tensor, b: Tensor) -> Tensor:
@@ -123,7 +125,7 @@ def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) 
     floor = torch.zeros_like(norms) if floor is None else floor
     if rows.device.type == "cpu":
         root = torch.linalg.qr(rows.mT, mode="r")[1].mT
-        if (diagonal(root).abs() > torch.maximum(floor, rounding(rows) ** 0.3 * norms)).all():
+        if (diagonal(root).abs() > torch.maximum(floor, safe_pivot(rows) * norms)).all():
             return root * diagonal(root).sign()[:, None]
     # Householder reflections, each onto the row's largest entry: small columns keep their accuracy beside huge ones.
     root, rows = rows.new_zeros(len(rows), count, count), rows.clone()
@@ -144,8 +146,9 @@ def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) 
 
 def lower_factor(cov: Tensor) -> Tensor:
     """The lower-triangular factor (..., n, n), as accurate as a singular `cov` allows. It keeps no gradients."""
-    if (root := _well_conditioned(cov.detach())) is not None:
-        return root
+    known = torch.diag_embed(diagonal(cov) == 0)  # such as a hidden state at the start
+    if (root := _well_conditioned(cov.detach() + known)) is not None:
+        return root.masked_fill(known, 0)
     return triangularise(factor(cov.detach().reshape(-1, *cov.shape[-2:]))).reshape(cov.shape)
 
 
@@ -159,3 +162,11 @@ def solve_lower(root: Tensor, rhs: Tensor) -> Tensor:
 
 def inverse_lower(root: Tensor) -> Tensor:
     return solve_lower(root, torch.eye(root.shape[-1], dtype=root.dtype, device=root.device).expand_as(root))
+
+
+def split_factor(root: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """From a lower factor (batch, N, N): every variable's slopes (batch, N, size) against the first `size`, and the
+    factor (batch, N, N − size) of what those leave unexplained.
+    """
+    slopes = root[:, size:, :size] @ inverse_lower(root[:, :size, :size])
+    return torch.cat([identity(size, root), slopes], 1), root[..., size:]

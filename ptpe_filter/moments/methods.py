@@ -137,7 +137,8 @@ class PLDNN:
 
 PaperMethod = Layerwise | FullPTPE | PLDNN
 ClosedForm = PTPE | EKF | PaperMethod
-Method = ClosedForm | UKF | MonteCarlo
+PointMethod = UKF | MonteCarlo
+Method = ClosedForm | PointMethod
 
 _NAMED: dict[str, Method] = {
     "ptpe": PTPE(),
@@ -184,5 +185,5 @@ def resolve_method(method: str | Method) -> Method:
 
 
 @functools.lru_cache(maxsize=32)
-def points_of(method: UKF | MonteCarlo, size: int) -> Points:
+def points_of(method: PointMethod, size: int) -> Points:
     return method.points(size)

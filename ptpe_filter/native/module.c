@@ -1,10 +1,13 @@
-/* The Python binding. It passes addresses through: packing.py and its callers own and check every buffer. */
+/* The Python binding. It passes addresses through: its callers own every buffer, and structs.py mirrors the plans. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <math.h>
+#include <time.h>
 
 #include "core/ptpe.h"
+
+#include "arguments.h"
 
 /* Numbers next to zero are common in Gaussian tails, and cost a hundred cycles each unless they are flushed. */
 #if defined(__x86_64__) || defined(_M_X64)
@@ -20,42 +23,106 @@
 #define WITHOUT_DENORMALS(statement) statement
 #endif
 
+#define FUNCTION(name) static PyObject *name(PyObject *self, PyObject *const *args, Py_ssize_t count)
 #define ADDRESS(type, i) ((type)PyLong_AsVoidPtr(args[i]))
 #define KERNEL ADDRESS(const ptpe_kernel *, 0)
 
-static PyObject *stage_work(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    return PyLong_FromSize_t(KERNEL->stage_work(ADDRESS(const ptpe_stage *, 1), (int)PyLong_AsLong(args[2])));
+/* Sizes of workspaces */
+
+FUNCTION(stage_work) {
+    return PyLong_FromSize_t(KERNEL->stage_work(ADDRESS(const ptpe_filter *, 1), ADDRESS(const ptpe_stage *, 2)));
 }
 
-static PyObject *job_work(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    return PyLong_FromSize_t(KERNEL->job_work(ADDRESS(const ptpe_job *, 1)));
+FUNCTION(belief_work) { return PyLong_FromSize_t(KERNEL->belief_work(ADDRESS(const ptpe_filter *, 1))); }
+
+FUNCTION(check_work) { return PyLong_FromSize_t(KERNEL->check_work((int)PyLong_AsLong(args[1]))); }
+
+FUNCTION(job_work) { return PyLong_FromSize_t(KERNEL->job_work(ADDRESS(const ptpe_job *, 1))); }
+
+FUNCTION(function_work) { return PyLong_FromSize_t(KERNEL->function_work(ADDRESS(const ptpe_function *, 1))); }
+
+/* Long calls, which release the GIL */
+
+#define SECONDS_BETWEEN_TICKS 0.05
+
+typedef struct {
+    PyObject *tick;
+    PyThreadState *thread;
+    double due;
+} supervisor;
+
+static double seconds(void) {
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static PyObject *transform_work(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    return PyLong_FromSize_t(KERNEL->transform_work(ADDRESS(const ptpe_function *, 1)));
+/* Now and then, let Python handle signals and call `tick`. The job stops if either raises. */
+static int supervise(ptpe_job *job) {
+    supervisor *s = (supervisor *)job->context;
+    const double now = seconds();
+    if (now < s->due && now > s->due - 2 * SECONDS_BETWEEN_TICKS) return 0; /* the clock may have been set back */
+    s->due = now + SECONDS_BETWEEN_TICKS;
+    PyEval_RestoreThread(s->thread);
+    PyObject *result = PyErr_CheckSignals() ? NULL : PyObject_CallNoArgs(s->tick);
+    Py_XDECREF(result);
+    s->thread = PyEval_SaveThread();
+    return !result;
 }
 
-static PyObject *run(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+/* run(kernel, job, work, tick) gives the failure, if any. */
+FUNCTION(run) {
     const ptpe_kernel *kernel = KERNEL;
     ptpe_job *job = ADDRESS(ptpe_job *, 1);
     void *work = ADDRESS(void *, 2);
+    supervisor s = {args[3], PyEval_SaveThread(), seconds() + SECONDS_BETWEEN_TICKS};
     int failure;
-    Py_BEGIN_ALLOW_THREADS
+    job->should_stop = supervise, job->context = &s;
     WITHOUT_DENORMALS(failure = kernel->run(job, work));
-    Py_END_ALLOW_THREADS
-    return PyLong_FromLong(failure);
+    PyEval_RestoreThread(s.thread);
+    return failure == PTPE_STOPPED ? NULL : PyLong_FromLong(failure);
 }
 
-static PyObject *transform(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+/* linearise(kernel, function, count, inputs, known, results, work) */
+FUNCTION(linearise) {
     const ptpe_kernel *kernel = KERNEL;
     const ptpe_function *function = ADDRESS(const ptpe_function *, 1);
     const int64_t tracks = PyLong_AsLongLong(args[2]);
     void *inputs = ADDRESS(void *, 3), *known = ADDRESS(void *, 4), *results = ADDRESS(void *, 5), *work = ADDRESS(void *, 6);
     Py_BEGIN_ALLOW_THREADS
-    WITHOUT_DENORMALS(kernel->transform(function, tracks, inputs, known, results, work));
+    WITHOUT_DENORMALS(kernel->linearise(function, tracks, inputs, known, results, work));
     Py_END_ALLOW_THREADS
     return Py_NewRef(Py_None);
 }
+
+/* Room for the moments of `tracks` inputs: one array after another, in the order of `ptpe_moments`. */
+static PyObject *new_moments(const ptpe_kernel *kernel, const ptpe_function *f, int64_t tracks, ptpe_moments *places) {
+    const int64_t each = tracks * f->output_size * kernel->real_size, m = f->output_size, n = f->input_size;
+    PyObject *results = PyByteArray_FromStringAndSize(NULL, each * (1 + 2 * m + 2 * n + f->known_size));
+    if (!results) return NULL;
+    char *at = PyByteArray_AS_STRING(results);
+    *places = (ptpe_moments){at, at + each, at + each * (1 + m), at + each * (1 + m + n), at + each * (1 + m + 2 * n),
+                             at + each * (1 + 2 * m + 2 * n)};
+    return results;
+}
+
+/* propagate(kernel, function, count, inputs, work) gives the moments, and the first input that failed or -1. */
+FUNCTION(propagate) {
+    const ptpe_kernel *kernel = KERNEL;
+    const ptpe_function *function = ADDRESS(const ptpe_function *, 1);
+    const int64_t tracks = PyLong_AsLongLong(args[2]);
+    void *inputs = ADDRESS(void *, 3), *work = ADDRESS(void *, 4);
+    ptpe_moments places;
+    long long failed;
+    PyObject *results = new_moments(kernel, function, tracks, &places);
+    if (!results) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    WITHOUT_DENORMALS(failed = kernel->propagate(function, tracks, inputs, &places, work));
+    Py_END_ALLOW_THREADS
+    return Py_BuildValue("(NL)", results, failed);
+}
+
+/* Light calls. Each takes a plan that was made once, and holds the GIL, which guards the plan's workspace. */
 
 /* `entries` and `snapshots` are tuples of the triples that capture/owners.py describes. */
 static int is_unchanged(PyObject *entries, PyObject *snapshots) {
@@ -74,116 +141,167 @@ static int is_unchanged(PyObject *entries, PyObject *snapshots) {
     return 1;
 }
 
-static PyObject *unchanged(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+FUNCTION(unchanged) {
     const int same = is_unchanged(args[0], args[1]);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }
 
-/* What an online step needs, made once. stepper.py mirrors it. */
+/* Release `object`, and give None, so that the caller takes the general path. */
+static PyObject *decline(PyObject *object) {
+    Py_XDECREF(object);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* New bytes that may be written to. A string of one byte would be shared, but every row is longer. */
+static PyObject *copy_of(PyObject *bytes) {
+    return PyBytes_FromStringAndSize(PyBytes_AS_STRING(bytes), PyBytes_GET_SIZE(bytes));
+}
+
+static rows rows_of(const reader *r, PyObject *bytes) {
+    return (rows){PyBytes_AS_STRING(bytes), PyBytes_GET_SIZE(bytes) / r->tracks};
+}
+
 typedef struct {
-    const ptpe_kernel *kernel;
+    reader reader;
+    const ptpe_filter *filter;
+    void *scratch; /* (tracks, state_size, state_size) */
+} belief_plan;
+
+/* moments(plan, beliefs, means, covs) fills either of two contiguous arrays. The other is None. */
+FUNCTION(moments) {
+    const belief_plan *p = ADDRESS(const belief_plan *, 0);
+    const int wants_mean = args[2] != Py_None;
+    Py_buffer out;
+    if (PyObject_GetBuffer(args[wants_mean ? 2 : 3], &out, PyBUF_WRITABLE)) return NULL;
+    for (int64_t track = 0; track < p->reader.tracks; track++) {
+        const rows beliefs = rows_of(&p->reader, args[1]);
+        char *to = (char *)out.buf + track * (out.len / p->reader.tracks);
+        p->reader.kernel->moments(p->filter, beliefs.at + track * beliefs.stride, wants_mean ? to : NULL,
+                                  wants_mean ? NULL : to, p->reader.work);
+    }
+    PyBuffer_Release(&out);
+    return Py_NewRef(Py_None);
+}
+
+/* assign(plan, gaussians, value, is_mean) gives them with the user's x or P, or None. */
+FUNCTION(assign) {
+    belief_plan *p = ADDRESS(belief_plan *, 0);
+    reader *r = &p->reader;
+    const int64_t n = p->filter->state_size;
+    const int is_mean = args[3] == Py_True;
+    const rows given = {(char *)p->scratch, n * n * r->kernel->real_size};
+    if (!(is_mean ? read_sized_vector(r, args[2], n, FINITE, given) : read_covariance(r, args[2], n, given))) {
+        return decline(NULL);
+    }
+    PyObject *next = copy_of(args[1]);
+    for (int64_t track = 0; next && track < r->tracks; track++) {
+        const rows gaussians = rows_of(r, next);
+        const char *value = given.at + track * given.stride;
+        r->kernel->assign(p->filter, gaussians.at + track * gaussians.stride, is_mean ? value : NULL,
+                          is_mean ? NULL : value, r->work);
+    }
+    return next;
+}
+
+/* A stage's data is a row for each track: the known input, z, the noise and the input noise, from the given places on. */
+typedef struct {
+    reader reader;
+    const ptpe_filter *filter;
     const ptpe_stage *stage;
-    PyTypeObject *array_type;
     PyObject *entries, *snapshots;
-    const int32_t *sources; /* for each known input, its place in u, or u_size for dt */
-    double *numbers;        /* scratch: u and dt, or z, or a covariance */
-    void *known, *z, *given_noise, *work;
-    const void *noise, *input_noise;
-    int32_t size, u_size, known_size;
-    uint8_t rejected; /* by the last step */
-} plan;
+    PyObject *blank;        /* the data, with missing readings and the model's own noises */
+    const int32_t *sources; /* for each known input, its place among u, dt and the matrix */
+    void *inputs;           /* scratch for those three, for each track */
+    int32_t u_size, matrix_size, z_at, noise_at, input_noise_at, report_size;
+    int32_t failure;
+    int64_t failed_track;
+} stage_plan;
 
-static int read_number(PyObject *object, double *number) {
-    if (PyFloat_Check(object)) return *number = PyFloat_AS_DOUBLE(object), 1;
-    int overflow = !PyLong_CheckExact(object);
-    if (!overflow) *number = (double)PyLong_AsLongLongAndOverflow(object, &overflow);
-    return !overflow;
-}
-
-/* Read a number, a list or tuple of them, or a plain float array of `size` values, or (size, size) if `square`.
- * Gives the number of axes, or -1 for anything else. */
-static int read_numbers(const plan *p, PyObject *object, double *numbers, Py_ssize_t size, int square) {
-    if (read_number(object, numbers)) return 0;
-    if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
-        if (PySequence_Fast_GET_SIZE(object) != size) return -1;
-        for (Py_ssize_t i = 0; i < size; i++) {
-            if (!read_number(PySequence_Fast_GET_ITEM(object, i), numbers + i)) return -1;
-        }
-        return 1;
+/* read_call(plan, u, dt, matrix, z, noise) gives the stage's data. It gives None if an argument is unusual, or if the
+ * model has changed since the plan was made. */
+FUNCTION(read_call) {
+    stage_plan *p = ADDRESS(stage_plan *, 0);
+    PyObject *u = args[1], *dt = args[2], *matrix = args[3], *z = args[4], *noise = args[5];
+    reader *r = &p->reader;
+    const int64_t m = p->stage->size, real_size = r->kernel->real_size;
+    const rows inputs = {(char *)p->inputs, (p->u_size + 1 + p->matrix_size) * real_size};
+    if (!is_unchanged(p->entries, p->snapshots)) return decline(NULL);
+    if (u != Py_None && !read_vector(r, u, p->u_size, inputs)) return decline(NULL);
+    if (dt != Py_None && !read_scalar(r, dt, NOT_NEGATIVE, columns_from(r, inputs, p->u_size))) return decline(NULL);
+    if (matrix != Py_None && !read_matrix(r, matrix, m, p->matrix_size / m, columns_from(r, inputs, p->u_size + 1))) {
+        return decline(NULL);
     }
-    Py_buffer b;
-    if (!Py_IS_TYPE(object, p->array_type)) return -1;
-    if (PyObject_GetBuffer(object, &b, PyBUF_RECORDS_RO)) return PyErr_Clear(), -1;
-    const int wide = !strcmp(b.format, "d"), narrow = !strcmp(b.format, "f");
-    int axes = (wide || narrow) && b.ndim <= 1 + square ? b.ndim : -1;
-    for (int axis = 0; axis < axes; axis++) axes = b.shape[axis] == size ? axes : -1;
-    for (Py_ssize_t i = 0; axes >= 0 && i < (axes == 2 ? size : 1); i++) {
-        for (Py_ssize_t j = 0; j < (axes ? size : 1); j++) {
-            const char *at = (const char *)b.buf + (axes ? j * b.strides[axes - 1] + (i ? i * b.strides[0] : 0) : 0);
-            *numbers++ = wide ? *(const double *)at : *(const float *)at;
+    PyObject *data = copy_of(p->blank);
+    if (!data) return NULL;
+    const rows to = rows_of(r, data);
+    for (int64_t track = 0; track < r->tracks; track++) {
+        for (int i = 0; i < p->z_at; i++) {
+            const char *source = inputs.at + track * inputs.stride + p->sources[i] * real_size;
+            memcpy(to.at + track * to.stride + i * real_size, source, (size_t)real_size);
         }
     }
-    PyBuffer_Release(&b);
-    return axes;
+    if (z != Py_None && !read_sized_vector(r, z, m, FINITE_OR_MISSING, columns_from(r, to, p->z_at))) return decline(data);
+    if (noise != Py_None && !read_covariance(r, noise, m, columns_from(r, to, p->noise_at))) return decline(data);
+    return data;
 }
 
-static int read_vector(const plan *p, PyObject *object, double *numbers, Py_ssize_t size) {
-    const int axes = read_numbers(p, object, numbers, size, 0);
-    return axes == 1 || (axes == 0 && size == 1);
+/* advance(plan, beliefs, data) gives the new beliefs and the reports. After a failure, it gives None, and the plan says
+ * which and where. */
+FUNCTION(advance) {
+    stage_plan *p = ADDRESS(stage_plan *, 0);
+    const reader *r = &p->reader;
+    const int64_t real_size = r->kernel->real_size, report_bytes = p->report_size * real_size;
+    PyObject *next = PyBytes_FromStringAndSize(NULL, PyBytes_GET_SIZE(args[1]));
+    PyObject *reports = next ? PyBytes_FromStringAndSize(NULL, r->tracks * report_bytes) : NULL;
+    if (!reports) return decline(next);
+    for (int64_t track = 0; track < r->tracks; track++) {
+        const rows beliefs = rows_of(r, args[1]), given = rows_of(r, args[2]);
+        const char *row = given.at + track * given.stride;
+        const ptpe_data data = {row, row + p->z_at * real_size, row + p->noise_at * real_size,
+                                row + p->input_noise_at * real_size, PyBytes_AS_STRING(reports) + track * report_bytes,
+                                p->stage->measures};
+        WITHOUT_DENORMALS(p->failure = r->kernel->advance(p->filter, p->stage, beliefs.at + track * beliefs.stride, &data,
+                                                          PyBytes_AS_STRING(next) + track * beliefs.stride, r->work));
+        if (p->failure) return p->failed_track = track, Py_DECREF(reports), decline(next);
+    }
+    PyObject *pair = PyTuple_Pack(2, next, reports);
+    return Py_DECREF(next), Py_DECREF(reports), pair;
 }
 
-/* Gives whether the number is not infinite in the kernel's precision. */
-static int write_real(const plan *p, void *to, Py_ssize_t i, double number) {
-    if (p->kernel->real_size == sizeof(float)) return !isinf(((float *)to)[i] = (float)number);
-    return !isinf(((double *)to)[i] = number);
+typedef struct {
+    reader reader;
+    const ptpe_function *function;
+    PyObject *entries, *snapshots;
+    const int32_t *known_sizes; /* of each known input, or 0 for a scalar */
+    void *inputs;               /* scratch: the rows that `propagate` takes */
+    int32_t known_count;
+} transform_plan;
+
+/* transform(plan, mean, cov, *known) gives the moments as `propagate` does, or None. */
+FUNCTION(transform) {
+    transform_plan *p = ADDRESS(transform_plan *, 0);
+    reader *r = &p->reader;
+    const int64_t n = p->function->input_size;
+    const rows inputs = {(char *)p->inputs, (n + n * n + p->function->known_size) * r->kernel->real_size};
+    if (count != 3 + p->known_count || !is_unchanged(p->entries, p->snapshots)) return decline(NULL);
+    if (!read_numbers(r, args[1]) || r->found.axes != r->batch.axes + 1) return decline(NULL);
+    if (!write_rows(r, fit_of(r, (shape){1, {n}}), n, FINITE, inputs)) return decline(NULL);
+    if (!read_covariance(r, args[2], n, columns_from(r, inputs, n))) return decline(NULL);
+    for (int64_t i = 0, at = n + n * n; i < p->known_count; i++) {
+        const int64_t size = p->known_sizes[i];
+        if (!read_numbers(r, args[3 + i]) || !r->found.axes != !size) return decline(NULL);
+        const enum sharing fit = size ? fit_of(r, (shape){1, {size}}) : SHARED;
+        if (!write_rows(r, fit, size ? size : 1, FINITE, columns_from(r, inputs, at))) return decline(NULL);
+        at += size ? size : 1;
+    }
+    ptpe_moments places;
+    int64_t failed = 0;
+    PyObject *results = new_moments(r->kernel, p->function, r->tracks, &places);
+    if (results) WITHOUT_DENORMALS(failed = r->kernel->propagate(p->function, r->tracks, p->inputs, &places, r->work));
+    return failed < 0 ? results : decline(results);
 }
 
-static int read_inputs(const plan *p, PyObject *u, PyObject *dt, PyObject *z, PyObject *noise) {
-    const Py_ssize_t m = p->stage->size;
-    double *numbers = p->numbers;
-    if (u != Py_None && !read_vector(p, u, numbers, p->u_size)) return 0;
-    if (dt != Py_None && !(read_numbers(p, dt, numbers + p->u_size, 1, 0) == 0 && numbers[p->u_size] >= 0)) return 0;
-    for (int i = 0; i < p->u_size + (dt != Py_None); i++) {
-        if (!isfinite(numbers[i])) return 0;
-    }
-    for (int i = 0; i < p->known_size; i++) {
-        if (!write_real(p, p->known, i, numbers[p->sources[i]])) return 0;
-    }
-    if (p->stage->measures && z != Py_None && !read_vector(p, z, numbers, m)) return 0;
-    for (int i = 0; p->stage->measures && i < m; i++) {
-        if (!write_real(p, p->z, i, z == Py_None ? NAN : numbers[i])) return 0;
-    }
-    if (noise == Py_None) return 1;
-    const int axes = read_numbers(p, noise, numbers, m, 1);
-    for (Py_ssize_t i = 0; axes >= 0 && i < m * m; i++) {
-        write_real(p, p->given_noise, i, axes == 2 ? numbers[i] : i % (m + 1) ? 0 : numbers[axes ? i / m : 0]);
-    }
-    return axes >= 0;
-}
-
-/* step(plan, belief, next, u, dt, z, noise) gives the log-likelihood, or None if anything at all is out of the
- * ordinary. The caller then takes the general path, which does the work or explains the fault. */
-static PyObject *step(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    plan *p = ADDRESS(plan *, 0);
-    const Py_ssize_t bytes = (Py_ssize_t)p->size * (p->size + 1) * p->kernel->real_size;
-    const int own_noise = args[6] != Py_None;
-    int failure = 1;
-    double log_likelihood = 0;
-    Py_buffer belief, next;
-    if (!is_unchanged(p->entries, p->snapshots) || !read_inputs(p, args[3], args[4], args[5], args[6])) {
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    }
-    if (PyObject_GetBuffer(args[1], &belief, PyBUF_SIMPLE)) return NULL;
-    if (PyObject_GetBuffer(args[2], &next, PyBUF_WRITABLE)) return PyBuffer_Release(&belief), NULL;
-    if (belief.len == bytes && next.len == bytes) {
-        const ptpe_data data = {p->known, p->z, own_noise ? p->given_noise : p->noise, p->input_noise,
-                                NULL, NULL, &p->rejected};
-        WITHOUT_DENORMALS(
-            failure = p->kernel->advance(p->stage, p->size, belief.buf, &data, own_noise, next.buf, &log_likelihood, p->work));
-    }
-    PyBuffer_Release(&belief), PyBuffer_Release(&next);
-    return failure ? Py_NewRef(Py_None) : PyFloat_FromDouble(log_likelihood);
-}
+/* The module */
 
 #define ADD_KERNELS(name)                                                                                              \
     do {                                                                                                               \
@@ -195,7 +313,7 @@ static PyObject *step(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     } while (0)
 
 /* The builds that this processor can run, fastest first: {name: (double kernel, float kernel)}. */
-static PyObject *kernels(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+FUNCTION(kernels) {
     PyObject *found = PyDict_New();
     if (!found) return NULL;
 #ifdef PTPE_HAVE_avx512
@@ -213,15 +331,19 @@ static PyObject *kernels(PyObject *self, PyObject *const *args, Py_ssize_t count
     return found;
 }
 
-static PyObject *sizes(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    return Py_BuildValue("(nnnnn)", sizeof(ptpe_op), sizeof(ptpe_stage), sizeof(ptpe_feed), sizeof(ptpe_job), sizeof(plan));
+/* For a test of structs.py. */
+FUNCTION(sizes) {
+    return Py_BuildValue("(nnnnnnnn)", sizeof(ptpe_op), sizeof(ptpe_filter), sizeof(ptpe_stage), sizeof(ptpe_feed),
+                         sizeof(ptpe_job), sizeof(belief_plan), sizeof(stage_plan), sizeof(transform_plan));
 }
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(kernels),   METHOD(sizes),     METHOD(stage_work), METHOD(job_work), METHOD(transform_work),
-    METHOD(transform), METHOD(unchanged), METHOD(run),        METHOD(step),     {NULL, NULL, 0, NULL},
+    METHOD(stage_work), METHOD(belief_work), METHOD(check_work), METHOD(job_work),  METHOD(function_work),
+    METHOD(run),        METHOD(linearise),   METHOD(propagate),  METHOD(unchanged), METHOD(moments),
+    METHOD(assign),     METHOD(read_call),   METHOD(advance),    METHOD(transform), METHOD(kernels),
+    METHOD(sizes),      {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_core", NULL, -1, methods, NULL, NULL, NULL, NULL};

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..capture.function import Function
-from ..moments.linearise import method_for
+from ..moments.linearise import lineariser_for
 from ..moments.methods import PTPE, UKF, Method, MonteCarlo, native_obstacle, points_of
 from ..moments.units import MIXTURES
 from ..program.ir import Level, Op, Program, Span
@@ -24,8 +24,9 @@ from .kernels import Kernel, core
 _MOST_SLOTS = 2**31 - 1
 
 
-def flags(values: Sequence[bool]) -> np.ndarray | None:
-    return np.array(values, np.uint8) if any(values) else None
+def angle_flags(angles: Sequence[int], size: int) -> np.ndarray | None:
+    """For each of `size` values, whether it is among the positions `angles`. None if there are none."""
+    return np.isin(np.arange(size), angles).astype(np.uint8) if angles else None
 
 
 def address(array: np.ndarray | None) -> int | None:
@@ -49,7 +50,7 @@ def _monomials_are_cheaper(units: int, sources: int, latent: int, outputs: int, 
     return top <= 12 and cost < (sources**2 * (latent + outputs + 4) + units**2 * 2 * (top - 2)) / (2 * lanes)
 
 
-class _Layout:
+class Layout:
     """Slots for the values, places for the sources, and one array each of numbers and indices."""
 
     def __init__(
@@ -125,26 +126,30 @@ class _Layout:
 
 
 class PackedFunction:
-    """Owns everything that `struct` points to."""
+    """A function with a copy of today's weights. It owns everything that `struct` points to.
+
+    Its input has `latent` columns, and its outputs at `angles` may jump by 2π. With `jacobian`, J itself can be asked for.
+    """
 
     def __init__(
-        self, function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[bool], jacobian: bool
+        self, function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[int], jacobian: bool
     ) -> None:
         if obstacle := native_obstacle(method):
             raise ValueError(obstacle)
-        program, method = function.program, method_for(function, method)
+        like = torch.empty(0, dtype=kernel.dtype, device="cpu")
+        program, lineariser = function.program, lineariser_for(function, method, like)
         assert program
         self.snapshots = tuple(function.snapshots())
         with torch.no_grad():
-            constants = function.constants(torch.empty(0, dtype=kernel.dtype, device="cpu"))
-        lowest, order = Level.KNOWN if jacobian else Level.NONLINEAR, method.order if isinstance(method, PTPE) else 0
-        self._layout = layout = _Layout(program, [c.detach() for c in constants], kernel, lowest, latent, order)
-        self._angles = flags([*angles, *[False] * (function.size - len(angles))])
+            constants = function.constants(like)
+        lowest, order = Level.KNOWN if jacobian else Level.NONLINEAR, lineariser.order
+        self.layout = layout = Layout(program, [c.detach() for c in constants], kernel, lowest, latent, order)
+        self.angles = angle_flags(angles, function.size)
         self.struct = structs.Function(
             ops=ctypes.addressof(layout.ops),
             indices=address(layout.indices),
             constants=address(layout.constants),
-            angles=address(self._angles),
+            angles=address(self.angles),
             op_count=len(program.ops),
             slots=layout.starts[-1] + kernel.lanes,  # vectors run on past the last value
             input_size=program.ops[0].size,
@@ -157,10 +162,10 @@ class PackedFunction:
             monomials=layout.monomials,
             latent=latent,
         )
-        if isinstance(method, UKF | MonteCarlo):
-            points = points_of(method, latent)
-            self._points = np.ascontiguousarray(points.offsets, layout.constants.dtype)
-            self.struct.points, self.struct.point_count = address(self._points), len(points.offsets)
+        self.points: np.ndarray | None = None
+        if points := lineariser.points(latent):
+            self.points = np.ascontiguousarray(points.offsets, layout.constants.dtype)
+            self.struct.points, self.struct.point_count = address(self.points), len(points.offsets)
             self.struct.point_weight, self.struct.point_centre = points.weight, points.centre
 
 
@@ -169,7 +174,7 @@ _MOST_PACKINGS = 8
 
 
 def pack_function(
-    function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[bool] = (), jacobian: bool = False
+    function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[int] = (), jacobian: bool = False
 ) -> PackedFunction:
     """Packed with today's weights. A packing is reused for as long as those keep their values."""
     kept, key = _packed.setdefault(function, {}), (method, kernel, latent, tuple(angles), jacobian)

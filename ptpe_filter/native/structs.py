@@ -1,6 +1,6 @@
-"""The structures of core/ptpe.h and module.c, field for field."""
+"""The structures of core/ptpe.h, arguments.h and module.c, field for field."""
 
-from ctypes import Structure, c_bool, c_double, c_int32, c_int64, c_void_p, py_object
+from ctypes import Structure, c_double, c_int32, c_int64, c_void_p, py_object
 from typing import Any
 
 KINDS = ("state", "known", "constant", "gather", "dense", "total", "add", "product", "unit", "mask", "bearing")
@@ -8,6 +8,7 @@ UNITS = (
     *("sigmoid", "tanh", "softplus", "silu", "gelu", "clamp", "elu", "sin", "exp", "power", "pole", "wrap", "behind"),
     *("mish", "gelu_tanh", "atan", "table", "step", "floor"),
 )
+MOST_AXES = 8  # of an argument of a light call
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -31,11 +32,16 @@ class Function(Structure):
     )
 
 
+class Filter(Structure):
+    _fields_ = _fields((c_void_p, "angles bounds"), (c_int32, "state_size size iterations components"))
+
+
 class Stage(Structure):
     _fields_ = _fields(
         (Function, "function noise"),
-        (c_void_p, "state_angles bounds gate"),
-        (c_int32, "measures size state_size hidden_start hidden_size noisy_size dt_index"),
+        (c_void_p, "gate"),
+        (c_double, "gate_share noise_scale"),
+        (c_int32, "measures is_linear size hidden_start hidden_size noisy_size dt_index"),
     )
 
 
@@ -44,24 +50,53 @@ class Stream(Structure):
 
 
 class Feed(Structure):
-    _fields_ = _fields((c_void_p, "stage"), (Stream, "known z noise input_noise z_mean z_cov rejected"))
+    _fields_ = _fields(
+        (c_void_p, "stage"), (Stream, "known z noise input_noise reports means covs"), (c_int32, "predicts")
+    )
 
 
 class Job(Structure):
     _fields_ = _fields(
-        (c_void_p, "feeds lengths beliefs means covs log_likelihoods"),
-        (c_int64, "first_track end_track steps"),
-        (c_int32, "feed_count size smooth stop"),
-        (c_int64, "track step"),
-        (c_int32, "feed"),
+        (c_void_p, "filter feeds lengths beliefs log_likelihoods should_stop context"),
+        (c_int64, "first_track end_track steps track step"),
+        (c_int32, "feed feed_count smooth"),
     )
 
 
-class Plan(Structure):
+class Shape(Structure):
+    _fields_ = _fields((c_int32, "axes"), (c_int64 * MOST_AXES, "sizes"))
+
+
+class Reader(Structure):
     _fields_ = _fields(
-        (c_void_p, "kernel stage"),
-        (py_object, "array_type entries snapshots"),
-        (c_void_p, "sources numbers known z given_noise work noise input_noise"),
-        (c_int32, "size u_size known_size"),
-        (c_bool, "rejected"),
+        (c_void_p, "kernel"),
+        (py_object, "array_type"),
+        (c_void_p, "work numbers"),
+        (c_int64, "capacity tracks"),
+        (Shape, "batch found"),
+    )
+
+
+class BeliefPlan(Structure):
+    _fields_ = _fields((Reader, "reader"), (c_void_p, "filter scratch"))
+
+
+class StagePlan(Structure):
+    _fields_ = _fields(
+        (Reader, "reader"),
+        (c_void_p, "filter stage"),
+        (py_object, "entries snapshots blank"),
+        (c_void_p, "sources inputs"),
+        (c_int32, "u_size matrix_size z_at noise_at input_noise_at report_size failure"),
+        (c_int64, "failed_track"),
+    )
+
+
+class TransformPlan(Structure):
+    _fields_ = _fields(
+        (Reader, "reader"),
+        (c_void_p, "function"),
+        (py_object, "entries snapshots"),
+        (c_void_p, "known_sizes inputs"),
+        (c_int32, "known_count"),
     )

@@ -13,6 +13,7 @@ from ..arrays import Array, ArrayLike, Kind, covariance_matrix, require_finite
 from ..errors import require_integer, require_memory
 from ..learning.networks import deviation
 from ..linalg import diagonal, symmetric
+from ..model.definition import NoisyNetwork
 from .anchoring import anchor_of, movement
 from .layers import ACTIVATIONS, Gaussian, Linear
 
@@ -20,7 +21,7 @@ _WIDEST = 100_000
 _MOST_LOG_VARIANCE = math.log(1e4)  # Far from the data a learned noise would overflow: stop at 100 deviations of y.
 
 
-class Network(nn.Module):
+class Network(NoisyNetwork):
     """y = network(x, u) + noise, with independent Gaussian weights. Nothing is ever sampled.
 
     Calling it gives the predictive mean, and `noise` gives the predictive covariance. As a model's `f` or `h`, it adds

@@ -174,7 +174,7 @@ def test_a_device_other_than_the_current_one():
 def test_a_broken_recording_falls_back_and_leaves_the_device_usable():
     code = """if True:
         import pytest, torch, ptpe_filter as pf
-        from ptpe_filter.estimation.graphs import replayed
+        from ptpe_filter.filters.graphs import replayed
         x = torch.ones(1, device="cuda")
         with torch.no_grad(), pytest.warns(pf.FallbackWarning, match="CUDA graph"):
             step = replayed(lambda x: x + x.item(), 10, x.device)

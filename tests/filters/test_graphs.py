@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ptpe_filter as pf
 from ptpe_filter import linalg
 from ptpe_filter.estimation import graphs, smoothing, torch_engine
-from ptpe_filter.estimation.options import Options
+from ptpe_filter.filters.options import Options
 from ptpe_filter.nests import leaves_of, substitute
 from tests.support.device_cases import CASES, METHODS, STEPS, case
 

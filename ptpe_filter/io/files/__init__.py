@@ -8,8 +8,8 @@ import msgspec
 import torch
 
 from ...arrays import ArrayLike
-from ...estimation.model import StateSpaceModel
-from ...estimation.online import KalmanFilter
+from ...model.state_space import StateSpaceModel
+from ...filters.online import KalmanFilter
 from ..atomic import atomic_write
 from . import container, schema
 from .checkpoints import FilterReader, FilterWriter, last_inputs

@@ -12,8 +12,8 @@ from ...estimation import arguments
 from ...estimation.belief import Belief, unpack
 from ...estimation.lag import Moment
 from ...estimation.mixtures import Mixture
-from ...estimation.model import StateSpaceModel
-from ...estimation.online import KalmanFilter
+from ...model.state_space import StateSpaceModel
+from ...filters.online import KalmanFilter
 from ...estimation.stages import Inputs
 from ...estimation.steps import Call
 from ...estimation.torch_step import State

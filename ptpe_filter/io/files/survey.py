@@ -13,7 +13,7 @@ from ...capture.function import Function
 from ...capture.signature import is_required
 from ...dynamics import Continuous, Recurrent
 from ...estimation import arguments
-from ...estimation.model import StateSpaceModel
+from ...model.state_space import StateSpaceModel
 from ...estimation.stages import Captured, Inputs, Stager, _first_row, _signature_of, label
 from .functions import StoredFunction
 

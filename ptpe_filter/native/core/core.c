@@ -1,17 +1,30 @@
-/* The whole core, as one translation unit.
+/* The whole core, as one translation unit. Each header uses only those above it.
  *
- * PTPE_FLOAT         1 for float, 0 for double
- * PTPE_VECTOR_BYTES  the width of a vector, or 0 for plain C99 without vectors
- * PTPE_KERNEL        the name of the table of entry points
+ * PTPE_FLOAT            1 for float, 0 for double
+ * PTPE_VECTOR_BYTES     the width of a vector, or 0 for plain C99 without vectors
+ * PTPE_KERNEL           the name of the table of entry points
+ * PTPE_WITH_ITERATIONS  0 leaves iterated updates out of `advance`, to save room
+ * PTPE_WITH_MIXTURES    0 leaves mixtures out, likewise
  */
+#ifndef PTPE_WITH_ITERATIONS
+#define PTPE_WITH_ITERATIONS 1
+#endif
+#ifndef PTPE_WITH_MIXTURES
+#define PTPE_WITH_MIXTURES 1
+#endif
+
 #include "ptpe.h"
 
+/* Numbers and matrices */
 #include "vector.h"
 
 #include "special.h"
 
 #include "matrix.h"
 
+#include "factors.h"
+
+/* A Program and a Gaussian give a linearisation */
 #include "pointwise.h"
 
 #include "units.h"
@@ -22,9 +35,43 @@
 
 #include "linearise.h"
 
+#include "transform.h"
+
+/* Beliefs, and one step of each kind of filter */
+#include "gaussian.h"
+
+#include "bounds.h"
+
+#include "step.h"
+
+#include "iterated.h"
+
+#include "merge.h"
+
+#include "split.h"
+
+#include "mixture.h"
+
 #include "filter.h"
+
+/* Whole tracks */
+#include "smoother.h"
 
 #include "sequence.h"
 
-const ptpe_kernel PTPE_KERNEL = {LANES,    sizeof(real), stage_work,     advance,
-                                 job_work, run_job,      transform_work, transform};
+const ptpe_kernel PTPE_KERNEL = {
+    .lanes = LANES,
+    .real_size = sizeof(real),
+    .stage_work = stage_work,
+    .advance = advance,
+    .belief_work = belief_work,
+    .moments = belief_moments,
+    .assign = assign_moments,
+    .check_work = check_work,
+    .is_covariance = check_covariance,
+    .job_work = job_work,
+    .run = run_job,
+    .function_work = function_work,
+    .linearise = linearise_each,
+    .propagate = propagate_each,
+};

@@ -6,6 +6,7 @@ typedef struct {
     matrix input;  /* (1 + latent, inputs): the mean, then the columns of B. The caller fills it. */
     matrix output; /* (1 + latent, outputs): the mean, then the columns of G */
     matrix omega;
+    matrix jacobian; /* (inputs + known inputs, outputs): the transpose of J, then the slopes against known inputs */
     int has_omega;
     sweep sweep;
     residual_space residual;
@@ -14,17 +15,20 @@ typedef struct {
 
 static void carve_linearisation(linearisation *l, arena *a, const ptpe_function *f, int with_jacobian) {
     const int m = f->output_size, r = f->latent, expands = f->order && f->sources && !f->point_count;
+    const int sweeps = !f->point_count || with_jacobian;
     sweep *s = &l->sweep;
     s->f = f, s->constants = (const real *)f->constants, s->latent = r, s->top = f->order + 2;
-    s->values = carve_matrix(a, f->point_count ? POINT_ROWS : r + 3, f->slots);
-    l->omega = carve_matrix(a, m, m), l->has_omega = expands || f->point_count;
-    if (f->point_count) {
+    s->values = carve_matrix(a, larger(f->point_count ? POINT_ROWS : 0, sweeps ? r + 3 : 0), f->slots);
+    l->has_omega = expands || f->point_count || !f->op_count;
+    l->omega = carve_matrix(a, l->has_omega ? m : 0, m);
+    if (f->point_count || !f->op_count) {
         l->input = carve_matrix(a, r + 1, f->input_size), l->output = carve_matrix(a, r + 2, m);
         l->changes = carve_matrix(a, f->point_count + 1, m);
-        return;
+    } else {
+        l->input = l->output = s->values;
+        if (a->base) l->output.at += f->output;
     }
-    l->input = l->output = s->values;
-    if (a->base) l->output.at += f->output;
+    if (with_jacobian) l->jacobian = carve_matrix(a, f->input_size + f->known_size, m);
     if (!expands && !with_jacobian) return;
     s->adjoints = carve_matrix(a, m, f->slots);
     s->directions = carve_matrix(a, r, f->sources), s->orders = carve_matrix(a, s->top - 1, f->sources);
@@ -81,46 +85,68 @@ static void linearise_by_points(const linearisation *l, const real *known) {
     }
 }
 
-static void linearise(linearisation *l, const real *known, int with_jacobian) {
+/* Copy what the caller has found: see `ptpe_function`. */
+static void read_linearisation(const linearisation *l, const real *given) {
+    const int m = l->sweep.f->output_size, rows = 1 + l->sweep.latent;
+    copy_corner(l->output.at, l->output.stride, given, m, rows, m);
+    copy_corner(l->omega.at, l->omega.stride, given + rows * m, m, m, m);
+}
+
+static void linearise(linearisation *l, const real *known, int lowest_level) {
     sweep *s = &l->sweep;
-    if (s->f->point_count) {
-        linearise_by_points(l, known);
-        return;
-    }
     s->known = known;
-    if (l->has_omega) clear_padding(s);
-    sweep_forward(s);
-    if (l->has_omega || with_jacobian) sweep_backward(s, with_jacobian ? PTPE_LEVEL_KNOWN : PTPE_LEVEL_NONLINEAR);
-    if (l->has_omega) residual_covariance(l->omega, s, &l->residual);
+    if (!s->f->op_count) {
+        read_linearisation(l, known);
+    } else if (s->f->point_count) {
+        linearise_by_points(l, known);
+    } else {
+        if (l->has_omega) clear_padding(s);
+        sweep_forward(s);
+        if (l->has_omega || lowest_level != PTPE_LEVEL_NONLINEAR) sweep_backward(s, lowest_level);
+        if (l->has_omega) residual_covariance(l->omega, s, &l->residual);
+    }
 }
 
-static size_t transform_work(const ptpe_function *f) {
-    arena a = {NULL, 0};
-    linearisation l;
-    carve_linearisation(&l, &a, f, 1);
-    return a.used;
-}
-
-static void transform(const ptpe_function *f, int64_t count, const void *inputs, const void *known, void *results,
-                      void *work) {
-    const int n = f->input_size, m = f->output_size, r = f->latent, k = f->known_size;
-    const real *input = (const real *)inputs;
-    real *result = (real *)results;
-    arena a = {(char *)work, 0};
-    linearisation l;
-    carve_linearisation(&l, &a, f, 1);
-    for (int64_t track = 0; track < count; track++) {
-        for (int c = 0; c <= r; c++, input += n) memcpy(ROW(l.input, c), input, sizeof(real) * (size_t)n);
-        linearise(&l, k ? (const real *)known + track * k : NULL, 1);
-        for (int o = 0; o < m; o++, result += n + k) {
-            for (int c = 0; c <= r; c++) *result++ = ROW(l.output, c)[o];
-            for (int p = 0; p < m; p++) *result++ = l.has_omega ? ROW(l.omega, o)[p] : 0;
-            memset(result, 0, sizeof(real) * (size_t)(n + k));
-            for (const ptpe_op *op = f->ops; !f->point_count && op < f->ops + f->op_count; op++) {
-                if (op->kind != PTPE_STATE && op->kind != PTPE_KNOWN) continue;
-                real *to = op->kind == PTPE_STATE ? result : result + n + op->a;
-                for (int i = 0; i < op->size; i++) to[i] += ROW(l.sweep.adjoints, o)[op->out + i];
-            }
+/* Points give only G = J B, which says nothing of directions without variance. With the slope D at the mean in
+ * `jacobian`, and its gains D B in the sweep, this makes J = D + (G - D B) B^+. */
+static void regress_jacobian(const linearisation *l) {
+    const ptpe_function *f = l->sweep.f;
+    const matrix excess = l->changes;
+    for (int c = f->input_size - 1; c >= 0; c--) {
+        const real *column = ROW(l->input, c + 1), *local = ROW(l->sweep.values, c + 1) + f->output;
+        for (int o = 0; o < f->output_size; o++) {
+            real rest = ROW(l->output, c + 1)[o] - local[o];
+            for (int k = c + 1; k < f->input_size; k++) rest -= column[k] * ROW(excess, k)[o];
+            ROW(excess, c)[o] = column[c] != 0 ? rest / column[c] : 0;
+            ROW(l->jacobian, c)[o] += ROW(excess, c)[o];
         }
     }
+}
+
+/* As `linearise`, and fills `jacobian` too. B must be lower triangular. */
+static void linearise_with_jacobian(linearisation *l, const real *known) {
+    const sweep *s = &l->sweep;
+    const ptpe_function *f = s->f;
+    linearise(l, known, PTPE_LEVEL_KNOWN);
+    if (f->point_count) {
+        for (int c = 0; c <= f->latent; c++) copy(ROW(s->values, c), ROW(l->input, c), f->input_size);
+        sweep_forward(s);
+        sweep_backward(s, PTPE_LEVEL_KNOWN);
+    }
+    for (int i = 0; i < f->input_size + f->known_size; i++) clear(ROW(l->jacobian, i), f->output_size);
+    for (const ptpe_op *op = f->ops; op < f->ops + f->op_count; op++) {
+        if (op->kind != PTPE_STATE && op->kind != PTPE_KNOWN) continue;
+        const int first = op->kind == PTPE_STATE ? 0 : f->input_size + op->a;
+        for (int i = 0; i < op->size; i++) {
+            for (int o = 0; o < f->output_size; o++) ROW(l->jacobian, first + i)[o] += ROW(s->adjoints, o)[op->out + i];
+        }
+    }
+    if (f->point_count) regress_jacobian(l);
+}
+
+/* Entry (i, j) of the outputs' covariance G G' + Omega. */
+static real output_cov(const linearisation *l, int i, int j) {
+    real sum = l->has_omega ? ROW(l->omega, i)[j] : 0;
+    for (int c = 1; c <= l->sweep.latent; c++) sum += ROW(l->output, c)[i] * ROW(l->output, c)[j];
+    return sum;
 }

@@ -1,7 +1,7 @@
 /* The native core: runs captured Programs and square-root filter steps. It never allocates.
  *
  * core.c is compiled once for each precision and vector width. These descriptions are the same for all of them:
- * `void *` data holds numbers in the build's precision. packing.py fills them in, and mirrors every field.
+ * `void *` data holds numbers in the build's precision. native/structs.py mirrors every field.
  */
 #ifndef PTPE_H
 #define PTPE_H
@@ -47,7 +47,11 @@ enum ptpe_unit {
 
 enum ptpe_level { PTPE_LEVEL_KNOWN, PTPE_LEVEL_LINEAR, PTPE_LEVEL_NONLINEAR };
 
-enum ptpe_failure { PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE, PTPE_OVERFLOW };
+enum ptpe_failure { PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE, PTPE_OVERFLOW, PTPE_STOPPED };
+
+/* A report is a row of numbers about one update. From PTPE_PREDICTION on, where that is asked for, come the predicted
+ * reading (size), the innovation (size) and the covariance of both (size, size). */
+enum ptpe_report { PTPE_LOG_LIKELIHOOD, PTPE_NIS, PTPE_REJECTED, PTPE_PREDICTION };
 
 /* Values live in one row of slots. Each operation's block starts on a vector boundary and is padded to one. */
 typedef struct {
@@ -61,7 +65,10 @@ typedef struct {
     double params[3];
 } ptpe_op;
 
-/* A Program, and the method that linearises it: by points if there are any, else PTPE, whose order 0 is the EKF. */
+/* A Program, and the method that linearises it: by points if there are any, else PTPE, whose order 0 is the EKF.
+ *
+ * Without operations, the caller has linearised the function. The known input then holds the mean (output_size), the
+ * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in step.h defines it. */
 typedef struct {
     const ptpe_op *ops;
     const int32_t *indices;
@@ -76,21 +83,36 @@ typedef struct {
     int32_t monomials; /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
 } ptpe_function;
 
+/* The state, and the kind of filter.
+ *
+ * A Gaussian is (size + 1, size): the mean, then the lower-triangular factor of the covariance. With one component, a
+ * belief is one Gaussian. With more, it is 3 * components slots of a weight and a Gaussian; weight 0 marks a free one. */
+typedef struct {
+    const uint8_t *angles; /* for each of the model's own states, whether it is an angle, or NULL */
+    const void *bounds;    /* (2, state_size), the lower and the upper ones, or NULL */
+    int32_t state_size;    /* the model's own states, which come first */
+    int32_t size;          /* those and the hidden ones */
+    int32_t iterations, components;
+} ptpe_filter;
+
 /* A predict or an update: y = function(x, hidden state, noisy inputs) + noise. */
 typedef struct {
     ptpe_function function;
     ptpe_function noise; /* gives the noise's covariance, if it has any operations */
-    const uint8_t *state_angles;
-    const void *bounds; /* (2, state_size), the lower and the upper ones, or NULL */
-    const void *gate;   /* the largest squared Mahalanobis distance for 0, 1, ... `size` readings, or NULL */
-    int32_t measures, size, state_size, hidden_start, hidden_size, noisy_size, dt_index;
+    const void *gate;    /* the largest NIS that passes, for 0, 1, ... `size` readings, or NULL */
+    double gate_share;   /* a reading passes a mixture's gate if components of this much weight let it */
+    double noise_scale;
+    int32_t measures, is_linear, size;
+    int32_t hidden_start, hidden_size; /* the rows of the state that hold the function's hidden state */
+    int32_t noisy_size;                /* how many entries at the front of the known input are uncertain */
+    int32_t dt_index;                  /* where the known input holds dt, if that scales the noise, or -1 */
 } ptpe_stage;
 
 /* One step's data for a stage. The noises are covariance matrices. */
 typedef struct {
     const void *known, *z, *noise, *input_noise;
-    void *z_mean, *z_cov; /* if given, these receive the prediction of the whole reading */
-    uint8_t *rejected;    /* if given, this receives whether the gate turned the reading away */
+    void *report;
+    int32_t predicts; /* whether the report has room for the prediction */
 } ptpe_data;
 
 /* The data of step t of track i is at data + i * track + t * step, in bytes. */
@@ -99,38 +121,62 @@ typedef struct {
     int64_t track, step;
 } ptpe_stream;
 
+/* A stage and its data. Where `means` and `covs` are given, they receive the model's own states after the stage. */
 typedef struct {
     const ptpe_stage *stage;
-    ptpe_stream known, z, noise, input_noise, z_mean, z_cov, rejected;
+    ptpe_stream known, z, noise, input_noise, reports, means, covs;
+    int32_t predicts;
 } ptpe_feed;
 
-/* Some tracks to filter. A belief is (size + 1, size): the mean, then the lower-triangular factor. */
-typedef struct {
+/* Some tracks to filter. At each step, every feed runs in turn. The last feed must have `means` and `covs`. */
+typedef struct ptpe_job {
+    const ptpe_filter *filter;
     const ptpe_feed *feeds;
     const int64_t *lengths; /* for each track, or NULL */
     void *beliefs;          /* updated in place */
-    void *means, *covs;     /* (tracks, steps, state_size) and (tracks, steps, state_size, state_size) */
     double *log_likelihoods;
+    int (*should_stop)(struct ptpe_job *job); /* asked before each stage, if given */
+    void *context;                            /* for `should_stop` */
     int64_t first_track, end_track, steps;
-    int32_t feed_count, size, smooth;
-    volatile int32_t stop; /* another thread may set this */
-    int64_t track, step;   /* how far it has come */
-    int32_t feed;
+    int64_t track, step; /* how far it has come, or where it failed */
+    int32_t feed, feed_count, smooth;
 } ptpe_job;
 
-/* Workspaces are counted in bytes, and must be aligned to 64. */
+/* Where `propagate` writes, for each input in turn. f has n inputs, k known inputs and m outputs. */
+typedef struct {
+    void *mean, *cov, *cross_cov; /* (m), (m, m), (n, m) */
+    void *jacobian, *residual_cov, *known_jacobian; /* (m, n), (m, m), (m, k) */
+} ptpe_moments;
+
+/* The entry points. Each `work` has as many bytes as the matching function counts, and is aligned to 64. */
 typedef struct {
     int32_t lanes, real_size;
-    size_t (*stage_work)(const ptpe_stage *stage, int size);
-    int (*advance)(const ptpe_stage *stage, int size, const void *belief, const ptpe_data *data, int check_noise,
-                   void *next, double *log_likelihood, void *work);
+
+    /* One predict or update. `next` may be `belief` itself, and holds nothing of use after a failure. */
+    size_t (*stage_work)(const ptpe_filter *filter, const ptpe_stage *stage);
+    int (*advance)(const ptpe_filter *filter, const ptpe_stage *stage, const void *belief, const ptpe_data *data,
+                   void *next, void *work);
+
+    /* The mean and covariance of the model's own states, and assigning those of a Gaussian. Either may be NULL. */
+    size_t (*belief_work)(const ptpe_filter *filter);
+    void (*moments)(const ptpe_filter *filter, const void *belief, void *mean, void *cov, void *work);
+    void (*assign)(const ptpe_filter *filter, void *belief, const void *mean, const void *cov, void *work);
+
+    /* Whether a matrix that a user gave is finite, symmetric and positive semi-definite. */
+    size_t (*check_work)(int size);
+    int (*is_covariance)(const void *cov, int size, void *work);
+
     size_t (*job_work)(const ptpe_job *job);
     int (*run)(ptpe_job *job, void *work);
-    size_t (*transform_work)(const ptpe_function *function);
-    /* For each of `count` inputs (1 + latent, input_size): the mean, then the factor's columns. Each result is
-     * (output_size, 1 + latent + output_size + input_size + known_size): the mean, G, Omega and the Jacobian. */
-    void (*transform)(const ptpe_function *function, int64_t count, const void *inputs, const void *known,
+
+    /* `linearise` takes inputs (1 + latent, input_size): the mean, then the columns of any factor. Each result is
+     * (output_size, 1 + latent + output_size): the mean, G and Omega. `propagate` takes rows that hold the mean, the
+     * covariance and the known input, and gives the first row whose moments are not finite, or -1. */
+    size_t (*function_work)(const ptpe_function *function);
+    void (*linearise)(const ptpe_function *function, int64_t count, const void *inputs, const void *known,
                       void *results, void *work);
+    int64_t (*propagate)(const ptpe_function *function, int64_t count, const void *inputs, const ptpe_moments *results,
+                         void *work);
 } ptpe_kernel;
 
 #endif

@@ -1,39 +1,58 @@
-/* Filter and smooth whole tracks.
+/* Filter and smooth whole tracks (filters/torch_run.py).
  *
- * To smooth, each step carries passengers: the previous state's whitened error, as extra rows of the belief. The
- * filter's own reflections then leave it as offset + M xi + N eta, in terms of the new whitened error xi, and the
- * backward pass inverts nothing.
+ * The smoother's segments end where a feed reports the state. With iterations, one Gaussian is then linearised again
+ * about the smoothed states, so each stage is a segment of its own.
  */
 
 typedef struct {
-    step *steps;
-    real *joint;   /* the belief with its passengers */
-    real *records; /* for each step: the offset, then the rows [M N] */
-    real *offset, *earlier, *spread, *product, **root;
-    matrix later, columns;
-    factor_space factoring;
+    ptpe_job *job;
+    int64_t length; /* of the track in progress */
+    runner *runners;
+    real *summaries;
+
+    real *augmented; /* the rest serve the smoother */
+    smoother smoother;
+    projection projection;
+    int relinearises;
+    iteration iteration;
+    real *start, *belief; /* of a later pass */
+    uint8_t *rejected;    /* for each stage of each step, by the first pass */
 } sequence;
 
+INLINE int ends_segment(const sequence *q, int feed) { return q->relinearises || q->job->feeds[feed].means.data; }
+
+static int64_t count_segments(const sequence *q, int64_t steps) {
+    int count = 0;
+    for (int i = 0; i < q->job->feed_count; i++) count += ends_segment(q, i);
+    return count * steps;
+}
+
 static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
-    const size_t size = (size_t)job->size, smooth = (size_t)job->smooth;
-    q->steps = (step *)carve(a, sizeof(step) * (size_t)job->feed_count);
+    const ptpe_filter *filter = job->filter;
+    const int size = filter->size * (job->smooth ? 2 : 1);
+    q->job = (ptpe_job *)job, q->relinearises = 0;
+    q->runners = (runner *)carve(a, sizeof(runner) * (size_t)job->feed_count);
     const size_t start = a->used;
     size_t end = start;
     for (int i = 0; i < job->feed_count; i++) { /* the stages take turns in the same space */
-        step measured;
+        runner measured;
         a->used = GAP ? end : start;
-        carve_step(a->base ? q->steps + i : &measured, a, job->feeds[i].stage, job->size * (1 + job->smooth));
+        carve_runner(a->base ? q->runners + i : &measured, a, filter, job->feeds[i].stage, size);
         end = a->used > end ? a->used : end;
+        q->relinearises |= job->smooth && filter->iterations > 1 && !is_mixture(filter) && !job->feeds[i].stage->is_linear;
     }
     a->used = end;
-    q->joint = carve_reals(a, smooth * (2 * size + 1), 2 * size);
-    q->records = carve_reals(a, smooth * (size_t)job->steps, size * (2 * size + 1));
-    q->offset = carve_reals(a, smooth, size), q->earlier = carve_reals(a, smooth, size);
-    q->spread = carve_reals(a, smooth * size, size), q->product = carve_reals(a, smooth * size, size);
-    q->root = (real **)carve(a, smooth * size * sizeof(real *));
-    q->later = carve_matrix(a, job->smooth * job->size, job->size);
-    q->columns = carve_matrix(a, job->smooth * 2 * job->size, job->size);
-    q->factoring = carve_factor_space(a, job->size, 2 * job->size);
+    q->summaries = carve_summaries(a, filter);
+    if (!job->smooth) return;
+    const int64_t segments = count_segments(q, job->steps);
+    q->augmented = carve_reals(a, 1, (size_t)belief_length(filter, size));
+    carve_smoother(&q->smoother, a, filter, q->relinearises ? filter->size : filter->state_size, segments);
+    q->projection = carve_projection(a, filter, filter->state_size);
+    if (!q->relinearises) return;
+    q->iteration = carve_iteration(a, filter, segments + 1);
+    q->start = carve_reals(a, 1, (size_t)gaussian_length(filter->size));
+    q->belief = carve_reals(a, 1, (size_t)gaussian_length(filter->size));
+    q->rejected = (uint8_t *)carve(a, (size_t)segments);
 }
 
 static size_t job_work(const ptpe_job *job) {
@@ -43,115 +62,138 @@ static size_t job_work(const ptpe_job *job) {
     return a.used;
 }
 
-/* L L' (n, n), for the corner of a lower-triangular matrix whose rows are `stride` apart. */
-static void write_cov(real *cov, const real *lower, ptrdiff_t stride, int n) {
-    for (ptrdiff_t i = 0; i < n; i++) {
-        for (ptrdiff_t j = 0; j <= i; j++) {
-            const real *a = lower + i * stride, *b = lower + j * stride;
-            vec sums = ZERO;
-            int c = 0;
-            for (; c + LANES <= j + 1; c += LANES) sums += load(a + c) * load(b + c);
-            real sum = c ? lane_sum(sums) : 0;
-            for (; c <= j; c++) sum += a[c] * b[c];
-            cov[i * n + j] = cov[j * n + i] = sum;
-        }
-    }
+/* The data of the job's current track. */
+INLINE real *at_step(const ptpe_job *job, ptpe_stream stream, int64_t t) {
+    return stream.data ? (real *)(void *)(stream.data + job->track * stream.track + t * stream.step) : NULL;
 }
 
-static void copy_corner(real *to, ptrdiff_t to_stride, const real *source, ptrdiff_t stride, int rows, int columns) {
-    for (int i = 0; i < rows; i++) memcpy(to + i * to_stride, source + i * stride, sizeof(real) * (size_t)columns);
+INLINE int is_stopped(ptpe_job *job) { return job->should_stop && job->should_stop(job); }
+
+/* `spare` takes the report of a feed that keeps none. */
+static ptpe_data data_at(const ptpe_job *job, const ptpe_feed *feed, int64_t t, real *spare) {
+    real *report = at_step(job, feed->reports, t);
+    const ptpe_data data = {at_step(job, feed->known, t), at_step(job, feed->z, t), at_step(job, feed->noise, t),
+                            at_step(job, feed->input_noise, t), report ? report : spare, feed->predicts};
+    return data;
 }
 
-/* On entry `covs` holds the corners of the filtered factors. */
-static void smooth_track(const sequence *q, const ptpe_stage *stage, int size, int64_t length, real *means,
-                         real *covs) {
-    const int n = stage->state_size;
-    real *offset = q->offset, *spread = q->spread; /* the whitened error's mean and factor */
-    memset(offset, 0, sizeof(real) * (size_t)size), memset(spread, 0, sizeof(real) * (size_t)size * (size_t)size);
-    for (ptrdiff_t i = 0; i < size; i++) spread[i * size + i] = 1;
-    for (int64_t t = length - 1; t >= 0; t--) {
-        real *mean = means + t * n, *cov = covs + t * n * n;
-        for (ptrdiff_t i = 0; i < n; i++) {
-            for (ptrdiff_t c = 0; c <= i; c++) {
-                real sum = 0;
-                for (ptrdiff_t k = c; k <= i; k++) sum += cov[i * n + k] * spread[k * size + c];
-                q->product[i * n + c] = sum, mean[i] += cov[i * n + c] * offset[c];
-            }
-            if (stage->state_angles && stage->state_angles[i]) mean[i] = wrap_angle(mean[i]);
-        }
-        write_cov(cov, q->product, n, n);
-        const real *record = q->records + t * size * (2 * size + 1);
-        for (int c = 0; c < size; c++) clear(ROW(q->later, c), size), clear(ROW(q->columns, size + c), size);
-        for (ptrdiff_t i = 0; i < size; i++) {
-            const real *row = record + size + i * 2 * size;
-            q->earlier[i] = record[i];
-            for (int c = 0; c < size; c++) {
-                q->earlier[i] += row[c] * offset[c];
-                ROW(q->later, c)[i] = row[c], ROW(q->columns, size + c)[i] = row[size + c];
-            }
-        }
-        memcpy(offset, q->earlier, sizeof(real) * (size_t)size);
-        multiply(q->columns, (view){spread, 1, size}, q->later, size, size, size, 0);
-        triangularise(q->root, q->columns, 2 * size, size, 0, NULL, &q->factoring);
-        write_lower(spread, q->root, 0, size);
-    }
-}
-
-INLINE void *at_step(ptpe_stream stream, int64_t track, int64_t t) {
-    return stream.data ? stream.data + track * stream.track + t * stream.step : NULL;
-}
-
-static int run_track(ptpe_job *job, const sequence *q, int64_t track) {
-    const ptrdiff_t size = job->size, wide = 2 * size, n = job->feeds->stage->state_size;
-    const int64_t length = job->lengths ? job->lengths[track] : job->steps;
-    real *belief = (real *)job->beliefs + track * size * (size + 1), *state = job->smooth ? q->joint : belief;
-    real *means = (real *)job->means + track * job->steps * n, *covs = (real *)job->covs + track * job->steps * n * n;
+/* Run the filter along the track, and report its states or else record them for the smoother. Gives any failure. */
+static int run_forward(const sequence *q, real *belief) {
+    ptpe_job *job = q->job;
+    real *state = job->smooth ? q->augmented : belief, spare[PTPE_PREDICTION];
+    int64_t segment = 0;
     double total = 0;
-    for (int64_t t = 0; t < length && !job->stop; t++) {
-        if (t % 64 == 0) job->step = t; /* seldom: another thread's job may share the cache line */
-        if (job->smooth) {
-            memset(state, 0, sizeof(real) * (size_t)(wide * (wide + 1)));
-            copy_corner(state, wide, belief, size, job->size + 1, job->size);
-            for (ptrdiff_t i = 0; i < size; i++) state[(size + 1 + i) * wide + i] = 1;
+    if (job->smooth) augment_belief(job->filter, state, belief);
+    for (job->step = 0; job->step < q->length; job->step++) {
+        for (job->feed = 0; job->feed < job->feed_count; job->feed++) {
+            const ptpe_feed *feed = job->feeds + job->feed;
+            const ptpe_data data = data_at(job, feed, job->step, spare);
+            const int failure = is_stopped(job) ? PTPE_STOPPED : run_stage(q->runners + job->feed, state, &data, state);
+            if (failure) return failure;
+            total += (double)((const real *)data.report)[PTPE_LOG_LIKELIHOOD];
+            if (q->relinearises) q->rejected[segment] = ((const real *)data.report)[PTPE_REJECTED] != 0;
+            if (!ends_segment(q, job->feed)) continue;
+            if (job->smooth) {
+                record_segment(&q->smoother, ++segment, state, belief);
+                augment_belief(job->filter, state, belief);
+            } else {
+                real *mean = at_step(job, feed->means, job->step), *cov = at_step(job, feed->covs, job->step);
+                write_state(job->filter, state, q->summaries, mean, cov);
+            }
         }
-        for (int i = 0; i < job->feed_count; i++) {
-            const ptpe_feed *feed = job->feeds + i;
-            const ptpe_data data = {at_step(feed->known, track, t),
-                                    at_step(feed->z, track, t),
-                                    at_step(feed->noise, track, t),
-                                    at_step(feed->input_noise, track, t),
-                                    at_step(feed->z_mean, track, t),
-                                    at_step(feed->z_cov, track, t),
-                                    (uint8_t *)at_step(feed->rejected, track, t)};
-            double log_likelihood;
-            const int failure = take_step(q->steps + i, state, &data, 0, state, &log_likelihood);
-            if (failure) return job->step = t, job->feed = i, failure;
-            total += log_likelihood;
-        }
-        if (job->smooth) {
-            real *record = q->records + t * size * (wide + 1);
-            memcpy(record, state + size, sizeof(real) * (size_t)size);
-            memcpy(record + size, state + (size + 1) * wide, sizeof(real) * (size_t)(size * wide));
-            copy_corner(belief, size, state, wide, job->size + 1, job->size);
-            copy_corner(covs + t * n * n, n, belief + size, size, (int)n, (int)n);
-        } else {
-            write_cov(covs + t * n * n, belief + size, size, (int)n);
-        }
-        memcpy(means + t * n, belief, sizeof(real) * (size_t)n);
     }
-    if (job->smooth && !job->stop) smooth_track(q, job->feeds->stage, job->size, length, means, covs);
-    for (int64_t i = length * n; i < job->steps * n; i++) means[i] = R(NAN);
-    for (int64_t i = length * n * n; i < job->steps * n * n; i++) covs[i] = R(NAN);
-    job->log_likelihoods[track] = total;
+    job->log_likelihoods[job->track] = total;
     return PTPE_OK;
 }
 
+/* Report the model's own states, from smoothed moments. */
+static void report_smoothed(const sequence *q, const ptpe_feed *feed, int64_t t, const real *moments) {
+    const int n = q->job->filter->state_size, kept = q->smoother.kept;
+    real *mean = at_step(q->job, feed->means, t), *cov = at_step(q->job, feed->covs, t);
+    if (!mean) return;
+    copy_reals(mean, moments, n), copy_corner(cov, n, moments + kept, kept, n, n);
+    constrain_moments(&q->projection, mean, cov);
+}
+
+/* Smooth the records. The results go to `posteriors`, which has room for the start too, or else to the feeds. */
+static int run_backward(sequence *q, real *posteriors) {
+    smoother *b = &q->smoother;
+    int64_t segment = count_segments(q, q->length);
+    begin_backward(b, segment);
+    for (int64_t t = q->length - 1; t >= 0; t--) {
+        for (int i = q->job->feed_count - 1; i >= 0; i--) {
+            if (!ends_segment(q, i)) continue;
+            if (is_stopped(q->job)) return PTPE_STOPPED;
+            write_smoothed(b, segment, posteriors ? posteriors + segment * gaussian_length(b->kept) : b->moments);
+            if (!posteriors) report_smoothed(q, q->job->feeds + i, t, b->moments);
+            if (segment > 1 || posteriors) step_back(b, segment);
+            segment--;
+        }
+    }
+    if (posteriors) write_smoothed(b, 0, posteriors);
+    return PTPE_OK;
+}
+
+/* Filter and smooth again, with each stage linearised about the trial's state before it. Gives any failure. */
+static int run_trial(sequence *q) {
+    ptpe_job *job = q->job;
+    const ptrdiff_t length = gaussian_length(job->filter->size);
+    int64_t segment = 0;
+    copy_reals(q->belief, q->start, length);
+    for (int64_t t = 0; t < q->length; t++) {
+        for (int i = 0; i < job->feed_count; i++, segment++) {
+            const ptpe_data data = data_at(job, job->feeds + i, t, NULL);
+            step *s = &q->runners[i].gaussian.step;
+            if (is_stopped(job)) return PTPE_STOPPED;
+            select_outputs(s, q->rejected[segment] ? NULL : (const real *)data.z);
+            augment_belief(job->filter, q->augmented, q->belief);
+            const int failure = advance_about(s, q->augmented, &data, q->iteration.trial + segment * length, q->augmented);
+            if (failure) return failure;
+            record_segment(&q->smoother, segment + 1, q->augmented, q->belief);
+        }
+    }
+    return run_backward(q, q->iteration.result);
+}
+
+static int relinearise_track(sequence *q) {
+    const ptpe_job *job = q->job;
+    const ptrdiff_t length = gaussian_length(job->filter->size);
+    iteration *it = &q->iteration;
+    it->count = count_segments(q, q->length) + 1;
+    copy_reals(q->smoother.records, q->start, length);
+    if (run_backward(q, it->posterior)) return PTPE_STOPPED;
+    copy_reals(it->about, it->posterior, (ptrdiff_t)it->count * length);
+    begin_iteration(it);
+    for (int pass = 1; !it->settled && pass < job->filter->iterations; pass++) {
+        propose_trial(it);
+        const int failure = run_trial(q);
+        if (failure == PTPE_STOPPED) return failure;
+        accept_trial(it, failure);
+    }
+    for (int64_t at = 0; at < it->count - 1; at++) {
+        report_smoothed(q, job->feeds + at % job->feed_count, at / job->feed_count, it->posterior + (at + 1) * length);
+    }
+    return PTPE_OK;
+}
+
+static int run_track(sequence *q) {
+    const ptpe_job *job = q->job;
+    const ptrdiff_t length = belief_length(job->filter, job->filter->size);
+    real *belief = (real *)job->beliefs + job->track * length;
+    q->length = job->lengths ? job->lengths[job->track] : job->steps;
+    if (q->relinearises) copy_reals(q->start, belief, length);
+    const int failure = run_forward(q, belief);
+    if (failure || !job->smooth || !q->length) return failure;
+    return q->relinearises ? relinearise_track(q) : run_backward(q, NULL);
+}
+
+/* Steps past the end of a track are left as they are. */
 static int run_job(ptpe_job *job, void *work) {
     arena a = {(char *)work, 0};
     sequence q;
     carve_sequence(&q, &a, job);
-    for (job->track = job->first_track; job->track < job->end_track && !job->stop; job->track++) {
-        const int failure = run_track(job, &q, job->track);
+    for (job->track = job->first_track; job->track < job->end_track; job->track++) {
+        const int failure = run_track(&q);
         if (failure) return failure;
     }
     return PTPE_OK;

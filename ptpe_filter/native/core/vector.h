@@ -11,7 +11,9 @@ typedef uint32_t unsigned_whole;
 #define EPSILON FLT_EPSILON
 #define NEGLIGIBLE 1.7e-23f /* the smallest normal number, to the power 0.6 */
 #define SQUARABLE 1.1e-19f  /* its square root */
-#define EXACTNESS 6.4e-6f   /* EPSILON to the power 0.75 */
+#define EXACTNESS 6.4e-6f   /* this and the next are derived in linalg/tolerances.py */
+#define HALF_DIGITS 3.4526698e-4f
+#define COVARIANCE_SLACK 1e-4f /* as in arrays.py */
 #else
 typedef double real;
 typedef int64_t whole;
@@ -21,6 +23,8 @@ typedef uint64_t unsigned_whole;
 #define NEGLIGIBLE 2.6e-185
 #define SQUARABLE 1.5e-154
 #define EXACTNESS 1.8e-12
+#define HALF_DIGITS 1.4901161193847656e-8
+#define COVARIANCE_SLACK 1e-6
 #endif
 
 #define R(x) ((real)(x))

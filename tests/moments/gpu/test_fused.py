@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import ptpe_filter as pf
 from ptpe_filter import linalg
-from ptpe_filter.estimation.options import Options
+from ptpe_filter.filters.options import Options
 from ptpe_filter.fusion import dispatch
 from ptpe_filter.moments.ptpe import through_units
 from ptpe_filter.moments.residual import contract

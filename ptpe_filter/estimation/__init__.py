@@ -1,1 +1,0 @@
-"""The model, the predict and update algebra, and the filters and smoother built on them."""

@@ -1,0 +1,79 @@
+"""What the online driver needs of an engine. Each engine holds beliefs, data and reports in forms of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from ..arrays import Array, ArrayLike, Kind
+from ..gaussian.distributions import Distribution
+from ..gaussian.space import Space
+from ..model.inputs import Inputs
+from ..model.stage import Feed, Stage
+from .job import Report
+from .options import Options
+
+Opaque = Any  # a belief, a stage's data or a report, which only the engine that made it can read. None is ever written to.
+
+
+class Layout(NamedTuple):
+    """What an engine is made for."""
+
+    options: Options
+    kind: Kind
+    batch: tuple[int, ...]
+    space: Space  # of the model's own states
+    size: int  # of the whole state
+
+
+class Smoothed(NamedTuple):
+    mean: Tensor  # (tracks, T, n)
+    cov: Tensor  # (tracks, T, n, n)
+    log_likelihood: Tensor  # (tracks,)
+
+
+class Step(Protocol):
+    """A stage with its weights, ready to run for every track."""
+
+    @property
+    def engine(self) -> "Engine": ...
+
+    def read(self, u: ArrayLike, dt: ArrayLike, matrix: ArrayLike, z: ArrayLike, noise: ArrayLike, /) -> Opaque | None:
+        """The data of a call, straight from the user's arguments. None if they need checking, or the step is stale."""
+
+    def is_current(self) -> bool:
+        """Whether it may serve another call: the model's weights and covariances still have the same values."""
+
+    def take(self, feed: Feed) -> Opaque:
+        """The data of a call, from checked arguments with one flat axis of tracks."""
+
+    def advance(self, belief: Opaque, data: Opaque) -> tuple[Opaque, Opaque]:
+        """The new belief, and the report. Raises `StageFailed`."""
+
+    def reported(self, report: Opaque, field: str) -> Array:
+        """One field of an update's report, by its name in `Report`, as the user gets it."""
+
+
+class Engine(Protocol):
+    name: str
+    layout: Layout
+
+    def init(self, belief: Distribution) -> Opaque:
+        """From any belief with one flat axis of tracks."""
+
+    def distribution(self, belief: Opaque) -> Distribution:
+        """With one flat axis of tracks."""
+
+    def mean(self, belief: Opaque) -> Array:
+        """Of the model's own states, as the user gets it."""
+
+    def cov(self, belief: Opaque) -> Array: ...
+
+    def assigned(self, belief: Opaque, value: ArrayLike, *, is_mean: bool) -> Opaque | None:
+        """The belief with the user's x or P, or None if that needs checking."""
+
+    def prepare(self, stage: Stage, inputs: Inputs, *, noise_is_given: bool) -> Step:
+        """For calls whose inputs are laid out like these."""
+
+    def smooth(self, start: Opaque, steps: Sequence[tuple[Step, Opaque]], shown: Sequence[bool]) -> Smoothed:
+        """Run `steps` with their data again from `start`, and smooth the states after those that are `shown`."""

@@ -1,0 +1,104 @@
+"""The filter of one Gaussian: linearise, innovate, correct."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import linalg
+from ..arrays import device_constant
+from ..gaussian import algebra
+from ..gaussian.algebra import Innovation, Linearised
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import Distribution, as_gaussian, own_moments
+from ..gaussian.square_root import Gaussian, SqrtGaussian
+from ..model.stage import Feed
+from .job import Failure, Report
+from .options import Options
+from .protocol import Outcome
+from .torch_stage import TorchStage
+
+
+class GaussianFilter:
+    """A `Filter`. Without `rejects`, it only reports a reading that lies outside the gate, and still takes it."""
+
+    def __init__(self, options: Options, form: type[SqrtGaussian] | type[CovGaussian], *, rejects: bool = True) -> None:
+        self.options, self._form, self._rejects = options, form, rejects
+
+    def init(self, start: Distribution) -> Gaussian:
+        return self._form.of(as_gaussian(start))
+
+    def compact(self, belief: Distribution) -> Distribution:
+        return belief
+
+    def moments(self, belief: Distribution) -> tuple[Tensor, Tensor]:
+        return own_moments(belief)
+
+    def predict(self, belief: Distribution, stage: TorchStage, feed: Feed, about: CovGaussian | None = None) -> Outcome:
+        """With `about`, the function is linearised there."""
+        prior = as_gaussian(belief)
+        linearised, noise_is_valid = stage.linearise(prior, feed, about)
+        predicted = algebra.predict(prior, linearised)
+        return Outcome(predicted, _failure(stage, linearised, noise_is_valid, predicted))
+
+    def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+        prior, z, space = as_gaussian(belief), feed.z, stage.stage.space
+        assert z is not None
+        linearised, noise_is_valid = stage.linearise(prior, feed)
+        innovation = algebra.innovate(prior, linearised, z, space)
+        report = self._report(stage, linearised, noise_is_valid, innovation, z)
+        if self._rejects and report.rejected is not None and (not z.is_cpu or report.rejected.any()):
+            innovation = algebra.innovate(prior, linearised, without_rejected(z, report.rejected), space)
+        return _corrected(stage, linearised, noise_is_valid, innovation, z, report)
+
+    def update_about(
+        self, prior: Gaussian, stage: TorchStage, feed: Feed, about: CovGaussian | None, *, keep_hidden: bool = False
+    ) -> Outcome:
+        """An update with no gate, linearised about `about`. It can leave the sensor's hidden state as it was."""
+        assert feed.z is not None
+        linearised, noise_is_valid = stage.linearise(prior, feed, about)
+        linearised = linearised.without_hidden() if keep_hidden else linearised
+        innovation = algebra.innovate(prior, linearised, feed.z, stage.stage.space)
+        return _corrected(stage, linearised, noise_is_valid, innovation, feed.z, Report())
+
+    def _report(
+        self, stage: TorchStage, linearised: Linearised, noise_is_valid: Tensor, innovation: Innovation, z: Tensor
+    ) -> Report:
+        """Of the reading as it came, whatever the gate makes of it."""
+        report, space = Report(), stage.stage.space
+        if self.options.gate is not None:
+            limits = device_constant(self.options.gate_limits(space.size), z.dtype, z.device)
+            report = Report(rejected=innovation.nis > limits[innovation.freedom])
+        if not self.options.readings:
+            return report
+        mean, cov = linearised.prediction()
+        return report._replace(
+            nis=innovation.nis.masked_fill(z.isnan().all(-1), math.nan),
+            z_mean=space.wrap(mean),
+            innovation=space.minus(z, mean),
+            z_cov=cov.masked_fill(~noise_is_valid[:, None, None], math.nan),
+        )
+
+
+def without_rejected(z: Tensor, rejected: Tensor) -> Tensor:
+    """Readings (..., m), in which those that are marked (...) are missing."""
+    return z.masked_fill(rejected[..., None], math.nan)
+
+
+def _corrected(
+    stage: TorchStage, linearised: Linearised, noise_is_valid: Tensor, innovation: Innovation, z: Tensor, report: Report
+) -> Outcome:
+    """What is missing may have any prediction and any noise."""
+    posterior, seen = algebra.correct(innovation), ~z.isnan()
+    failure = _failure(stage, linearised.only(seen), noise_is_valid | ~seen.any(-1), posterior)
+    return Outcome(posterior, failure, report._replace(log_likelihood=innovation.log_likelihood))
+
+
+def _failure(stage: TorchStage, linearised: Linearised, noise_is_valid: Tensor, result: Gaussian) -> Tensor:
+    """For each track, the earliest cause."""
+    failure = torch.where(linalg.all_finite(result.mean, result[1]), Failure.NONE.value, Failure.OVERFLOW.value)
+    failure = torch.where(noise_is_valid, failure, Failure.BAD_NOISE.value)
+    failure = torch.where(linearised.out.is_finite(), failure, Failure.BAD_OUTPUT.value)
+    if stage.lineariser.indefinite_cause:
+        failure = torch.where(linearised.out.is_indefinite(linearised.latent.cov), Failure.INDEFINITE.value, failure)
+    return failure

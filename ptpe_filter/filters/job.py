@@ -1,0 +1,103 @@
+"""What an engine is asked to run, and what it gives back."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from ..arrays import Kind
+from ..gaussian.distributions import Distribution
+from ..gaussian.mixtures import Mixture
+from ..model.stage import Feed, Stage
+from ..moments.methods import Method, indefinite_cause
+from .options import Options
+
+PATIENCE = 2.0  # seconds before a run shows its progress
+
+Ready = TypeVar("Ready")  # a stage with its weights, as one engine holds it
+
+
+class Failure(IntEnum):
+    """Why a stage failed. The C core uses the same numbers for the first four."""
+
+    NONE = 0
+    BAD_OUTPUT = 1
+    BAD_NOISE = 2
+    OVERFLOW = 3
+    INDEFINITE = 4
+
+    def cause(self, stage: Stage, method: Method) -> str:
+        function, noise = stage.function.name, stage.equation.noise_name
+        return {
+            Failure.BAD_OUTPUT: f"{function} returned NaN or infinity, or its moments overflowed",
+            Failure.BAD_NOISE: f"{noise} returned a covariance that is not finite, symmetric and positive semi-definite",
+            Failure.OVERFLOW: f"the belief overflowed after {function}",
+            Failure.INDEFINITE: f"{function} {indefinite_cause(method)}",
+        }[self]
+
+
+class StageFailed(Exception):
+    """An engine's account of a failure, by flat track. A driver, which knows the user's axes, makes it a FilterError."""
+
+    def __init__(self, cause: str, step: int, track: int) -> None:
+        super().__init__(cause)
+        self.cause, self.step, self.track = cause, step, track
+
+
+class Report(NamedTuple):
+    """What an update says of its reading. A field is None unless the options ask for it."""
+
+    log_likelihood: Tensor | None = None  # (...): 0 if the reading is missing or rejected
+    nis: Tensor | None = None  # (...): NaN if it is missing
+    rejected: Tensor | None = None  # (...)
+    z_mean: Tensor | None = None  # (..., m)
+    innovation: Tensor | None = None  # (..., m)
+    z_cov: Tensor | None = None  # (..., m, m)
+
+
+@dataclass(frozen=True)
+class Job(Generic[Ready]):
+    """At each of `steps` steps, run every stage in turn, for a flat batch of tracks."""
+
+    stages: Sequence[Ready]
+    feeds: Sequence[Feed]  # for each stage, with the leading axes (tracks, steps)
+    shows_state: Sequence[bool]  # for each stage, whether the state after it is a result. The last one's is.
+    start: Distribution
+    options: Options
+    kind: Kind
+    steps: int
+    lengths: Sequence[int] | None = None  # of each track, where they differ. Results past those are NaN.
+    smooth: bool = False
+
+    @property
+    def tracks(self) -> int:
+        return self.start.batch[0]
+
+
+class Result(NamedTuple):
+    mean: Tensor  # (tracks, T, n), where T counts the states that are shown
+    cov: Tensor  # (tracks, T, n, n)
+    log_likelihood: Tensor  # (tracks,)
+    final: Distribution
+    reports: Sequence[Report]  # for each stage, with the leading axes (tracks, steps)
+
+
+def fits_components(belief: Distribution, components: int) -> bool:
+    """Whether a filter of that many components can go on with those of `belief`. After a predict it has thrice as many."""
+    return isinstance(belief, Mixture) and components > 1 and belief.weights.shape[-1] in (components, 3 * components)
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[int], object]]:
+    """A function to call with the steps done so far. A long run shows them, if it has a terminal."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, desc="Filtering", unit="step", unit_scale=True, delay=PATIENCE, leave=False) as bar:
+        yield lambda done: bar.update(done - bar.n)

@@ -1,0 +1,153 @@
+"""Online steps as light calls into the C core. Beliefs, data and reports are bytes, with a row for each track."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from ctypes import Structure, addressof, c_void_p, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, ArrayLike, flatten_batch, require_within
+from ..capture.owners import snapshot
+from ..gaussian.distributions import Distribution
+from ..model.inputs import Inputs
+from ..model.stage import Feed, Stage, flat_feed
+from ..native import structs
+from ..native.kernels import core, kernel_for
+from ..native.packing import address
+from ..native.reading import ArgumentReader
+from .engine import Layout, Smoothed, Step
+from .job import Failure, Report, StageFailed
+from .native_run import WORTH_THREADS, Run
+from .native_stage import REPORT_SCALARS, NativeFilter, NativeStage, report_field, report_size
+
+
+class NativeEngine:
+    """An `Engine`."""
+
+    name = "native"
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.tracks, self.kernel = layout, math.prod(layout.batch), kernel_for(layout.kind.dtype)
+        self.filter, self.dtype = NativeFilter(layout.space, layout.size, layout.options, self.kernel), self.kernel.numpy_type
+        size, work = layout.space.size, core.belief_work(self.kernel.address, addressof(self.filter.struct))
+        self._reader = ArgumentReader(self.kernel, layout.batch, widest=size, cov_size=size, work=work)
+        self._scratch = self.kernel.empty(self.tracks * size**2)
+        self._plan = structs.BeliefPlan(self._reader.struct, addressof(self.filter.struct), address(self._scratch))
+        self._plan_address, self._mean_shape = addressof(self._plan), (*layout.batch, size)
+
+    def init(self, belief: Distribution) -> bytes:
+        return self.filter.rows_of(belief).numpy().tobytes()
+
+    def distribution(self, belief: bytes) -> Distribution:
+        return self.filter.belief_in(torch.from_numpy(self.rows(belief)))
+
+    def mean(self, belief: bytes) -> Array:
+        mean = np.empty(self._mean_shape, self.dtype)
+        core.moments(self._plan_address, belief, mean, None)
+        return mean if self.layout.kind.numpy else torch.from_numpy(mean)
+
+    def cov(self, belief: bytes) -> Array:
+        cov = np.empty((*self._mean_shape, self._mean_shape[-1]), self.dtype)
+        core.moments(self._plan_address, belief, None, cov)
+        return cov if self.layout.kind.numpy else torch.from_numpy(cov)
+
+    def assigned(self, belief: bytes, value: ArrayLike, *, is_mean: bool) -> bytes | None:
+        if self.layout.options.components > 1:
+            return None
+        changed: bytes | None = core.assign(self._plan_address, belief, value, is_mean)
+        return changed
+
+    def prepare(self, stage: Stage, inputs: Inputs, *, noise_is_given: bool) -> "NativeStep":
+        return NativeStep(self, stage, inputs, noise_is_given)
+
+    def smooth(self, start: bytes, steps: Sequence[tuple[Step, bytes]], shown: Sequence[bool]) -> Smoothed:
+        own = [(step, data) for step, data in steps if isinstance(step, NativeStep)]
+        feeds, size = [step.feed_struct(data) for step, data in own], self.layout.space.size
+        means = np.empty((self.tracks, sum(shown), size), self.dtype)
+        covs = np.empty((*means.shape, size), self.dtype)
+        for field, results in (("means", means), ("covs", covs)):
+            first, (track, time, *_) = results.ctypes.data, results.strides
+            for index, feed in enumerate(itertools.compress(feeds, shown)):
+                setattr(feed, field, (first + index * time, track))
+        stages = [step.stage for step, _ in own]
+        totals = Run(self.filter, stages, feeds, self.layout.options.method, smooth=True).on(self.rows(start))
+        return Smoothed(*map(torch.from_numpy, (means, covs, totals.astype(self.dtype))))
+
+    def rows(self, packed: bytes) -> np.ndarray:
+        """A copy (tracks, ·)."""
+        return np.frombuffer(packed, self.dtype).reshape(self.tracks, -1).copy()
+
+
+class NativeStep:
+    """A `Step`. A row of its data holds the known input, z, the noise and the input noise, each where the stage has one."""
+
+    def __init__(self, engine: NativeEngine, stage: Stage, inputs: Inputs, noise_is_given: bool) -> None:
+        layout, kernel, size = engine.layout, engine.kernel, stage.size
+        self.engine, self.stage = engine, NativeStage(stage, layout.options, kernel)
+        self._is_heavy = engine.tracks > 1 and engine.tracks * self.stage.cost(layout.size) > WORTH_THREADS
+        self._report_size = report_size(size) if stage.measures else REPORT_SCALARS
+        self._report_shape = (*layout.batch, self._report_size)
+
+        like = layout.kind.like
+        known = like.new_zeros(stage.noisy_size + sum(function.known_size for function in stage.functions))
+        noise = like.new_zeros(size, size) if noise_is_given else stage.noise_cov(layout.kind)
+        blank = Feed(known, like.new_full((size,), math.nan) if stage.measures else None, noise, stage.input_cov(layout.kind))
+        blank = flat_feed(blank, stage, layout.batch)
+        self._starts = [0, *itertools.accumulate(0 if part is None else math.prod(part.shape[1:]) for part in blank)][:4]
+
+        covs = [cov for cov in (stage.equation.noise, stage.input_noise) if isinstance(cov, Tensor)]
+        self._entries = (*stage.slots, *(entry for function in stage.functions for entry in function.entries))
+        self._snapshots = (*map(snapshot, covs), *(each for part in self.stage.parts for each in part.snapshots))
+
+        u_size, matrix_size = (0 if x is None else x.shape[-1] for x in (inputs.u, inputs.matrix))
+        work = core.stage_work(kernel.address, addressof(engine.filter.struct), addressof(self.stage.struct))
+        self._reader = ArgumentReader(kernel, layout.batch, widest=max(u_size, matrix_size), cov_size=size, work=work)
+        self._sources = np.array(stage.known_sources(inputs), np.int32)
+        self._inputs = kernel.empty(engine.tracks * (u_size + 1 + matrix_size))
+        self._plan = structs.StagePlan(
+            *(self._reader.struct, addressof(engine.filter.struct), addressof(self.stage.struct)),
+            *(self._entries, self._snapshots, self.take(blank), address(self._sources), address(self._inputs)),
+            *(u_size, matrix_size, *self._starts[1:], self._report_size),
+        )
+        self._plan_address = addressof(self._plan)
+        hosted = any(function.hosted for function in stage.functions)  # PyTorch computes part of the known input
+        self.read = (lambda *_: None) if hosted else functools.partial(core.read_call, self._plan_address)
+
+    def is_current(self) -> bool:
+        return bool(core.unchanged(self._entries, self._snapshots))
+
+    def take(self, feed: Feed) -> bytes:
+        return torch.cat([part.flatten(1) for part in feed if part is not None], 1).numpy(force=True).tobytes()
+
+    def advance(self, belief: bytes, data: bytes) -> tuple[bytes, bytes]:
+        if self._is_heavy:
+            return self._advance_in_threads(belief, data)
+        result: tuple[bytes, bytes] | None = core.advance(self._plan_address, belief, data)
+        if result is None:
+            cause = Failure(self._plan.failure).cause(self.stage.stage, self.engine.layout.options.method)
+            raise StageFailed(cause, 0, self._plan.failed_track)
+        return result
+
+    def reported(self, report: bytes, field: str) -> Array:
+        layout = self.engine.layout
+        value = report_field(np.ndarray(self._report_shape, self.engine.dtype, report), self.stage.stage.size, field)
+        if not layout.kind.numpy:
+            return torch.from_numpy(np.array(value))
+        return value.copy() if value.ndim else value.item()
+
+    def feed_struct(self, data: bytes) -> Structure:
+        """For a job of one step. It points into `data`."""
+        first, stride = cast(data, c_void_p).value or 0, len(data) // self.engine.tracks  # type: ignore[arg-type]
+        streams = [(first + start * self.engine.dtype.itemsize, stride) for start in self._starts]
+        return structs.Feed(addressof(self.stage.struct), *streams)
+
+    def _advance_in_threads(self, belief: bytes, data: bytes) -> tuple[bytes, bytes]:
+        engine, feed = self.engine, self.feed_struct(data)
+        beliefs, reports = engine.rows(belief), np.empty((engine.tracks, self._report_size), engine.dtype)
+        feed.reports, feed.predicts = (address(reports), reports.strides[0]), self.stage.stage.measures
+        Run(engine.filter, [self.stage], [feed], engine.layout.options.method).on(beliefs)
+        return beliefs.tobytes(), reports.tobytes()

@@ -1,0 +1,98 @@
+"""Stages, filters and beliefs, laid out for the C core."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
+from ..gaussian.mixtures import Mixture
+from ..gaussian.space import Space
+from ..gaussian.square_root import SqrtGaussian
+from ..model.stage import Stage
+from ..moments.methods import EKF
+from ..native import structs
+from ..native.kernels import Kernel
+from ..native.packing import address, angle_flags, pack_function
+from .job import Report, fits_components
+from .options import Options
+
+REPORT_SCALARS = 3  # at the front of every report: see `ptpe_report` in core/ptpe.h
+
+
+class NativeStage:
+    """A stage with a copy of today's weights. It owns everything that `struct` points to."""
+
+    def __init__(self, stage: Stage, options: Options, kernel: Kernel) -> None:
+        self.stage, self._options, latent = stage, options, stage.width + stage.noisy_size
+        relinearises = options.iterations > 1 and not stage.is_linear
+        self.parts = [pack_function(stage.function, options.method, kernel, latent, stage.space.angles, relinearises)]
+        if stage.noise_function:
+            self.parts.append(pack_function(stage.noise_function.function, EKF(), kernel, 0))
+        gates = stage.measures and options.gate is not None
+        self.gate = np.array(options.gate_limits(stage.size), kernel.numpy_type) if gates else None
+        self.struct = structs.Stage(
+            function=self.parts[0].struct,
+            noise=self.parts[1].struct if stage.noise_function else structs.Function(),
+            gate=address(self.gate),
+            gate_share=options.gate_share,
+            noise_scale=stage.equation.noise_scale,
+            measures=stage.measures,
+            is_linear=stage.is_linear,
+            size=stage.size,
+            hidden_start=stage.hidden.start,
+            hidden_size=len(stage.hidden),
+            noisy_size=stage.noisy_size,
+            dt_index=stage.dt_index,
+        )
+
+    def cost(self, size: int) -> int:
+        """Roughly, the multiplications of one step for a state of `size` values."""
+        function, options = self.parts[0].struct, self._options
+        sweep = (function.latent + function.point_count + 64) * function.slots * 8
+        once = 5000 + sweep + function.latent * function.sources**2 + size**3
+        return int(once * options.iterations * (1 if options.components == 1 else 4 * options.components))
+
+
+class NativeFilter:
+    """The kind of filter and its state, as `struct`. Beliefs are rows of numbers: see `ptpe_filter` in core/ptpe.h."""
+
+    def __init__(self, space: Space, size: int, options: Options, kernel: Kernel) -> None:
+        """The whole state has `size` values, of which the first lie in `space`."""
+        self.space, self.size, self.kernel, self._components = space, size, kernel, options.components
+        self.angles = angle_flags(space.angles, space.size)
+        self.bounds = None if space.bounds is None else np.array(space.bounds, kernel.numpy_type)
+        sizes = space.size, size, options.iterations, options.components
+        self.struct = structs.Filter(address(self.angles), address(self.bounds), *sizes)
+
+    def rows_of(self, belief: Distribution) -> Tensor:
+        """New rows (tracks, ·), from any belief over a flat batch."""
+        if self._components == 1:
+            return pack(SqrtGaussian.of(as_gaussian(belief))).flatten(1)
+        if not (isinstance(belief, Mixture) and fits_components(belief, self._components)):
+            belief = Mixture.of(as_gaussian(belief), 1)
+        slots = torch.cat([belief.weights[..., None].detach(), pack(SqrtGaussian.of(belief.components)).flatten(2)], -1)
+        return torch.nn.functional.pad(slots, (0, 0, 0, 3 * self._components - slots.shape[1])).flatten(1)
+
+    def belief_in(self, rows: Tensor) -> Distribution:
+        """It may share their memory. A mixture's free slots repeat the first component, with no weight."""
+        shape = (self.size + 1, self.size)
+        if self._components == 1:
+            return unpack(rows.unflatten(1, shape), SqrtGaussian, self.space)
+        slots = rows.unflatten(1, (3 * self._components, -1))
+        slots = slots if slots[:, self._components :, 0].any() else slots[:, : self._components]
+        packed = torch.where(slots[..., :1] > 0, slots[..., 1:], slots[:, :1, 1:]).unflatten(2, shape)
+        return Mixture(slots[..., 0], unpack(packed, SqrtGaussian, self.space))
+
+
+def report_size(size: int) -> int:
+    """How many numbers a report holds with its prediction of `size` readings."""
+    return REPORT_SCALARS + size * (size + 2)
+
+
+def report_field(rows: np.ndarray, size: int, field: str) -> np.ndarray:
+    """A field of `Report`, from reports (..., numbers) on `size` readings. It may share their memory."""
+    place = Report._fields.index(field)
+    if place < REPORT_SCALARS:
+        return np.asarray(rows[..., place] == 1) if field == "rejected" else rows[..., place]
+    start = REPORT_SCALARS + (place - REPORT_SCALARS) * size
+    return rows[..., start:].reshape(*rows.shape[:-1], size, size) if field == "z_cov" else rows[..., start : start + size]

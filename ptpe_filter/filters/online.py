@@ -1,0 +1,388 @@
+"""The online driver: a filter that takes one call at a time."""
+
+import math
+import threading
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..arrays import Array, ArrayLike, Kind, as_covariance, as_numpy, broadcast_batches, flatten_batch, gradients, require_finite, require_within
+from ..errors import filter_error, require_integer
+from ..gaussian.distributions import Distribution, as_gaussian, flattened
+from ..model.belief import Belief, belief_of, starting_belief
+from ..model.compiled import CompiledModel
+from ..model.inputs import Inputs, step_vector
+from ..model.state_space import StateSpaceModel, definition_of
+from ..moments.methods import Method, resolve_method
+from ..nests import map_tensors, unflatten
+from .history import History, Moment, private_copy
+from .job import Report, StageFailed
+from .options import Options
+from .stepper import Call, Estimate, Stepper
+from .track import Track
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedReading:
+    """What a sensor is expected to read. For all of a model's named sensors, each field is a dict by name.
+
+    Attributes:
+        mean: (..., m)
+        cov: (..., m, m), with R included.
+    """
+
+    mean: Array
+    cov: Array
+
+
+class Checkpoint(NamedTuple):
+    """The whole state of a running filter. Beliefs and reports have its leading axes."""
+
+    model: StateSpaceModel
+    options: Options
+    lag: int
+    kind: Kind
+    belief: Distribution
+    u: ArrayLike = None  # of the last predict, as they were given
+    dt: ArrayLike = None
+    reports: dict[str, Report] | None = None  # of the last update, for each sensor that it named. Any field may be None.
+    past: tuple[tuple[Distribution, tuple[Call, ...]], ...] = ()  # the belief before each remembered step, and its calls
+
+
+class KalmanFilter:
+    """Filters a model one step at a time. Calls may come in any order, and one that fails changes nothing.
+
+    Results follow the type of the model's `x0`, and leading axes of the model's arrays are independent tracks. Calls
+    from several threads take turns.
+
+    Args:
+        model: The model. Edits to its weights and noises take effect at the next step.
+        method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
+        engine: "native", "torch", or "auto" for native wherever it can run.
+        gate: Reject a reading outside the region that holds this probability, such as 0.999. See `rejected`.
+        iterations: Linearise up to this many times in each update, each time about the last posterior.
+        components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
+        lag: Remember this many past steps, for `smoothed` and for readings with a `delay`.
+        differentiable: Keep the graph from step to step, and return tensors.
+    """
+
+    def __init__(
+        self,
+        model: StateSpaceModel,
+        method: str | Method = "ptpe",
+        engine: str = "auto",
+        *,
+        gate: float | None = None,
+        iterations: int = 1,
+        components: int = 1,
+        lag: int = 0,
+        differentiable: bool = False,
+    ) -> None:
+        definition = definition_of(model)
+        options = Options(resolve_method(method), engine, gate, iterations, components, True, differentiable)
+        kind, batch = options.result_kind(definition.kind), broadcast_batches(definition.batch_shapes())
+        with gradients(differentiable):
+            start = unflatten(flattened(starting_belief(definition, None, kind), batch), batch)
+            self._resume(Checkpoint(model, options, lag, kind, start))
+        self.recapture()
+
+    def recapture(self) -> None:
+        """Capture `f` and `h` again. Needed only after changing a plain Python attribute or a closure's variable."""
+        with self._lock, gradients(self._stepper.options.differentiable):
+            self._estimate = self._stepper.recapture(self._estimate)
+
+    def predict(self, u: ArrayLike = None, *, dt: ArrayLike = None, Q: ArrayLike = None) -> None:
+        """Advance the belief by one step.
+
+        Args:
+            u: The known input (..., k).
+            dt: The time step, for an `f` or `Q` that takes one.
+            Q: In place of the model's, for this step.
+
+        Raises:
+            FilterError: If `f` or `Q` gives something invalid, or the belief overflows.
+        """
+        call = Call(False, "", u if u is None else private_copy(u), dt if dt is None else private_copy(dt), None, Q)
+        with self._lock:
+            estimate = self._stepper.take(self._estimate, call)
+            if self._history.lag:
+                self._history.add(self._estimate, call, estimate)
+            self._estimate, self._last_predict = estimate, call
+
+    def update(self, z: ArrayLike, *, u: ArrayLike = None, R: ArrayLike = None, h: Any = None, delay: int = 0) -> None:
+        """Condition the belief on a reading.
+
+        Args:
+            z: The reading (..., m), NaN where missing, or None. With named sensors, a dict of those that reported.
+            u: The input that `h` sees. By default, that of the last `predict`.
+            R: In place of the model's, for this reading.
+            h: In place of the model's, for this reading: a matrix, a module or a function.
+            delay: How many predicts ago the reading was taken, at most `lag`. The steps since then are run again.
+
+        Raises:
+            FilterError: If `h` or `R` gives something invalid, or the belief overflows.
+        """
+        with self._lock:
+            if type(delay) is not int or delay:
+                require_integer("delay", delay, 0, 1_000_000)
+            u = private_copy(u) if u is not None else None if delay else self._last_predict.u
+            calls = self._updates(z, u, R, h)
+            if delay:
+                self._estimate, estimates = self._insert_late(calls, delay)
+            else:
+                self._estimate, estimates = self._take_all(calls)
+            self._last_update = calls, estimates
+
+    def predict_reading(
+        self, *, u: ArrayLike = None, h: Any = None, R: ArrayLike = None, sensor: str | None = None
+    ) -> PredictedReading:
+        """The reading that the next `update` expects, N(E[h(x)], Cov[h(x)] + R). The filter does not change.
+
+        Args:
+            u, h, R: As for `update`.
+            sensor: One of the model's named sensors. Without it, the result holds a dict of them all.
+        """
+        with self._lock:
+            if sensor is not None:
+                definition_of(self.model).require_sensors([sensor], "sensor")
+            names = self._sensor_names if sensor is None else [sensor]
+            calls = self._updates(dict.fromkeys(names) if names else None, self._last_predict.u if u is None else u, R, h)
+            readings = [self._stepper.predict_reading(self._estimate, call) for call in calls]
+        if sensor is not None or not names:
+            return PredictedReading(*readings[0])
+        return PredictedReading(*(dict(zip(names, field, strict=True)) for field in zip(*readings, strict=True)))
+
+    def smoothed(self) -> Track:
+        """The last `lag + 1` steps, or as many as there have been, each given every reading so far.
+
+        The first is the fixed-lag estimate. Assigning `x`, `P` or `belief` starts the record afresh.
+        """
+        with self._lock:
+            if not self._history.moments:
+                raise ValueError("smoothed needs KalmanFilter(..., lag=) and at least one step")
+            try:
+                results = self._history.smooth(self._stepper, self._estimate)
+            except StageFailed as failed:
+                raise filter_error(failed.cause, None, failed.track, self._batch) from None
+            mean, cov, log_likelihood = map(self._kind.give, unflatten(results, self._batch))
+            return Track(mean, cov, log_likelihood, self.belief, self.model.state_names)
+
+    def _updates(self, z: ArrayLike, u: ArrayLike, R: ArrayLike, h: Any) -> list[Call]:
+        """A call for each sensor that `z` names."""
+        dt = self._last_predict.dt
+        if not self._sensor_names and R is None and not isinstance(z, dict):
+            return [Call(True, "", u, dt, z, None, h)]
+        if self._sensor_names and h is not None:
+            raise ValueError("h cannot stand in for named sensors: add it to the model's")
+        sensors = self._by_sensor({} if z is None and self._sensor_names else z, R)
+        return [Call(True, sensor, u, dt, own, noise, h) for sensor, (own, noise) in sensors.items()]
+
+    def _take_all(self, calls: list[Call]) -> tuple[Estimate, list[Estimate]]:
+        """The present estimate after `calls`, and that after each. They are remembered only once all have succeeded."""
+        estimate, estimates = self._estimate, []
+        for call in calls:
+            estimates.append(estimate := self._stepper.take(estimate, call))
+        if self._history.lag:
+            for before, call, after in zip([self._estimate, *estimates], calls, estimates, strict=False):
+                self._history.add(before, call, after)
+        return estimate, estimates
+
+    def _insert_late(self, calls: list[Call], delay: int) -> tuple[Estimate, list[Estimate]]:
+        history = self._history
+        if delay >= len(history.moments):
+            remembered = max(0, len(history.moments) - 1)
+            raise ValueError(f"delay is {delay}, and the filter remembers {remembered} of lag={history.lag} steps")
+        return history.insert(self._stepper, calls, delay)
+
+    # The filter itself
+
+    @property
+    def model(self) -> StateSpaceModel:
+        return self._stepper.model
+
+    @property
+    def engine(self) -> str:
+        """Either "native", or "torch" if any step needs it. A function of `u` or `dt` counts once it has first run."""
+        with self._lock:
+            return self._stepper.engine_name
+
+    # The last update. With named sensors, all but the log-likelihood are dicts of those that it named.
+
+    @property
+    def log_likelihood(self) -> Array:
+        """log p(z) of the last update, (...). A missing or rejected reading gives 0, and an impossible one −∞."""
+        values = list(self._reported("log_likelihood", 0.0).values())
+        return sum(values[1:], values[0]) if values else self._for_each_track(0.0)
+
+    @property
+    def rejected(self) -> Any:
+        """Whether the gate turned the last update's reading away, (...). With named sensors, a dict."""
+        return self._for_each_track(False) if self._last_update is None else self._presented("rejected", False)
+
+    @property
+    def innovation(self) -> Any:
+        """The last update's reading less its prediction, (..., m), NaN where missing. With named sensors, a dict.
+
+        It is None before the first update. A reading that the gate has rejected has one too.
+        """
+        return self._presented("innovation", None)
+
+    @property
+    def innovation_cov(self) -> Any:
+        """The covariance S of the whole `innovation`, (..., m, m), with R included. With named sensors, a dict."""
+        return self._presented("z_cov", None)
+
+    @property
+    def nis(self) -> Any:
+        """The normalised innovation squared νᵀ S⁻¹ ν over what was read, (...), or NaN if nothing was.
+
+        For a sound model, its mean is the number of values read. With named sensors, a dict.
+        """
+        return self._presented("nis", math.nan)
+
+    def _reported(self, field: str, default: float | None) -> dict[str, Array]:
+        """One field of each sensor's report."""
+        last = self._last_update
+        if isinstance(last, tuple):
+            return {call.sensor: estimate.reported(field) for call, estimate in zip(*last, strict=True)}
+        found = {sensor: getattr(report, field) for sensor, report in (last or {}).items()}
+        return {
+            sensor: self._for_each_track(default) if value is None else self._kind.give(value.clone())
+            for sensor, value in found.items()
+        }
+
+    def _presented(self, field: str, default: float | None) -> Any:
+        values = self._reported(field, default)
+        return values if self._sensor_names else values[""] if values else self._for_each_track(default)
+
+    def _for_each_track(self, value: float | None) -> Array:
+        if value is None or (self._kind.numpy and not self._batch):
+            return value
+        dtype = torch.bool if isinstance(value, bool) else self._kind.dtype
+        return self._kind.give(torch.full(self._batch, value, dtype=dtype, device=self._kind.device))
+
+    # The belief
+
+    @property
+    def x(self) -> Array:
+        """A copy of the mean (..., n). Assign to change it."""
+        estimate = self._estimate
+        return estimate.engine.mean(estimate.belief)
+
+    @x.setter
+    def x(self, value: ArrayLike) -> None:
+        with self._lock:
+            if self._assign_lightly(value, is_mean=True):
+                return
+            with gradients(self._stepper.options.differentiable):
+                belief = as_gaussian(self._estimate.distribution())
+                x = require_finite(step_vector(value, "x", self._kind, self._batch, belief.space.size), "x")
+                mean = torch.cat([flatten_batch(x, self._batch, 1), belief.mean[:, belief.space.size :]], -1)
+                self._restart(self._stepper.start(belief._replace(mean=mean)))
+
+    @property
+    def P(self) -> Array:
+        """A copy of the covariance (..., n, n). Assigning it keeps the hidden state's distribution given `x`."""
+        estimate = self._estimate
+        return estimate.engine.cov(estimate.belief)
+
+    @P.setter
+    def P(self, value: ArrayLike) -> None:
+        with self._lock:
+            if self._assign_lightly(value, is_mean=False):
+                return
+            with gradients(self._stepper.options.differentiable):
+                belief = as_gaussian(self._estimate.distribution())
+                cov = as_covariance(value, belief.space.size, "P", self._kind)
+                require_within(cov.shape[:-2], self._batch, "P")
+                self._restart(self._stepper.start(belief.with_leading_cov(flatten_batch(cov, self._batch, 2))))
+
+    @property
+    def belief(self) -> Belief:
+        """The whole Gaussian, hidden state included. Assigning one over `x` alone restarts the hidden state."""
+        return belief_of(unflatten(self._estimate.distribution(), self._batch), self._kind)
+
+    @belief.setter
+    def belief(self, value: Belief) -> None:
+        if value is None:
+            raise TypeError("belief must be a Belief, got None")
+        with self._lock, gradients(self._stepper.options.differentiable):
+            definition = definition_of(self.model)
+            belief = starting_belief(definition, value, self._kind, "belief")
+            require_within(belief.batch, self._batch, "belief")
+            if belief.size != self._estimate.engine.layout.size:
+                inputs = Inputs.of_step(self._last_predict.u, self._last_predict.dt, self._kind, self._batch)
+                if (compiled := CompiledModel(definition, inputs, as_gaussian(belief).mean)).knows_size:
+                    belief = compiled.whole_state(belief, self._kind.like, "belief")
+            self._restart(self._stepper.start(flattened(belief, self._batch)))
+
+    def _assign_lightly(self, value: ArrayLike, *, is_mean: bool) -> bool:
+        engine = self._estimate.engine
+        belief = engine.assigned(self._estimate.belief, as_numpy(value), is_mean=is_mean)
+        if belief is not None:
+            self._restart(Estimate(engine, belief))
+        return belief is not None
+
+    def _restart(self, estimate: Estimate) -> None:
+        """Take a belief that no step led to."""
+        self._estimate = estimate
+        self._history.moments.clear()
+
+    # Copying, pickling and saving
+
+    def _resume(self, saved: Checkpoint) -> None:
+        require_integer("lag", saved.lag, 0, 1_000_000)
+        definition = definition_of(saved.model)
+        self._kind, self._batch, self._lock = saved.kind, saved.belief.batch, threading.RLock()
+        self._stepper = Stepper(saved.model, saved.options, saved.kind, self._batch)
+        # A model keeps its sensors' names for life.
+        self._sensor_names = tuple(definition.sensors) if definition.has_named_sensors else ()
+        self._by_sensor = definition.by_sensor
+
+        def estimate_of(belief: Distribution) -> Estimate:
+            converted = map_tensors(belief, lambda x: x.to(saved.kind.device, saved.kind.dtype))
+            return self._stepper.start(flattened(converted.in_space(definition.space), self._batch))
+
+        self._estimate = estimate_of(saved.belief)
+        self._history = History(saved.lag, (Moment(estimate_of(before), list(calls), []) for before, calls in saved.past))
+        self._last_predict = Call(False, "", saved.u, saved.dt)
+        self._last_update: tuple[list[Call], list[Estimate]] | dict[str, Report] | None = saved.reports
+
+    def _checkpoint(self) -> Checkpoint:
+        def belief_in(estimate: Estimate) -> Distribution:
+            return unflatten(estimate.distribution(), self._batch)
+
+        with self._lock:
+            reports = self._last_update
+            if isinstance(reports, tuple):
+                reports = {call.sensor: estimate.whole_report() for call, estimate in zip(*reports, strict=True)}
+            past = tuple((belief_in(moment.before), tuple(moment.calls)) for moment in self._history.moments)
+            state = belief_in(self._estimate), self._last_predict.u, self._last_predict.dt, reports, past
+        return Checkpoint(self.model, self._stepper.options, self._history.lag, self._kind, *state)
+
+    def __getstate__(self) -> tuple[Checkpoint, dict[str, object]]:
+        """With whatever else a user or a subclass has put on the object."""
+        return self._checkpoint(), {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+
+    def __setstate__(self, state: tuple[Checkpoint, dict[str, object]]) -> None:
+        vars(self).update(state[1])
+        self._resume(state[0])
+
+
+_OWN_ATTRIBUTES = frozenset(
+    {"_kind", "_batch", "_lock", "_stepper", "_sensor_names", "_by_sensor", "_estimate", "_history", "_last_predict", "_last_update"}
+)
+
+
+def checkpoint_of(kf: KalmanFilter) -> Checkpoint:
+    return kf._checkpoint()  # noqa: SLF001
+
+
+def resumed(saved: Checkpoint) -> KalmanFilter:
+    """A filter that goes on from a checkpoint, with its functions captured."""
+    kf = KalmanFilter.__new__(KalmanFilter)
+    kf.__setstate__((saved, {}))
+    kf.recapture()
+    return kf

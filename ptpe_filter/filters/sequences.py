@@ -1,0 +1,192 @@
+"""The sequence driver: filter and smooth whole sequences."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike, gradients
+from ..errors import require_memory
+from ..model.belief import Belief, belief_of
+from ..model.problem import Problem, kind_of_readings, pose
+from ..model.state_space import StateSpaceModel, definition_of
+from ..moments.linearise import warn_if_fallback
+from ..moments.methods import Method, resolve_method
+from ..native.kernels import kernel_for
+from ..nests import map_tensors, unflatten
+from . import native_run, torch_run
+from .job import Job, Ready, Report, Result, StageFailed
+from .native_stage import NativeStage
+from .options import Options
+from .torch_stage import TorchStage
+from .track import Track
+
+
+def filter(
+    model: StateSpaceModel,
+    z: ArrayLike,
+    u: ArrayLike = None,
+    *,
+    dt: ArrayLike = None,
+    method: str | Method = "ptpe",
+    engine: str = "auto",
+    start: Belief | None = None,
+    Q: ArrayLike = None,
+    R: ArrayLike = None,
+    gate: float | None = None,
+    iterations: int = 1,
+    components: int = 1,
+    readings: bool = False,
+    differentiable: bool = False,
+) -> Track:
+    """Estimate each `x[t]` from `z[:t + 1]`. Each step predicts with `u[t]` and `dt[t]`, then updates with `z[t]`.
+
+    Leading axes are independent tracks, and broadcast. Results follow the type of `z`.
+
+    Args:
+        model: The model.
+        z: Readings (..., T, m), NaN where missing; or a list of tracks (T_i, m); or a dict of these by sensor name.
+        u: Known inputs (..., T, k).
+        dt: The time step, or one for each step, (..., T).
+        method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
+            On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
+        engine: "native", "torch", or "auto" for native wherever it can run.
+        start: The belief before the first step, in place of `x0` and `P0`.
+        Q: In place of the model's: one covariance, or one for each step, (..., T, n, n).
+        R: Likewise, (..., T, m, m), or a dict by sensor name.
+        gate: Reject a reading outside the region that holds this probability, such as 0.999. See `Track.rejected`.
+        iterations: Linearise up to this many times in each update, each time about the last posterior.
+        components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
+        readings: Also give each reading's prediction, innovation, NIS and log-likelihood: see `Track`.
+        differentiable: Keep the graph, and return tensors.
+
+    Raises:
+        FilterError: If a function gives something invalid, or the belief overflows. It has the step and the track.
+    """
+    options = Options(resolve_method(method), engine, gate, iterations, components, readings, differentiable)
+    return _track(model, z, u, dt, start, Q, R, options, smooth=False)
+
+
+def smooth(
+    model: StateSpaceModel,
+    z: ArrayLike,
+    u: ArrayLike = None,
+    *,
+    dt: ArrayLike = None,
+    method: str | Method = "ptpe",
+    engine: str = "auto",
+    start: Belief | None = None,
+    Q: ArrayLike = None,
+    R: ArrayLike = None,
+    gate: float | None = None,
+    iterations: int = 1,
+    components: int = 1,
+    readings: bool = False,
+    differentiable: bool = False,
+) -> Track:
+    """Estimate each `x[t]` from all of `z`, by a Rauch-Tung-Striebel pass over the filter's linearisations.
+
+    The arguments are those of `filter`, and so are the result's `log_likelihood` and `final`. With `iterations` and
+    one Gaussian, the whole sequence is also linearised again that often, about the smoothed states. With `components`,
+    each of the last ones is followed back through those that it descends from.
+    """
+    options = Options(resolve_method(method), engine, gate, iterations, components, readings, differentiable)
+    return _track(model, z, u, dt, start, Q, R, options, smooth=True)
+
+
+def _track(
+    model: StateSpaceModel,
+    z: ArrayLike,
+    u: ArrayLike,
+    dt: ArrayLike,
+    start: Belief | None,
+    Q: ArrayLike,
+    R: ArrayLike,
+    options: Options,
+    *,
+    smooth: bool,
+) -> Track:
+    definition = definition_of(model)
+    with gradients(options.differentiable):
+        kind = options.result_kind(kind_of_readings(definition, z))
+        problem = pose(definition, kind, z, u, dt, start=start, Q=Q, R=R)
+        return as_track(problem, estimate(problem, options, smooth=smooth))
+
+
+def estimate(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
+    """Run a problem on the engine that suits it. The result has one flat axis of tracks."""
+    readings, kind = problem.readings, problem.readings.kind
+    engine = options.engine_for(kind, problem.stages)
+    for stage in problem.stages:
+        warn_if_fallback(stage.function, options.method)
+    _require_room(problem, options, keeps_records=smooth and engine == "torch")
+    if not readings.tracks * readings.steps:
+        return _without_steps(problem, options)
+
+    def job(stages: list[Ready]) -> Job[Ready]:
+        feeds, last = [readings.feed(stage) for stage in problem.stages], [*[False] * (len(stages) - 1), True]
+        return Job(stages, feeds, last, problem.start, options, kind, readings.steps, readings.lengths, smooth)
+
+    try:
+        with gradients(options.differentiable):
+            if engine == "native":
+                return native_run.run(job([NativeStage(stage, options, kernel_for(kind.dtype)) for stage in problem.stages]))
+            return torch_run.run(job([TorchStage(stage, options, kind.like) for stage in problem.stages]))
+    except StageFailed as failed:
+        raise readings.error(failed.cause, failed.step, failed.track) from None
+
+
+def as_track(problem: Problem, result: Result) -> Track:
+    """The result as the user gets it: with their leading axes, their type of array and their sensors' names."""
+    definition, kind = problem.compiled.definition, problem.readings.kind
+    mean, cov, log_likelihood, final, reports = unflatten(result, problem.readings.batch)
+    by_sensor = {stage.sensor: report for stage, report in zip(problem.stages, reports, strict=True) if stage.measures}
+
+    def reported(field: str) -> object:
+        values = {sensor: getattr(report, field) for sensor, report in by_sensor.items()}
+        if any(value is None for value in values.values()):
+            return None
+        return definition.presented({sensor: kind.give(value) for sensor, value in values.items()})
+
+    return Track(
+        mean=kind.give(mean),
+        cov=kind.give(cov),
+        log_likelihood=kind.give(log_likelihood),
+        final=belief_of(final, kind),
+        state_names=definition.state_names,
+        z_mean=reported("z_mean"),
+        z_cov=reported("z_cov"),
+        rejected=reported("rejected"),
+        innovation=reported("innovation"),
+        nis=reported("nis"),
+        step_log_likelihood=reported("log_likelihood"),
+    )
+
+
+def _require_room(problem: Problem, options: Options, *, keeps_records: bool) -> None:
+    """For the results, the beliefs, and what the torch engine's smoother records. The core counts its own."""
+    readings, size, whole = problem.readings, problem.start.space.size, problem.start.size
+    belief = whole * (whole + 1) * (1 if options.components == 1 else 3 * options.components)
+    each_step = size * (size + 1)
+    if options.readings:
+        each_step += sum(3 + stage.size * (stage.size + 2) for stage in problem.stages if stage.measures)
+    if keeps_records:
+        each_step += 4 * belief if options.iterations == 1 else 12 * belief * len(problem.stages)
+    what = f"the results for {readings.tracks:,} tracks of {readings.steps:,} steps and {size} states"
+    numbers = readings.tracks * (readings.steps * each_step + 2 * belief)
+    require_memory(numbers * readings.kind.dtype.itemsize, what, readings.kind.device)
+
+
+def _without_steps(problem: Problem, options: Options) -> Result:
+    readings, size = problem.readings, problem.start.space.size
+
+    def empty(*shape: int) -> Tensor:
+        return readings.kind.like.new_empty(readings.tracks, readings.steps, *shape)
+
+    def report(m: int) -> Report:
+        scores = Report(empty(), empty(), None, empty(m), empty(m), empty(m, m)) if options.readings else Report()
+        return scores._replace(rejected=empty().bool()) if options.gate else scores
+
+    reports = [report(stage.size) if stage.measures else Report() for stage in problem.stages]
+    start = map_tensors(problem.start, Tensor.clone)
+    return Result(empty(size), empty(size, size), readings.kind.like.new_zeros(readings.tracks), start, reports)

@@ -1,0 +1,239 @@
+"""Take an online filter's calls, each on the engine that can run it.
+
+A call has two routes to its data. The light one reads the user's arguments in C, for a step that is ready and whose
+model has not changed. The general one checks them in Python, explains any fault, and makes that step ready.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arrays import Array, ArrayLike, Kind, as_numpy, gradients, require_finite
+from ..errors import filter_error
+from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.space import Space
+from ..model.compiled import CompiledModel, GivenMatrix
+from ..model.definition import Definition, Part
+from ..model.inputs import Inputs, step_vector
+from ..model.parts import as_map, check_matrix
+from ..model.stage import Feed, Stage, flat_feed
+from ..model.state_space import StateSpaceModel, definition_of
+from ..moments.linearise import warn_if_fallback
+from .engine import Engine, Layout, Opaque, Step
+from .job import Report, StageFailed
+from .native_engine import NativeEngine
+from .options import Options
+from .stand_ins import StandIns, identify
+from .torch_engine import TorchEngine
+
+class Call(NamedTuple):
+    """A predict, or one sensor's update, as the user gave it."""
+
+    measures: bool
+    sensor: str = ""
+    u: ArrayLike = None
+    dt: ArrayLike = None
+    z: ArrayLike = None
+    noise: ArrayLike = None  # in place of the model's
+    h: ArrayLike = None  # likewise
+
+
+class Estimate(NamedTuple):
+    """A belief on the engine that holds it, and the step that led to it, if one did."""
+
+    engine: Engine
+    belief: Opaque
+    step: Step | None = None
+    data: Opaque = None
+    report: Opaque = None
+
+    def distribution(self) -> Distribution:
+        """With one flat axis of tracks."""
+        return self.engine.distribution(self.belief)
+
+    def reported(self, field: str) -> Array:
+        """One field of the step's report, as the user gets it."""
+        assert self.step is not None
+        return self.step.reported(self.report, field)
+
+    def whole_report(self) -> Report:
+        """With the filter's leading axes."""
+        dtype, fields = self.engine.layout.kind.dtype, {field: self.reported(field) for field in Report._fields}
+        return Report(**{name: torch.as_tensor(x, dtype=torch.bool if name == "rejected" else dtype) for name, x in fields.items()})
+
+
+class _Prepared(NamedTuple):
+    """What serves all calls of one kind."""
+
+    compiled: CompiledModel
+    stage: Stage
+    step: Step
+
+
+def _kind_of(call: Call) -> tuple[Hashable, ArrayLike]:
+    """A key that all calls share which one step can serve, and the call's h if that is a known input."""
+    measures, sensor, u, dt, _, noise, h = call
+    stand_in, matrix = (None, None) if h is None else identify(h)
+    return (measures, sensor, u is None, dt is None, noise is None, stand_in), matrix
+
+
+class Stepper:
+    """Keeps a step ready for each kind of call. Nothing that it holds is part of the filter's state."""
+
+    def __init__(self, model: StateSpaceModel, options: Options, kind: Kind, batch: tuple[int, ...]) -> None:
+        if not math.prod(batch):
+            raise ValueError(f"an online filter needs at least one track, and the model's leading axes are {batch}")
+        self.model, self.options, self._kind, self._batch = model, options, kind, batch
+        self._usual_engine = options.engine_for(kind)
+        self._engines: dict[tuple[str, Layout], Engine] = {}
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self._stand_ins = StandIns()
+        self._warned_of = set[str]()
+
+    @property
+    def engine_name(self) -> str:
+        """It is "torch" if any step so far has needed that."""
+        names = {prepared.step.engine.name for prepared in self._prepared.values()}
+        return "torch" if "torch" in names else self._usual_engine
+
+    def start(self, belief: Distribution) -> Estimate:
+        """From any belief with one flat axis of tracks."""
+        space = definition_of(self.model).space
+        engine = self._engine(self._usual_engine, space, belief.size)
+        return Estimate(engine, engine.init(belief.in_space(space)))
+
+    def take(self, estimate: Estimate, call: Call) -> Estimate:
+        """The estimate after `call`."""
+        key, matrix = _kind_of(call)
+        prepared = self._prepared.get(key)
+        if prepared is not None and (step := prepared.step).engine is estimate.engine:
+            arguments = call.u, call.dt, matrix, call.z, call.noise
+            if data := step.read(*arguments) or step.read(*map(as_numpy, arguments)):
+                return self._advance(step, estimate.belief, data)
+        with gradients(self.options.differentiable):
+            prepared, inputs = self._prepare(estimate, call)
+            data = prepared.step.take(self._feed(prepared.stage, inputs, call))
+            return self._advance(prepared.step, self._moved(estimate, prepared).belief, data)
+
+    def predict_reading(self, estimate: Estimate, call: Call) -> tuple[Array, Array]:
+        """The mean and covariance that an update without a reading reports."""
+        taken = self.take(estimate, call)
+        mean, cov = taken.reported("z_mean"), taken.reported("z_cov")
+        if not math.isfinite(mean.sum() + cov.sum()):  # taking that very reading fails, and says why
+            self.take(estimate, call._replace(z=torch.as_tensor(mean).nan_to_num(0, 0, 0)))
+        return mean, cov
+
+    def recapture(self, estimate: Estimate) -> Estimate:
+        """Forget every step, and make those ready that need no inputs. Hidden states may join the estimate."""
+        self._prepared.clear()
+        definition = definition_of(self.model)
+        without_inputs = CompiledModel(definition, Inputs())
+        for equation in definition.equations:
+            if not without_inputs.needs_inputs(equation):
+                estimate = self._moved(estimate, self._prepare(estimate, Call(equation.measures, equation.sensor))[0])
+        return estimate
+
+    def again(self, start: Estimate, calls: Sequence[Call], present: Estimate) -> tuple[Estimate, list[tuple[Step, Opaque]]]:
+        """`start`, and the steps and data of the past `calls`, all on one engine and with the model as it is now."""
+        found = [self._prepare(present, call) for call in calls]
+        size = max(prepared.step.engine.layout.size for prepared, _ in found)
+        engine, steps = self._engine(self.engine_name, definition_of(self.model).space, size), []
+        for call, (prepared, inputs) in zip(calls, found, strict=True):
+            step = prepared.step
+            if step.engine is not engine:
+                step = engine.prepare(prepared.stage, inputs, noise_is_given=call.noise is not None)
+            if prepared.stage.hidden:
+                start = self._moved(start, prepared._replace(step=step))
+            steps.append((step, step.take(self._feed(prepared.stage, inputs, call))))
+        return self._moved(start, prepared._replace(step=step)), steps
+
+    def _advance(self, step: Step, belief: Opaque, data: Opaque) -> Estimate:
+        try:
+            belief, report = step.advance(belief, data)
+        except StageFailed as failed:
+            raise filter_error(failed.cause, None, failed.track, self._batch) from None
+        return Estimate(step.engine, belief, step, data, report)
+
+    # The general route
+
+    def _prepare(self, estimate: Estimate, call: Call) -> tuple[_Prepared, Inputs]:
+        """What serves `call`, made anew as far as the model has changed, and the call's checked inputs."""
+        (key, matrix), definition = _kind_of(call), definition_of(self.model)
+        inputs = Inputs.of_step(call.u, call.dt, self._kind, self._batch)
+        if matrix is not None:
+            matrix = as_map(matrix, "h")
+            assert isinstance(matrix, Tensor)
+            check_matrix(matrix, "h", definition.size, square=False)
+            inputs = inputs._replace(matrix=self._kind.take(matrix, "h").flatten())
+
+        old = self._prepared.get(key)
+        if old and old.stage.is_current() and _has_same_u(old, inputs):
+            compiled, stage = old.compiled, old.stage
+        else:
+            compiled = CompiledModel(definition, inputs, as_gaussian(estimate.distribution()).mean)
+            stage = self._stage(compiled, call)
+
+        knows_size = stage.hidden or (compiled.definition is definition and compiled.knows_size)
+        name = self.options.engine_for(self._kind, [stage]) if self._usual_engine == "native" else "torch"
+        engine = self._engine(name, definition.space, compiled.size if knows_size else estimate.engine.layout.size)
+        if old and old.stage is stage and old.step.engine is engine and old.step.is_current():
+            return old, inputs
+        step = engine.prepare(stage, inputs, noise_is_given=call.noise is not None)
+        prepared = self._prepared[key] = _Prepared(compiled, stage, step)
+        if call.h is not None and not old:
+            self._prepared.pop(self._stand_ins.admit(key, call.h), None)
+        return prepared, inputs
+
+    def _stage(self, compiled: CompiledModel, call: Call) -> Stage:
+        definition, noise_is_given = compiled.definition, call.noise is not None
+        if call.h is None:
+            equation = definition.sensors[call.sensor] if call.measures else definition.dynamics
+            stage = compiled.stage(equation, noise_is_given=noise_is_given)
+        else:
+            stand_in, _ = identify(call.h)
+            h = stand_in if isinstance(stand_in, GivenMatrix) else as_map(call.h, "h")
+            stage = compiled.stand_in_stage(h, noise_is_given=noise_is_given)
+        if not call.measures:
+            compiled.warn_of_unused_inputs()
+        if stage.function.obstacle not in self._warned_of:
+            warn_if_fallback(stage.function, self.options.method)
+            self._warned_of.add(stage.function.obstacle)
+        return stage
+
+    def _feed(self, stage: Stage, inputs: Inputs, call: Call) -> Feed:
+        z = None
+        if stage.measures:
+            name, given = stage.equation.label("z"), np.full(stage.size, math.nan) if call.z is None else call.z
+            z = require_finite(step_vector(given, name, self._kind, self._batch, stage.size), name, missing=True)
+        covs = stage.noise_cov(self._kind, call.noise), stage.input_cov(self._kind)
+        return flat_feed(Feed(stage.known(inputs, self._kind.like), z, *covs), stage, self._batch)
+
+    def _moved(self, estimate: Estimate, prepared: _Prepared) -> Estimate:
+        """The same belief on the engine of `prepared`. Hidden states join it once their sizes are known."""
+        engine = prepared.step.engine
+        if engine is estimate.engine:
+            return estimate
+        belief = estimate.distribution().in_space(engine.layout.space)
+        if belief.size != engine.layout.size:
+            belief = prepared.compiled.whole_state(belief, self._kind.like, "the belief")
+        return Estimate(engine, engine.init(belief))
+
+    def _engine(self, name: str, space: Space, size: int) -> Engine:
+        """The same object for as long as the layout stays, so that identity tells whether a belief suits a step."""
+        layout = Layout(self.options, self._kind, self._batch, space, size)
+        if (name, layout) not in self._engines:
+            self._engines = {key: kept for key, kept in self._engines.items() if kept.layout.space == space}
+            self._engines[name, layout] = NativeEngine(layout) if name == "native" else TorchEngine(layout)
+        return self._engines[name, layout]
+
+
+def _has_same_u(prepared: _Prepared, inputs: Inputs) -> bool:
+    """Whether u has the size that it had. It has to, if a function takes it."""
+    before, now = (0 if u is None else u.shape[-1] for u in (prepared.compiled.inputs.u, inputs.u))
+    if before != now and any("u" in part.takes for part in prepared.stage.parts):
+        raise ValueError(f"u must have {before} values as before, got {now}")
+    return before == now

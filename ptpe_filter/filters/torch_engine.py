@@ -1,0 +1,88 @@
+"""Online steps in PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..arrays import Array, ArrayLike
+from ..gaussian.distributions import Distribution
+from ..model.inputs import Inputs
+from ..model.stage import Feed, Stage
+from ..nests import map_tensors, unflatten
+from . import torch_run
+from .engine import Layout, Smoothed, Step
+from .job import Failure, Job, Report, StageFailed
+from .kinds import filter_for
+from .protocol import advance
+from .torch_stage import TorchStage
+
+
+class TorchEngine:
+    """An `Engine` whose beliefs are those of its `Filter`."""
+
+    name = "torch"
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.filter = layout, filter_for(layout.options, layout.kind)
+
+    def init(self, belief: Distribution) -> Distribution:
+        return self.filter.init(belief)
+
+    def distribution(self, belief: Distribution) -> Distribution:
+        return belief
+
+    def mean(self, belief: Distribution) -> Array:
+        return self.give(self.filter.moments(belief)[0])
+
+    def cov(self, belief: Distribution) -> Array:
+        return self.give(self.filter.moments(belief)[1])
+
+    def assigned(self, belief: Distribution, value: ArrayLike, *, is_mean: bool) -> None:
+        return None
+
+    def prepare(self, stage: Stage, inputs: Inputs, *, noise_is_given: bool) -> "TorchStep":
+        return TorchStep(self, TorchStage(stage, self.layout.options, self.layout.kind.like))
+
+    def smooth(
+        self, start: Distribution, steps: Sequence[tuple[Step, Feed]], shown: Sequence[bool]
+    ) -> Smoothed:
+        stages = [step.stage for step, _ in steps if isinstance(step, TorchStep)]
+        feeds = map_tensors([feed for _, feed in steps], lambda x: x[:, None])
+        result = torch_run.run(Job(stages, feeds, shown, start, self.layout.options, self.layout.kind, 1, smooth=True))
+        return Smoothed(result.mean, result.cov, result.log_likelihood)
+
+    def give(self, flat: Tensor) -> Array:
+        """A copy for the user, with the filter's leading axes."""
+        return self.layout.kind.give(unflatten(flat.clone(), self.layout.batch))
+
+
+class TorchStep:
+    """A `Step` that serves one call, since it cannot see its weights change. Its data is a `Feed`."""
+
+    def __init__(self, engine: TorchEngine, stage: TorchStage) -> None:
+        self.engine, self.stage = engine, stage
+
+    def read(self, u: ArrayLike, dt: ArrayLike, matrix: ArrayLike, z: ArrayLike, noise: ArrayLike, /) -> None:
+        return None
+
+    def is_current(self) -> bool:
+        return False
+
+    def take(self, feed: Feed) -> Feed:
+        return map_tensors(feed, torch.clone)
+
+    def advance(self, belief: Distribution, feed: Feed) -> tuple[Distribution, Report]:
+        outcome = advance(self.engine.filter, belief, self.stage, feed)
+        if outcome.failure.any():
+            track = int(outcome.failure.nonzero()[0])
+            cause = Failure(int(outcome.failure[track])).cause(self.stage.stage, self.engine.layout.options.method)
+            raise StageFailed(cause, 0, track)
+        return outcome.belief, outcome.report
+
+    def reported(self, report: Report, field: str) -> Array:
+        value = getattr(report, field)
+        if value is None:  # without a gate, nothing is rejected
+            assert report.nis is not None
+            value = torch.zeros_like(report.nis, dtype=torch.bool)
+        return self.engine.give(value)

@@ -1,0 +1,253 @@
+"""Run a job in PyTorch: batched, differentiable, and on any device."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import Distribution, as_gaussian
+from ..model.stage import Feed
+from ..nests import choose, leaves_of, map_tensors, zip_tensors
+from .gaussian import GaussianFilter, without_rejected
+from .graphs import replayed
+from .iterated import Pass, settle
+from .job import Failure, Job, Report, Result, StageFailed, progress
+from .kinds import filter_for
+from .protocol import advance
+from .torch_smoother import backwards, reported
+from .torch_stage import TorchStage
+
+# A step has a fixed cost, about that of this many more tracks.
+_TRACKS_FOR_FREE = {"cpu": 32}
+_DEVICE_TRACKS_FOR_FREE = 4096
+
+
+def run(job: Job[TorchStage]) -> Result:
+    """Tracks of very different lengths run in groups, so that the short ones do not pay for the long."""
+    groups = [] if job.lengths is None else _length_groups(job.lengths, job.kind.device)
+    if len(groups) < 2:
+        return _Run(job).result()
+    results = []
+    for tracks in groups:
+        try:
+            results.append(_padded(_Run(_part_of(job, tracks)).result(), job))
+        except StageFailed as failed:
+            raise StageFailed(failed.cause, failed.step, tracks[failed.track]) from None
+    order = torch.tensor(list(itertools.chain(*groups)), device=job.kind.device).argsort()
+    return zip_tensors(results, lambda parts: torch.cat(parts)[order])
+
+
+def _length_groups(lengths: Sequence[int], device: torch.device) -> list[list[int]]:
+    """From the longest down. A new group starts at half the last one's length, if that saves more than it costs."""
+    order, free = sorted(range(len(lengths)), key=lambda i: -lengths[i]), _TRACKS_FOR_FREE.get(device.type, _DEVICE_TRACKS_FOR_FREE)
+    groups = [[order[0]]]
+    for place, track in enumerate(order[1:], 1):
+        longest, length = lengths[groups[-1][0]], lengths[track]
+        if 0 < length <= longest / 2 and (len(order) - place) * (longest - length) > free * length:
+            groups.append([])
+        groups[-1].append(track)
+    return groups
+
+
+def _part_of(job: Job[TorchStage], tracks: list[int]) -> Job[TorchStage]:
+    assert job.lengths is not None
+    lengths = [job.lengths[track] for track in tracks]
+    feeds = map_tensors(list(job.feeds), lambda x: x[:, : lengths[0]][tracks])
+    return replace(job, feeds=feeds, start=map_tensors(job.start, lambda x: x[tracks]), steps=lengths[0], lengths=lengths)
+
+
+def _padded(result: Result, job: Job[TorchStage]) -> Result:
+    """With the job's number of steps."""
+
+    def pad(series: Tensor) -> Tensor:
+        rest = series.new_full((len(series), job.steps - series.shape[1], *series.shape[2:]), _blank(series))
+        return torch.cat([series, rest], 1)
+
+    return result._replace(mean=pad(result.mean), cov=pad(result.cov), reports=map_tensors(list(result.reports), pad))
+
+
+def _blank(series: Tensor) -> float:
+    return math.nan if series.is_floating_point() else 0
+
+
+class _Step(NamedTuple):
+    """What one time step gives."""
+
+    belief: Distribution
+    log_likelihood: Tensor
+    failures: Tensor  # (tracks, stages)
+    reports: list[Report]  # for each stage
+    moments: list[tuple[Tensor, Tensor]]  # of each state that is shown, when filtering
+    records: list[Distribution]  # of each segment, when smoothing
+
+
+class _Series:
+    """Results along time. They are written in place where no gradient is wanted, so that they are held only once."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._parts = steps, dict[int, Tensor]()
+        self._whole: Tensor | None = None
+
+    def __setitem__(self, t: int, value: Tensor) -> None:
+        if torch.is_grad_enabled():
+            self._parts[t] = value
+            return
+        if self._whole is None:
+            self._whole = value.new_empty(len(value), self._steps, *value.shape[1:])
+        self._whole[:, t] = value
+
+    def finish(self, ended: Tensor | None) -> Tensor:
+        """(tracks, steps, ...), blank where `ended` (tracks, steps)."""
+        whole = torch.stack([self._parts[t] for t in sorted(self._parts)], 1) if self._whole is None else self._whole
+        if ended is None:
+            return whole
+        return whole.masked_fill_(ended.reshape(*ended.shape, *[1] * (whole.ndim - 2)), _blank(whole))
+
+
+class _Run:
+    """One group of tracks. One that has ended keeps its belief, and its results are blanked."""
+
+    def __init__(self, job: Job[TorchStage]) -> None:
+        self.job, self.filter, self.device = job, filter_for(job.options, job.kind), job.kind.device
+        self.start, self.ended = self.filter.init(job.start), None
+        if job.lengths is not None:
+            self.start = self.filter.compact(self.start)
+            self.ended = torch.arange(job.steps, device=self.device) >= torch.tensor(job.lengths, device=self.device)[:, None]
+        # With iterations, one Gaussian is linearised again about its smoothed states, so each stage is a segment.
+        nonlinear = not all(each.stage.is_linear for each in job.stages)
+        self.relinearises = job.smooth and job.options.iterations > 1 and job.options.components == 1 and nonlinear
+        self.ends_segment = [self.relinearises or shown for shown in job.shows_state]
+        # A user's own Python code can be neither replayed, nor trusted with the NaN that follows a failure.
+        self.is_captured = all(function.program for each in job.stages for function in each.stage.functions)
+        shown = job.steps * sum(job.shows_state)
+        self.means, self.covs = _Series(shown), _Series(shown)
+
+    def result(self) -> Result:
+        records: list[Distribution] = []
+        final, log_likelihood, reports = self.forward(records)
+        if self.job.smooth:
+            self.smooth(records, reports)
+        final = map_tensors(final, Tensor.contiguous)
+        return Result(self.means.finish(self.ended), self.covs.finish(self.ended), log_likelihood, final, reports)
+
+    def step(self, belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None) -> _Step:
+        """Every stage in turn. With captured functions on a GPU, it involves the host only to search among bounds."""
+        job, total = self.job, feeds[0].known.new_zeros(len(feeds[0].known))
+        failures, reports, moments, records = [], [], [], []
+        belief = before = belief.augmented() if job.smooth else belief
+        for stage, feed, ends_segment in zip(job.stages, feeds, self.ends_segment, strict=True):
+            belief, failure, report = advance(self.filter, belief, stage, feed)
+            failures.append(failure if ended is None else failure.masked_fill(ended, 0))
+            if not self.is_captured and failures[-1].any():
+                break
+            total = total if report.log_likelihood is None else total + report.log_likelihood
+            reports.append(report if job.options.readings else Report(rejected=report.rejected))
+            if not ends_segment:
+                continue
+            belief = self.filter.compact(belief)
+            belief = belief if ended is None else choose(ended, before, belief)
+            if job.smooth:
+                records.append(belief)
+                belief = before = belief.present().augmented()
+            else:
+                moments.append(self.filter.moments(belief))
+        total = total if ended is None else total.masked_fill(ended, 0)
+        return _Step(belief.present() if job.smooth else belief, total, torch.stack(failures, 1), reports, moments, records)
+
+    def forward(self, records: list[Distribution]) -> tuple[Distribution, Tensor, list[Report]]:
+        """The last belief, the log-likelihood and the reports. Fills in the filtered results, or else `records`."""
+        job, belief, like = self.job, self.start, self.job.kind.like
+        total = like.new_zeros(job.tracks, dtype=like.dtype if self.device.type == "mps" else torch.float64)
+        failures = like.new_zeros(job.tracks, len(job.stages), dtype=torch.int64)  # at each track's first failed step
+        good_steps, series = torch.zeros_like(failures[:, 0]), list[_Series]()
+        bounds = belief.space.bounds
+        can_replay = self.is_captured and not (bounds and bounds.need_search)
+        step = replayed(self.step, job.steps if can_replay else 0, self.device)
+        with progress(job.steps) as done:
+            for t, feeds in enumerate(_each_step(job.feeds, job.steps)):
+                out = step(belief, feeds, None if self.ended is None else self.ended[:, t])
+                if (like.is_cpu or not self.is_captured) and out.failures.any():  # a GPU is asked once, at the end
+                    raise self.failure(out.failures, torch.full_like(good_steps, t))
+                failures = choose(failures.any(1), failures, out.failures)
+                belief, total, good_steps = out.belief, total + out.log_likelihood, good_steps + ~failures.any(1)
+                records += out.records
+                for shown, (mean, cov) in enumerate(out.moments, t * len(out.moments)):
+                    self.means[shown], self.covs[shown] = mean, cov
+                values = leaves_of(out.reports, Tensor)
+                series = series or [_Series(job.steps) for _ in values]
+                for each, value in zip(series, values, strict=True):
+                    each[t] = value
+                done(t + 1)
+        if failures.any():
+            raise self.failure(failures, good_steps)
+        finished = iter(series)
+        return belief, total.to(like.dtype), map_tensors(out.reports, lambda _: next(finished).finish(self.ended))
+
+    def failure(self, failures: Tensor, steps: Tensor) -> StageFailed:
+        track, stage = failures.nonzero()[0].tolist()
+        cause = Failure(int(failures[track, stage])).cause(self.job.stages[stage].stage, self.job.options.method)
+        return StageFailed(cause, int(steps[track]), track)
+
+    def smooth(self, records: list[Distribution], reports: Sequence[Report]) -> None:
+        """Fill in the smoothed results."""
+        job, shown = self.job, self.job.steps * sum(self.job.shows_state)
+        smoothed = backwards(self.start, records, self.device)
+        if self.relinearises:
+            posterior = self.relinearised(_along_time(smoothed), reports)
+            smoothed = _each_time(posterior, reverse=True)
+        segments = list(itertools.compress(job.shows_state, self.ends_segment)) * job.steps
+        for is_shown, gaussian in zip(reversed(segments), smoothed, strict=False):
+            if is_shown:
+                shown -= 1
+                self.means[shown], self.covs[shown], _ = reported(gaussian)
+
+    def relinearised(self, smoothed: CovGaussian, reports: Sequence[Report]) -> CovGaussian:
+        """Filter and smooth again, with each stage linearised about the smoothed state (tracks, times, N) before it.
+
+        What the gate has rejected stays rejected.
+        """
+        job, kind = self.job, GaussianFilter(self.job.options, self.job.options.torch_form(self.job.kind))
+        feeds = [
+            feed if feed.z is None or report.rejected is None else feed._replace(z=without_rejected(feed.z, report.rejected))
+            for feed, report in zip(job.feeds, reports, strict=True)
+        ]
+        none_failed = torch.zeros(job.tracks, dtype=torch.bool, device=self.device)
+
+        def run_pass(about: CovGaussian) -> Pass:
+            belief, failed, records, points = self.start, none_failed, [], _each_time(about)
+            for t, step_feeds in enumerate(_each_step(feeds, job.steps)):
+                ended = none_failed if self.ended is None else self.ended[:, t]
+                for stage, feed in zip(job.stages, step_feeds, strict=True):
+                    before = as_gaussian(belief).augmented()
+                    outcome = (kind.update_about if stage.stage.measures else kind.predict)(before, stage, feed, next(points))
+                    failed = failed | ((outcome.failure > 0) & ~ended)
+                    records.append(choose(ended | failed, before, outcome.belief))
+                    belief = records[-1].present()
+            return Pass(about, _along_time(backwards(self.start, records, self.device)), failed)
+
+        counted = None
+        if self.ended is not None:
+            counted = torch.cat([~none_failed[:, None], ~self.ended.repeat_interleave(len(job.stages), 1)], 1)
+        return settle(Pass(smoothed, smoothed, none_failed), run_pass, job.options.iterations - 1, counted).posterior
+
+
+def _each_step(feeds: Sequence[Feed], steps: int) -> Iterator[list[Feed]]:
+    """Indexing step by step would make the backward pass of autograd quadratic in the length, so that unbinds."""
+    series = [x.unbind(1) if x.requires_grad else x.transpose(0, 1) for x in leaves_of(list(feeds), Tensor)]
+    for t in range(steps):
+        values = (each[t] for each in series)
+        yield map_tensors(list(feeds), lambda _: next(values))  # noqa: B023
+
+
+def _along_time(latest_first: Iterator[CovGaussian]) -> CovGaussian:
+    return zip_tensors(list(latest_first)[::-1], lambda parts: torch.stack(parts, 1))
+
+
+def _each_time(series: CovGaussian, *, reverse: bool = False) -> Iterator[CovGaussian]:
+    pairs = list(zip(series.mean.unbind(1), series.cov.unbind(1), strict=True))
+    return (CovGaussian(mean, cov, series.space) for mean, cov in (reversed(pairs) if reverse else pairs))

@@ -1,0 +1,41 @@
+"""The backward pass on the torch engine.
+
+Going forward, a belief is augmented at the start of each *segment* of stages, and recorded at its end. Each form of
+belief knows how to go back through such a record.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import Distribution
+from .graphs import replayed
+
+
+def backwards(start: Distribution, records: list[Distribution], device: torch.device) -> Iterator[CovGaussian]:
+    """The smoothed Gaussian at the end of each segment, from the last back, and then that at `start`. Empties the list."""
+    carried = records[-1].present().last_error()
+    step_back = replayed(_step_back, len(records), device)
+    while records:
+        record = records.pop()
+        yield _smoothed(record.present(), carried)
+        carried = step_back(record, carried)
+    yield _smoothed(start, carried)
+
+
+def reported(smoothed: CovGaussian) -> CovGaussian:
+    """The model's own states, within their bounds and with their angles wrapped."""
+    return smoothed.leading(smoothed.space.size).constrained()
+
+
+# What is carried has the form of the beliefs, which a type checker cannot follow through a union.
+
+
+def _step_back(record: Distribution, carried: Any) -> Distribution:
+    return record.step_back(carried)
+
+
+def _smoothed(filtered: Distribution, carried: Any) -> CovGaussian:
+    return filtered.smoothed(carried)

@@ -1,0 +1,119 @@
+"""The first step of a predict or an update on the torch engine: linearise the stage about a belief."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import linalg
+from ..arrays import take_rows
+from ..gaussian.algebra import Linearised
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.joint import Latent
+from ..gaussian.square_root import Gaussian
+from ..linalg.tolerances import half_digits
+from ..model.stage import Feed, Stage
+from ..moments.linearise import Linearisation, Lineariser, lineariser_for
+from ..moments.methods import EKF, native_obstacle
+from ..native.kernels import core
+from ..native.linearise import NativeLineariser
+from .options import Options
+
+_NOISE_FUNCTION_SLACK = 1e-4  # a function may have computed its covariance in float32
+
+
+class TorchStage:
+    """A stage with the weights as they are at its first use."""
+
+    def __init__(self, stage: Stage, options: Options, like: Tensor) -> None:
+        self.stage, self._like = stage, like
+        self.lineariser = lineariser_for(stage.function, options.method, like, stage.space.minus)
+        self._about_belief: Lineariser | NativeLineariser = self.lineariser
+        # If only another function keeps the filter from the native engine, the core still does the costly part.
+        wants_core = options.engine == "auto" and not options.differentiable and not native_obstacle(options.method)
+        if wants_core and core and like.is_cpu and stage.function.program:
+            self._about_belief = NativeLineariser(stage.function, options.method, stage.space)
+        self._noise_constants = stage.noise_function.function.constants(like) if stage.noise_function else ()
+
+    @functools.cached_property
+    def slopes(self) -> Lineariser:
+        """The cheapest way to the function's gain."""
+        return lineariser_for(self.stage.function, EKF(), self._like, self.stage.space.minus)
+
+    def linearise(self, belief: Gaussian, feed: Feed, about: CovGaussian | None = None) -> tuple[Linearised, Tensor]:
+        """The stage about `belief`, and for each track whether its noise is valid.
+
+        With `about`, a Gaussian of the same state, the function is linearised there, and that is restated for `belief`.
+        """
+        stage, lineariser = self.stage, self._about_belief
+        latent = belief.latent(white=lineariser.needs_white_latent)
+        latent = latent if feed.input_noise is None else latent.extended(feed.input_noise)
+        centre, (basis, latent_cov) = self.input_mean(belief.mean, feed), self.input_latent(latent)
+        if about is None or stage.is_linear:
+            out = lineariser(centre, basis, latent_cov, self.exact_inputs(feed))
+        else:
+            out = self._restated(about, centre, basis, feed)
+        noise, is_valid = self.noise((belief if about is None else about).mean, feed)
+
+        def term_sizes() -> Tensor:
+            variances = basis.square().sum(-1) if latent_cov is None else linalg.diagonal(latent_cov)
+            widths = (variances + half_digits(centre) * centre**2).sqrt()
+            if latent_cov is not None:  # the gain is J itself
+                return (out.gain[:, : stage.size] * widths[:, None]).norm(dim=-1)
+            apart = lineariser(centre, torch.diag_embed(widths), None, self.exact_inputs(feed))
+            return apart.gain[:, : stage.size].norm(dim=-1)
+
+        own, noisy = out.gain.tensor_split([stage.width], -1)
+        whole = out._replace(gain=torch.cat([pad(own, (0, belief.size - stage.width)), noisy], -1))
+        return Linearised(latent, whole, noise, stage.hidden, term_sizes, self.lineariser.by_points), is_valid
+
+    def input_mean(self, mean: Tensor, feed: Feed) -> Tensor:
+        """The function's uncertain input for the state `mean` (B, N): x, its hidden state, and the noisy part of u."""
+        return torch.cat([take_rows(mean, self.stage.input_rows), feed.known[:, : self.stage.noisy_size]], -1)
+
+    def exact_inputs(self, feed: Feed) -> Tensor:
+        """The function's own known input."""
+        return feed.known[:, self.stage.noisy_size : self.stage.known_size]
+
+    def input_latent(self, latent: Latent) -> Latent:
+        """The function's uncertain input, in terms of only those latent variables that reach it."""
+        size = latent.basis.shape[-1]
+        noisy = range(size - self.stage.noisy_size, size)
+        rows, columns = [*self.stage.input_rows, *noisy], [*range(self.stage.width), *noisy]
+        cov = None if latent.cov is None else take_rows(take_rows(latent.cov, columns).mT, columns)
+        return Latent(take_rows(take_rows(latent.basis, rows).mT, columns).mT, cov)
+
+    def noise(self, mean: Tensor, feed: Feed) -> tuple[Tensor, Tensor]:
+        """The covariance (B, m, m) of the added noise at the state `mean`, and for each track whether it is valid."""
+        stage, noise, is_valid = self.stage, feed.noise, mean.new_ones(len(mean), dtype=torch.bool)
+        if stage.noise_function:
+            function = stage.noise_function.function
+            state = take_rows(mean, stage.input_rows[: function.target.uncertain_size])
+            values = function.evaluate(self._noise_constants, state, feed.known[:, stage.known_size :])
+            if function.size > stage.size:
+                given = values.unflatten(-1, (stage.size, stage.size))
+                noise, is_valid = linalg.symmetric(given), _is_covariance(given.detach())
+            else:
+                noise = torch.diag_embed(values.expand(-1, stage.size))
+                is_valid = (values >= 0).all(1) & linalg.all_finite(values)
+        assert noise is not None
+        if stage.equation.noise_scale != 1:
+            noise = noise * stage.equation.noise_scale
+        return noise * feed.known[:, stage.dt_index, None, None] if stage.dt_index >= 0 else noise, is_valid
+
+    def _restated(self, about: CovGaussian, centre: Tensor, basis: Tensor, feed: Feed) -> Linearisation:
+        """The linearisation about another Gaussian, for the input `centre` + `basis` ξ."""
+        rows, mean = self.stage.input_rows, self.input_mean(about.mean, feed)
+        cov = take_rows(take_rows(about.cov, rows).mT, rows)
+        cov = cov if feed.input_noise is None else linalg.block_diagonal(cov, feed.input_noise)
+        out = self.lineariser.with_jacobian(mean, cov, self.exact_inputs(feed), basis.shape[-1])
+        shift = out.gain @ about.space.minus(centre, mean)[..., None]
+        return Linearisation(out.mean + shift[..., 0], out.gain @ basis, out.residual)
+
+
+def _is_covariance(matrix: Tensor) -> Tensor:
+    """For each track, whether it is symmetric and positive semi-definite, in each entry's own scale."""
+    scale, even = linalg.safe_sqrt(linalg.diagonal(matrix)), linalg.symmetric(matrix)
+    error = torch.maximum((linalg.gram(linalg.factor(even)) - even).abs(), (matrix - matrix.mT).abs())
+    return (error <= _NOISE_FUNCTION_SLACK * scale[:, None] * scale[..., None]).flatten(1).all(1)

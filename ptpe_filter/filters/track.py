@@ -1,0 +1,65 @@
+"""The result of filtering or smoothing a sequence."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..arrays import Array
+from ..model.belief import Belief
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """The estimates along a sequence. Where tracks differ in length, steps past a track's end hold NaN.
+
+    The fields from `z_mean` on describe the readings, and are dicts by name for named sensors. `rejected` is None
+    without `gate`, and the others are None without `readings=True`.
+
+    Attributes:
+        mean: (..., T, n)
+        cov: (..., T, n, n)
+        log_likelihood: (...), the sum over steps of log p(z[t] | z[:t]).
+        final: The belief after the last step, hidden state included. Pass it as `start` to go on from there.
+        state_names: The model's.
+        z_mean: (..., T, m), each reading as predicted just before it.
+        z_cov: (..., T, m, m), the covariance S of that prediction and of the innovation, R included.
+        rejected: (..., T), true where the gate turned the reading away.
+        innovation: (..., T, m), the reading ν less its prediction, NaN where missing.
+        nis: (..., T), νᵀ S⁻¹ ν over what was read, or NaN if nothing was. It is not divided by the count.
+        step_log_likelihood: (..., T), log p(z[t] | z[:t]): 0 if missing or rejected, and −∞ if impossible.
+    """
+
+    mean: Array
+    cov: Array
+    log_likelihood: Array
+    final: Belief
+    state_names: tuple[str, ...]
+    z_mean: Any = None
+    z_cov: Any = None
+    rejected: Any = None
+    innovation: Any = None
+    nis: Any = None
+    step_log_likelihood: Any = None
+
+    @property
+    def std(self) -> Array:
+        """(..., T, n), the standard deviations."""
+        return self.cov.diagonal(0, -2, -1).clip(min=0) ** 0.5
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each step, and the columns `name` and `name_std` for each state.
+
+        Several tracks are told apart by the index levels "track" ("track_0", "track_1", ... for more axes) and "step".
+        """
+        import pandas as pd
+
+        mean, std = (x.numpy(force=True) if isinstance(x, Tensor) else x for x in (self.mean, self.std))
+        *batch, steps, size = mean.shape
+        levels = ["track"] if len(batch) == 1 else [f"track_{i}" for i in range(len(batch))]
+        index = pd.MultiIndex.from_product([*map(range, batch), range(steps)], names=[*levels, "step"])
+        columns = [*self.state_names, *(f"{name}_std" for name in self.state_names)]
+        frame = pd.DataFrame(np.concatenate([mean, std], -1).reshape(-1, 2 * size), index, columns)
+        frame = frame if batch else frame.set_axis(pd.RangeIndex(steps, name="step"))
+        return frame[~np.isnan(mean).all(-1).ravel()]

@@ -1,0 +1,130 @@
+"""Predict, innovate and correct a Gaussian of either form, given a linearised stage."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import linalg
+from ..arrays import take_rows
+from ..linalg.tolerances import half_digits
+from ..moments.linearise import Linearisation
+from .joint import Joint, Latent, Readout
+from .space import Space
+from .square_root import Gaussian
+
+
+class Linearised(NamedTuple):
+    """A stage about a belief: its outputs are out.mean + out.gain ξ + e, and the first m of them get the noise.
+
+    A reading's *term size* is its deviation if the inputs were independent, and each also uncertain by ε^¼ of its
+    mean. It measures what cancels in a reading of something that is already known, and so the rounding error of that
+    reading's mean and variance. It matters only for readings without noise.
+    """
+
+    latent: Latent  # ξ: that of the state, and then that of any noisy inputs
+    out: Linearisation
+    noise: Tensor  # (B, m, m)
+    hidden: range  # the rows of the state that the outputs after the first m replace
+    term_sizes: Callable[[], Tensor]  # (B, m). With a white ξ, that costs a second linearisation.
+    by_points: bool
+
+    @property
+    def size(self) -> int:
+        return self.noise.shape[-1]
+
+    def prediction(self) -> tuple[Tensor, Tensor]:
+        """The mean (B, m) and covariance (B, m, m) of the first m outputs, with their noise."""
+        own = self.out.leading(self.size)
+        return own.mean, own.cov(self.latent.cov) + self.noise
+
+    def without_hidden(self) -> "Linearised":
+        """A stage that leaves the hidden state as it is."""
+        return self._replace(out=self.out.leading(self.size), hidden=range(0))
+
+    def only(self, seen: Tensor) -> "Linearised":
+        """With zeros for the readings that are not `seen` (B, m), whose predictions may be anything."""
+        keep, out = pad(seen, (0, len(self.hidden)), value=True), self.out
+        residual = None if out.residual is None else linalg.masked(out.residual, keep)
+        out = Linearisation(torch.where(keep, out.mean, 0), torch.where(keep[..., None], out.gain, 0), residual)
+        return self._replace(out=out, noise=linalg.masked(self.noise, seen))
+
+
+class Innovation(NamedTuple):
+    """A reading, compared with its prediction."""
+
+    white: Tensor  # (B, m): the innovation ν in units of its factor
+    nis: Tensor  # (B,): νᵀ S⁻¹ ν, which is infinite if the reading is impossible
+    freedom: Tensor  # (B,): how many readings had any variance
+    log_likelihood: Tensor  # (B,)
+    slope: Tensor  # (B, N, m): of the state against `white`
+    unmoved: Gaussian  # the posterior, had the reading been as predicted
+
+
+def predict(belief: Gaussian, stage: Linearised) -> Gaussian:
+    """The belief in which the stage's outputs have replaced the first states and the hidden ones."""
+    return belief.predicted(_joint(belief, stage, measures=False)).constrained()
+
+
+def innovate(belief: Gaussian, stage: Linearised, z: Tensor, space: Space) -> Innovation:
+    """Compare the readings `z` (B, m), which lie in `space` and are NaN where missing, with the stage's outputs.
+
+    A reading without variance adds nothing if it agrees with its prediction to half the digits. Otherwise it is
+    impossible, and has the log-likelihood −∞.
+    """
+    seen = ~z.isnan()
+    stage, z = stage.only(seen), z.nan_to_num(0)
+    regression, unmoved = belief.regressed(_joint(belief, stage, measures=True), _readout(stage, seen))
+    predicted, pivots = stage.out.mean[:, : stage.size], linalg.diagonal(regression.reading_chol)
+    innovation = space.minus(z, predicted)[..., None]
+    white = linalg.solve_lower(regression.reading_chol, innovation)
+    with torch.no_grad():
+        unexplained = (innovation - linalg.product(regression.reading_chol, white))[..., 0].abs()
+        tolerance = 8 * half_digits(z) * (regression.reading_sizes + z.abs() + predicted.abs())
+        impossible = (seen & (pivots == 0) & (unexplained > tolerance)).any(-1)
+    used = seen & (pivots > 0)
+    nis = (white[..., 0] ** 2).sum(-1).masked_fill(impossible, math.inf)
+    log_scale = ((torch.where(used, pivots, 1).log() + 0.5 * math.log(2 * math.pi)) * used).sum(-1)
+    return Innovation(white[..., 0], nis, used.sum(-1), -0.5 * nis - log_scale, regression.slope, unmoved)
+
+
+def correct(innovation: Innovation) -> Gaussian:
+    """The posterior: its mean moves along the slope, by the whitened innovation."""
+    belief = innovation.unmoved
+    move = linalg.product(innovation.slope, innovation.white[..., None])[..., 0]
+    return belief._replace(mean=belief.mean + move).constrained()
+
+
+def _joint(belief: Gaussian, stage: Linearised, *, measures: bool) -> Joint:
+    """Its rows are picked from the stage's outputs and the old state."""
+    out, size = stage.out, belief.size
+    outputs = out.mean.shape[-1]
+    state = list(range(outputs, outputs + size))
+    state[stage.hidden.start : stage.hidden.stop] = range(stage.size, outputs)
+    order = [*range(stage.size), *state[0 if measures else stage.size :]]
+    return Joint(
+        mean=take_rows(torch.cat([out.mean, belief.mean], 1), order),
+        slopes=take_rows(torch.cat([out.gain, stage.latent.basis[:, :size]], 1), order),
+        latent_cov=stage.latent.cov,
+        placement=take_rows(pad(linalg.identity(outputs, out.mean), (0, 0, 0, size)), order),
+        noise=stage.noise,
+        residual=out.residual,
+    )
+
+
+@torch.no_grad()
+def _readout(stage: Linearised, seen: Tensor) -> Readout:
+    """Only a CPU can be asked whether any reading is exact. Other devices measure terms only where that is cheap."""
+    noise = stage.noise + torch.diag_embed((~seen).to(stage.noise))
+    if noise.is_cpu:
+        exact = (linalg.factor(noise)[..., -1] == 0).all(-1)
+        measure = bool(exact.any())
+    else:
+        exact, measure = (linalg.diagonal(noise) == 0).any(-1), stage.latent.cov is not None
+    if not measure:
+        return Readout(seen, None, torch.zeros_like(noise[:, 0]), stage.by_points)
+    sizes = torch.where(seen & exact[:, None], stage.term_sizes().nan_to_num(0, 0), 0)
+    return Readout(seen, exact, sizes, stage.by_points)

@@ -1,0 +1,40 @@
+"""What can be done with a belief of any form."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..nests import map_tensors
+from .mixtures import Mixture
+from .space import Space
+from .square_root import Gaussian, SqrtGaussian
+from .covariance import CovGaussian
+
+Distribution = Gaussian | Mixture
+
+
+def as_gaussian(belief: Distribution) -> Gaussian:
+    """One with the same moments."""
+    return belief.collapsed() if isinstance(belief, Mixture) else belief
+
+
+def own_moments(belief: Distribution) -> tuple[Tensor, Tensor]:
+    """The mean (..., n) and covariance (..., n, n) of the model's own states. They may share the belief's memory."""
+    own = as_gaussian(belief.leading(belief.space.size))
+    return own.mean, own.cov
+
+
+def flattened(belief: Distribution, batch: tuple[int, ...]) -> Distribution:
+    """Broadcast to the leading axes `batch`, and those merged into one."""
+    axes = len(belief.batch)
+    return map_tensors(belief, lambda x: x.expand(*batch, *x.shape[axes:]).reshape(math.prod(batch), *x.shape[axes:]))
+
+
+def pack(gaussian: Gaussian) -> Tensor:
+    """(..., N + 1, N): the mean, and then the factor or the covariance. The C core and files hold Gaussians so."""
+    return torch.cat([gaussian.mean[..., None, :], gaussian[1]], -2)
+
+
+def unpack(packed: Tensor, form: type[SqrtGaussian] | type[CovGaussian], space: Space) -> Gaussian:
+    return form(packed[..., 0, :], packed[..., 1:, :], space)

@@ -1,0 +1,140 @@
+"""Gaussian sums: their moments, merging their components, and smoothing them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import linalg
+from ..linalg.tolerances import exactness, half_digits
+from ..nests import map_tensors, zip_tensors
+from .covariance import CovGaussian
+from .space import Space
+from .square_root import Gaussian
+
+
+class Mixture(NamedTuple):
+    """A weighted sum of K Gaussians. The torch engine's steps hold them as `CovGaussian`."""
+
+    weights: Tensor  # (..., K), which add up to 1
+    components: Gaussian  # with the leading axes (..., K)
+    lineage: Tensor | None = None  # (..., K, J), while smoothing: the share of each that came from each earlier one
+
+    @classmethod
+    def of(cls, gaussian: Gaussian, count: int) -> "Mixture":
+        """One Gaussian, as `count` equal components."""
+        batch = gaussian.batch
+        copies = map_tensors(gaussian, lambda x: x.unsqueeze(len(batch)).expand(*batch, count, *x.shape[len(batch) :]))
+        return cls(gaussian.mean.new_full((*batch, count), 1 / count), copies)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return tuple(self.weights.shape[:-1])
+
+    @property
+    def size(self) -> int:
+        return self.components.size
+
+    @property
+    def space(self) -> Space:
+        return self.components.space
+
+    def in_space(self, space: Space) -> "Mixture":
+        return self._replace(components=self.components.in_space(space))
+
+    def leading(self, size: int) -> "Mixture":
+        """The marginal of the first `size` variables."""
+        return Mixture(self.weights, self.components.leading(size))
+
+    def with_known(self, values: Tensor) -> "Mixture":
+        """With more variables, which are known to equal `values` (count,)."""
+        return self._replace(components=self.components.with_known(values))
+
+    def collapsed(self) -> CovGaussian:
+        """The Gaussian of the same mean and covariance. Angles are measured from the heaviest component."""
+        weights, means, space = self.weights[..., None], self.components.mean, self.space
+        heaviest = means.take_along_dim(weights.argmax(-2, keepdim=True), -2)
+        offsets = space.minus(means, heaviest)
+        shift = (weights * offsets).sum(-2, keepdim=True)
+        within = (weights[..., None] * self.components.cov).sum(-3)
+        between = (weights * (offsets - shift)).mT @ (offsets - shift)
+        return CovGaussian(space.plus(heaviest, shift)[..., 0, :], linalg.symmetric(within + between), space)
+
+    def merged(self, count: int) -> "Mixture":
+        """Down to `count` components. Each merge takes the pair that loses least, by Runnalls's bound on the divergence.
+
+        The loss is judged on the model's own states.
+        """
+        mixture, own = self, self.space.size
+        if self.weights.shape[1] <= count:
+            return self
+        # Each variance is widened by a sliver of the whole sum's, so that singular components can be compared.
+        variances = linalg.diagonal(self.leading(own).collapsed().cov.detach())
+        sliver = torch.diag_embed(torch.where(variances > 0, half_digits(variances) * variances, 1))
+        while (held := mixture.weights.shape[1]) > count:
+            pair = _losses(mixture.leading(own), sliver).flatten(1).argmin(1, keepdim=True)
+            first, second, places = pair // held, pair % held, torch.arange(held, device=pair.device)
+            others = ((places == first) | (places == second)).to(torch.int8).argsort(stable=True)[:, : held - 2]
+            pooled = _pooled(mixture.picked(first), mixture.picked(second))
+            mixture = zip_tensors([mixture.picked(others), pooled], lambda parts: torch.cat(parts, 1))
+        return mixture
+
+    def picked(self, indices: Tensor) -> "Mixture":
+        """The components `indices` (B, count) of each track."""
+        return map_tensors(self, lambda x: x.take_along_dim(indices.reshape(*indices.shape, *[1] * (x.ndim - 2)), 1))
+
+    # Smoothing. An augmented component also holds a copy of the state at an earlier time, and its lineage. Going back,
+    # the smoother carries each of the last components on its own, and takes it through the regression among the
+    # components that it descends from. So a mode that later readings rule out has no part in the past either.
+
+    def augmented(self) -> "Mixture":
+        own = self.components
+        copied = CovGaussian(own.mean.tile(2), own.cov.tile(2, 2), self.space.with_copy_at(self.size))
+        return Mixture(self.weights, copied, linalg.identity(self.weights.shape[1], self.weights))
+
+    def present(self) -> "Mixture":
+        """Of an augmented mixture, the state itself."""
+        return self.leading(self.size // 2).in_space(self.space.without_copy())
+
+    def last_error(self) -> "Mixture":
+        """What the smoother carries where no more readings follow."""
+        return self._replace(lineage=linalg.identity(self.weights.shape[1], self.weights))
+
+    def step_back(self, later: "Mixture") -> "Mixture":
+        """Of an augmented mixture: what the smoother carries at the earlier time, from that at the present one."""
+        assert self.lineage is not None and later.lineage is not None
+        shape, size = later.weights.shape, later.size
+        ancestors = Mixture(later.lineage, map_tensors(self.components, lambda x: x[:, None])).collapsed()
+        joint, carried = map_tensors((ancestors, CovGaussian.of(later.components)), lambda x: x.flatten(0, 1))
+        error = carried._replace(mean=later.space.minus(carried.mean, joint.mean[:, :size]))
+        # That difference of two means has their rounding error, which a still narrower Gaussian would magnify.
+        earlier = joint.step_back(error, exactness(error.mean) * carried.mean.detach().abs()).in_space(later.space)
+        components = map_tensors(earlier, lambda x: x.unflatten(0, shape))
+        return Mixture(later.weights, components, later.lineage @ self.lineage)
+
+    def smoothed(self, carried: "Mixture") -> CovGaussian:
+        """The moments at this filtered mixture's time, given what the smoother carries there."""
+        return carried.collapsed()
+
+
+def _pooled(a: Mixture, b: Mixture) -> Mixture:
+    """Merge each component of `a` with the matching one of `b`. Their axes broadcast."""
+    first, second, total = a.components, b.components, a.weights + b.weights
+    share = torch.where(total > 0, b.weights / torch.where(total > 0, total, 1), 0.5)[..., None]
+    apart = a.space.minus(second.mean, first.mean)
+    between = (share * (1 - share) * apart)[..., None] * apart[..., None, :]
+    cov = torch.lerp(first.cov, second.cov, share[..., None]) + between
+    lineage = None if a.lineage is None or b.lineage is None else torch.lerp(a.lineage, b.lineage, share)
+    return Mixture(total, CovGaussian(first.mean + share * apart, cov, a.space), lineage)
+
+
+@torch.no_grad()
+def _losses(mixture: Mixture, sliver: Tensor) -> Tensor:
+    """(B, K, K): ½ (w log det P) of each pair when pooled, less that of the two apart. Infinite up to the diagonal."""
+    pairs = _pooled(map_tensors(mixture, lambda x: x[:, None]), map_tensors(mixture, lambda x: x[:, :, None]))
+    root = torch.linalg.cholesky_ex(pairs.components.cov + sliver[:, None, None])[0]
+    costs = pairs.weights * linalg.diagonal(root).log().sum(-1)
+    alone = linalg.diagonal(costs) / 2
+    losses = (costs - alone[:, None] - alone[..., None]).nan_to_num(1e30, 1e30, 1e30)
+    return losses + torch.full_like(losses, math.inf).tril()

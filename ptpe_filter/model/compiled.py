@@ -1,0 +1,243 @@
+"""A model with its functions captured, for one layout of its inputs."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays import Kind
+from ..capture.calling import Target
+from ..capture.function import Function
+from ..capture.signature import Signature, is_required
+from ..dynamics import Continuous, Recurrent
+from ..errors import warn
+from ..gaussian.distributions import Distribution
+from ..gaussian.space import Space
+from ..nests import leaves_of
+from .captures import Captured, Captures
+from .definition import Definition, Equation, NoisyNetwork, Part
+from .inputs import Inputs, first_row
+from .parts import angle_positions, check_matrix
+from .stage import Stage
+
+
+@dataclass(frozen=True)
+class GivenMatrix:
+    """x ↦ H x, for a matrix H that comes with each update. It is a known input, so a new one needs no new capture."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, x: Tensor, _: object, matrix: Tensor) -> Tensor:
+        return (matrix.unflatten(-1, self.shape) * x[..., None, :]).sum(-1)
+
+
+class CompiledModel:
+    """A model's stages, and the layout of the filter's state: x, f's hidden state, and then each sensor's.
+
+    It never changes. A function is captured when its stage is first asked for, so a sensor that is not read needs none
+    of its inputs. The model keeps the capture, and it is checked against the function once here.
+
+    Attributes:
+        definition: The model's parts.
+        inputs: An example of each input that is given. Functions get those that they take.
+    """
+
+    def __init__(self, definition: Definition, inputs: Inputs, mean: Tensor | None = None) -> None:
+        """Functions are tried near the first rows of `inputs` and of `mean` (..., N), which is x0 by default."""
+        self.definition, self.inputs = definition, inputs.first_row()
+        mean = Kind(True).take(definition.x0, "x0") if mean is None else mean
+        self._example = first_row(mean)[: definition.size]
+        self._captured: dict[Equation, Captured] = {}
+        self._stages: dict[tuple[Equation, bool], Stage] = {}
+
+    # Stages
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The predict, and then each sensor's update."""
+        return [self.stage(equation) for equation in self.definition.equations]
+
+    def stage(self, equation: Equation, *, noise_is_given: bool = False) -> Stage:
+        """Of one of the model's equations. With `noise_is_given`, a covariance takes the place of the model's noise."""
+        key = equation, noise_is_given
+        if key not in self._stages:
+            self._stages[key] = self._stage(equation, self.capture(equation), noise_is_given)
+        return self._stages[key]
+
+    def stand_in_stage(self, h: Part, *, noise_is_given: bool) -> Stage:
+        """The update of a model without named sensors, with `h` in the place of its own."""
+        if isinstance(h, Recurrent):
+            raise ValueError("a Recurrent h needs a place in the state: give it to the model, as a named sensor")
+        own = self.definition.sensors[""]
+        equation = replace(own, function=h)
+        captured = self._capture_function(equation, Captures())
+        if own.angles and captured.function.size != self.stage(own).size:
+            raise ValueError("measurement_angles are declared for another h: give the model named sensors")
+        return self._stage(equation, captured, noise_is_given)
+
+    def _stage(self, equation: Equation, captured: Captured, noise_is_given: bool) -> Stage:
+        definition, function = self.definition, captured.function
+        size, slots = function.size - function.target.hidden_size, equation.slots
+        if not equation.measures and size != definition.size:
+            raise ValueError(f"f must return the state's {definition.size} values, got {size}")
+        noise = None if noise_is_given or not callable(equation.noise) else self.capture_noise(equation, function)
+        if noise and noise.function.size not in (1, size, size**2):
+            raise ValueError(
+                f"{equation.noise_name} must return a scalar or have shape ({size},) or ({size}, {size}), "
+                f"got {noise.function.size} values"
+            )
+        _warn_of_lost_noise(function, noise, equation.noise_name)
+        if equation.is_recurrent:  # its place in the state depends on the other functions
+            slots = definition.slots
+        space = Space(size, angle_positions(equation.angles, size, "measurement_angles"))
+        scaled = not equation.measures and isinstance(equation.function, Continuous)
+        return Stage(
+            equation=equation,
+            captured=captured,
+            noise_function=noise,
+            input_noise=None if equation.measures else definition.input_noise,
+            state_size=definition.size,
+            space=space if equation.measures else definition.space,
+            hidden=self._hidden_rows[equation] if equation.is_recurrent else range(0),
+            dt_index=sum(shape[0] for shape in function.target.known if shape) if scaled else -1,
+            slots=slots,
+        )
+
+    # Hidden states
+
+    @functools.cached_property
+    def _recurrent(self) -> list[Equation]:
+        return [equation for equation in self.definition.equations if equation.is_recurrent]
+
+    @functools.cached_property
+    def _hidden_rows(self) -> dict[Equation, range]:
+        rows, end = {}, self.definition.size
+        for equation in self._recurrent:
+            rows[equation] = range(end, end := end + self.capture(equation).function.target.hidden_size)
+        return rows
+
+    @property
+    def size(self) -> int:
+        """Of the filter's whole state."""
+        return self.definition.size + sum(map(len, self._hidden_rows.values()))
+
+    @property
+    def knows_size(self) -> bool:
+        """Whether every recurrent function has the inputs that it takes. Running it is how its size is found."""
+        signatures = [equation.signature() for equation in self._recurrent]
+        return all(field in self.inputs.given for each in signatures for field in ("u", "dt") if getattr(each, field))
+
+    def initial_hidden(self, like: Tensor) -> Tensor:
+        """The hidden states before the first step, joined."""
+        parts = [like.new_empty(0)]
+        for equation, rows in self._hidden_rows.items():
+            assert isinstance(equation.function, Recurrent)
+            given = leaves_of(equation.function.hidden, Tensor)
+            parts += [part.to(like).flatten() for part in given] or [like.new_zeros(len(rows))]
+        return torch.cat(parts)
+
+    def whole_state(self, belief: Distribution, like: Tensor, name: str) -> Distribution:
+        """A belief over the model's own states gains the initial hidden states. A whole one stays as it is."""
+        own = self.definition.size
+        if belief.size not in (own, self.size):
+            raise ValueError(
+                f"{name} has {belief.size} values, and the model has {own} states and {self.size - own} hidden ones"
+            )
+        return belief if belief.size == self.size else belief.with_known(self.initial_hidden(like))
+
+    # Inputs
+
+    def needs_inputs(self, equation: Equation) -> bool:
+        """Whether its stage can depend on u or dt: through its function, its noise, or the size of a hidden state."""
+        signatures = [equation.signature(), equation.noise_signature(), *(e.signature() for e in self._recurrent)]
+        return any(signature.u or signature.dt for signature in signatures)
+
+    def warn_of_unused_inputs(self) -> None:
+        wording = {"u": "a second required parameter, or one named u", "dt": "a parameter named dt"}
+        for field in wording.keys() & self.inputs.given.keys():
+            signatures = (read() for each in self.definition.equations for read in (each.signature, each.noise_signature))
+            if not any(getattr(signature, field) for signature in signatures):
+                warn(f"{field} is given, and has no effect: none of the model's functions has {wording[field]}")
+
+    # Capturing
+
+    def capture(self, equation: Equation) -> Captured:
+        """The equation's function."""
+        if equation not in self._captured:
+            self._captured[equation] = self._capture_function(equation, self.definition.captures)
+        return self._captured[equation]
+
+    def capture_noise(self, equation: Equation, owner: Function) -> Captured:
+        """The equation's noise function, which may ask for the hidden state of its `owner`."""
+        signature = equation.noise_signature()
+        hidden = owner.target.hidden if signature.hidden else None
+        return self._capture(equation.noise, equation.noise_name, signature, self.definition.captures, hidden=hidden)
+
+    def _capture_function(self, equation: Equation, captures: Captures) -> Captured:
+        function, name, size = equation.function, equation.name, self.definition.size
+        if isinstance(function, GivenMatrix):
+            assert self.inputs.matrix is not None
+            target = Target(name, function, function, size, (tuple(self.inputs.matrix.shape),))
+            return self._run_capture(target, ("matrix",))
+        if isinstance(function, Tensor):
+            check_matrix(function, name, size, square=not equation.measures)
+        signature = equation.signature()
+        return self._capture(
+            function,
+            name,
+            signature,
+            captures,
+            noisy=not equation.measures and self.definition.input_noise is not None,
+            warn_of_hidden=signature.hidden is not None and not equation.is_recurrent,
+        )
+
+    def _capture(
+        self,
+        source: Part,
+        name: str,
+        signature: Signature,
+        captures: Captures,
+        *,
+        hidden: object = None,
+        noisy: bool = False,
+        warn_of_hidden: bool = False,
+    ) -> Captured:
+        given, recurrent = self.inputs.given, isinstance(source, Recurrent)
+        for field in ("u", "dt"):
+            if is_required(getattr(signature, field)) and field not in given:
+                raise ValueError(f"{name} takes {field}, and none was given: pass {field}=")
+        takes = tuple(field for field in ("u", "dt") if getattr(signature, field) and field in given)
+        if noisy and "u" not in takes:
+            raise ValueError(f"input_noise is set, so {name} must take u, and u must be given")
+        shapes = tuple(() if field == "dt" else tuple(given[field].shape) for field in takes)
+
+        def call(x: Tensor, state: object, *known: Tensor) -> Any:
+            if isinstance(source, Tensor):
+                return torch.nn.functional.linear(x, torch.atleast_2d(source))
+            arguments: dict[str, object] = dict(zip(takes, known, strict=True))
+            return signature.call(source, x, arguments | ({"hidden": state} if recurrent or state is not None else {}))
+
+        def capture() -> Captured:
+            start = source.hidden if isinstance(source, Recurrent) else hidden
+            routing = signature.describe([*takes, "hidden"] if recurrent else takes)
+            target = Target(name, source, call, self.definition.size, shapes, start, recurrent, int(noisy))
+            return self._run_capture(replace(target, warn_of_hidden=warn_of_hidden, routing=routing), takes)
+
+        way = id(source), takes, shapes, noisy, tuple(part.shape for part in leaves_of(hidden, Tensor))
+        return captures.find(name, way, capture)
+
+    def _run_capture(self, target: Target, takes: tuple[str, ...]) -> Captured:
+        known = [self.inputs.given[field].to(self._example) for field in takes]
+        return Captured(Function(target, torch.cat([self._example, *known])), takes)
+
+
+def _warn_of_lost_noise(function: Function, noise: Captured | None, name: str) -> None:
+    """A network with noise of its own may run inside a function, where the model cannot know how that noise enters."""
+    heard = set(map(id, noise.function.owners)) if noise else set()
+    if any(isinstance(owner, NoisyNetwork) and id(owner) not in heard for owner in function.owners):
+        warn(
+            f"{function.name} uses a variational network, and {name} leaves out its doubt: give the model the network "
+            f"itself as {function.name}, or a function that calls the network's noise or doubt as {name}"
+        )

@@ -1,0 +1,153 @@
+"""A record of what a model holds at one moment. Everything but the model itself reads it from here."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..arrays import Kind, covariance_matrix
+from ..capture.signature import Signature
+from ..dynamics import Recurrent
+from ..gaussian.space import Space
+from .captures import Captures
+
+Value = TypeVar("Value")
+Part = Tensor | Callable[..., Any]  # a matrix or a covariance, or a function in its place
+Form = Literal["scalar", "diagonal", "full"]
+Slot = tuple[dict[str, Any], str, Any]  # a table, a key, and what the table held there
+
+
+def slots_hold(slots: Iterable[Slot]) -> bool:
+    """Whether nothing has been assigned to any of them."""
+    return all(key in table and table[key] is item for table, key, item in slots)
+
+
+class NoisyNetwork(nn.Module):
+    """A network that adds noise of its own to the model's, when it is the model's `f` or `h`."""
+
+    def _noise_with(self, cov: Tensor, name: str) -> nn.Module:
+        """The function that gives the sum of that noise and the model's covariance `name`."""
+        raise NotImplementedError
+
+
+def total_noise(network: NoisyNetwork, cov: Tensor, name: str) -> nn.Module:
+    return network._noise_with(cov, name)  # noqa: SLF001
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """y = function(x, u) + noise: the dynamics, or one sensor."""
+
+    measures: bool
+    function: Part
+    noise: Part
+    noise_form: Form = "full"  # in which a covariance was given
+    angles: tuple[int, ...] = ()  # positions in y, as they were given
+    sensor: str = ""  # its key among the model's sensors
+    is_named: bool = False  # whether the user knows the sensor by that key
+    noise_scale: float = 1.0  # multiplies the noise, for trying another without changing the model
+    slots: tuple[Slot, ...] = ()  # where the model holds what this equation's stage is made from
+
+    def label(self, letter: str) -> str:
+        """What messages call this equation's part of an argument, such as "z['gps']"."""
+        return f"{letter}[{self.sensor!r}]" if self.is_named else letter
+
+    @property
+    def name(self) -> str:
+        return self.label("h" if self.measures else "f")
+
+    @property
+    def noise_name(self) -> str:
+        return self.label("R" if self.measures else "Q")
+
+    @property
+    def is_recurrent(self) -> bool:
+        return isinstance(self.function, Recurrent)
+
+    def signature(self) -> Signature:
+        if isinstance(self.function, Recurrent):
+            return self.function.signature
+        return Signature() if isinstance(self.function, Tensor) else Signature.of(self.function, self.name)
+
+    def noise_signature(self) -> Signature:
+        if isinstance(self.noise, Recurrent):
+            return self.noise.signature
+        return Signature() if isinstance(self.noise, Tensor) else Signature.of_noise(self.noise, self.noise_name)
+
+    def covariance(self, size: int) -> Tensor:
+        """The constant noise as it is stored, or as the scalar that it was given as if that alone fits `size`."""
+        cov = self.noise
+        assert isinstance(cov, Tensor)
+        if self.noise_form != "scalar" or cov.ndim != 2 or len(cov) == size:
+            return cov
+        return cov[0, 0] if torch.equal(cov, covariance_matrix(cov[0, 0], len(cov), self.noise_name)) else cov
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """The parts of a `StateSpaceModel`. Tensors and functions are the model's own, so their values stay live."""
+
+    dynamics: Equation
+    sensors: Mapping[str, Equation]  # a model without named sensors has one, under ""
+    x0: Tensor
+    P0: Tensor
+    input_noise: Tensor | None
+    forms: Mapping[str, Form]  # in which each covariance was given, by name, apart from those of named sensors
+    space: Space  # of the model's own states
+    state_names: tuple[str, ...]
+    gives_numpy: bool  # whether x0 was given as anything but a tensor
+    captures: Captures  # which outlive this record
+    slots: tuple[Slot, ...]
+
+    def is_current(self) -> bool:
+        """Whether the model still holds the same parts."""
+        return slots_hold(self.slots)
+
+    @property
+    def size(self) -> int:
+        return self.space.size
+
+    @property
+    def equations(self) -> list[Equation]:
+        """In the order in which a step runs them."""
+        return [self.dynamics, *self.sensors.values()]
+
+    @property
+    def has_named_sensors(self) -> bool:
+        return next(iter(self.sensors.values())).is_named
+
+    @property
+    def kind(self) -> Kind:
+        """The type of results where no data sets it, which is that of x0."""
+        return Kind(True) if self.gives_numpy and self.x0.is_cpu else Kind.of(self.x0, "x0")
+
+    def batch_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The leading axes of each of the model's arrays, by name."""
+        covs = {"P0": self.P0, "input_noise": self.input_noise} | {each.noise_name: each.noise for each in self.equations}
+        shapes = {name: tuple(cov.shape[:-2]) for name, cov in covs.items() if isinstance(cov, Tensor)}
+        return {"x0": tuple(self.x0.shape[:-1])} | shapes
+
+    def require_sensors(self, names: Iterable[object], what: str) -> None:
+        known = self.sensors if self.has_named_sensors else {}
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"{what} names the sensor {unknown[0]!r}, and the model has {list(known) or 'none'}")
+
+    def by_sensor(self, z: object, R: object) -> dict[str, tuple[object, object]]:
+        """The user's z and R (or None) for each sensor that `z` names, in the model's order."""
+        if not self.has_named_sensors:
+            if isinstance(z, Mapping) or isinstance(R, Mapping):
+                raise TypeError("z and R can be dicts only where the model's h is a dict of named sensors")
+            return {"": (z, R)}
+        if not isinstance(z, Mapping):
+            raise TypeError(f"z must be a dict by sensor name, among {list(self.sensors)}, got {type(z).__name__}")
+        noises = R if isinstance(R, Mapping) else dict.fromkeys(z, R)
+        self.require_sensors(z, "z")
+        self.require_sensors(noises, "R")
+        names = z if len(z) < 2 else [sensor for sensor in self.sensors if sensor in z]
+        return {sensor: (z[sensor], noises.get(sensor)) for sensor in names}
+
+    def presented(self, values: dict[str, Value]) -> dict[str, Value] | Value:
+        """Results for each sensor, as the user gets them: a dict only for named sensors."""
+        return values if self.has_named_sensors else values[""]

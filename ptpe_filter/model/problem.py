@@ -1,0 +1,181 @@
+"""Read a model and the data of whole sequences together. Every entry point that takes sequences does so here."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike, Kind, as_tensor, broadcast_batches, flatten_batch, require_finite
+from ..errors import require_integer
+from ..gaussian.distributions import Distribution, flattened
+from ..gaussian.mixtures import Mixture
+from ..nests import map_tensors
+from .belief import Belief, kind_of_start, starting_belief
+from .compiled import CompiledModel
+from .definition import Definition, Equation
+from .inputs import Inputs, time_steps
+from .readings import Readings, Stretch, ragged_lengths, stack_tracks
+from .stage import Stage
+
+
+class Problem(NamedTuple):
+    """All that a run needs, apart from its options."""
+
+    compiled: CompiledModel
+    stages: list[Stage]  # the predict, and then the update of each sensor that is read
+    readings: Readings
+    start: Distribution  # over the whole state, for each of the flat tracks
+
+    def select(self, stretches: list[Stretch]) -> "Problem":
+        """With one track for each stretch. Each begins from its own track's start, which suits those from step 0."""
+        tracks = [stretch.track for stretch in stretches]
+        return self._replace(readings=self.readings.select(stretches), start=map_tensors(self.start, lambda x: x[tracks]))
+
+
+def kind_of_readings(definition: Definition, z: object) -> Kind:
+    """The type of `z`, which results follow."""
+    if not (sensors := definition.by_sensor(z, None)):
+        raise ValueError("z must name at least one sensor")
+    return Kind.of(next(iter(sensors.values()))[0], "z")
+
+
+def pose(
+    definition: Definition,
+    kind: Kind,
+    z: ArrayLike,
+    u: ArrayLike = None,
+    dt: ArrayLike = None,
+    *,
+    start: Belief | None = None,
+    Q: ArrayLike = None,
+    R: ArrayLike = None,
+) -> Problem:
+    """Check the arguments of `filter`, and capture the model for them. Tensors get the type and device of `kind`."""
+    sensors = {definition.sensors[name]: given for name, given in definition.by_sensor(z, R).items()}
+    lengths = ragged_lengths(next(iter(sensors.values()))[0])
+    logs = {equation: _log(own, equation.label("z"), kind, lengths) for equation, (own, _) in sensors.items()}
+    first = next(iter(logs.values()))
+    steps = first.shape[-2 if first.ndim > 1 else 0]
+    inputs = _inputs(u, dt, kind, steps, lengths, one_track=first.ndim < 3)
+    noises = {definition.dynamics: Q} | {equation: noise for equation, (_, noise) in sensors.items()}
+    return _assemble(definition, kind, steps, lengths, inputs, start, noises, logs)
+
+
+def pose_unread(definition: Definition, start: Belief | None, steps: int | None, u: ArrayLike, dt: ArrayLike) -> Problem:
+    """A problem in which every reading is missing. It has the type of `start`, or else of x0.
+
+    Without `steps`, it has as many as `u` or `dt` has.
+    """
+    if ragged_lengths(u):
+        raise ValueError("u must have the same number of steps in every track")
+    if steps is None:
+        counts = [] if u is None else list(as_tensor(u, "u").shape[-2:][:1])
+        if not (counts := counts + ([] if dt is None else list(as_tensor(dt, "dt").shape[-1:]))):
+            raise ValueError("give steps, or else u or dt with an entry for each step")
+        steps = max(counts)
+    require_integer("steps", steps, 0, 2**40)
+    kind = kind_of_start(definition, start)
+    inputs = _inputs(u, dt, kind, steps, None, one_track=True)
+    return _assemble(definition, kind, int(steps), None, inputs, start, dict.fromkeys(definition.equations), {})
+
+
+def _assemble(
+    definition: Definition,
+    kind: Kind,
+    steps: int,
+    lengths: list[int] | None,
+    inputs: Inputs,
+    start: Belief | None,
+    noises: Mapping[Equation, ArrayLike],
+    logs: Mapping[Equation, Tensor],
+) -> Problem:
+    """`noises` has an entry for each equation that runs: what takes the place of its noise, or None."""
+    belief = starting_belief(definition, start, kind)
+    compiled = CompiledModel(definition, inputs, (belief.components if isinstance(belief, Mixture) else belief).mean)
+    compiled.warn_of_unused_inputs()
+    stages = [compiled.stage(equation, noise_is_given=given is not None) for equation, given in noises.items()]
+
+    # Each of these has a time axis, after leading axes that have yet to be broadcast.
+    z = {stage.sensor: _shaped(logs.get(stage.equation), stage, kind, steps) for stage in stages[1:]}
+    found = {stage.equation.noise_name: _noise(stage, noises[stage.equation], kind, steps, lengths) for stage in stages}
+    covs = {name: cov for name, cov in found.items() if cov is not None}
+    input_cov = map_tensors(stages[0].input_cov(kind), lambda cov: cov[..., None, :, :])
+
+    shapes = {"the starting belief": belief.batch} | {name: x.shape[:-2] for name, x in inputs.given.items()}
+    shapes |= {stage.equation.label("z"): z[stage.sensor].shape[:-2] for stage in stages[1:]}
+    shapes |= {name: cov.shape[:-3] for name, cov in (covs | {"input_noise": input_cov}).items() if cov is not None}
+    batch = broadcast_batches(shapes)
+
+    def flat(tensor: Tensor, trailing: int) -> Tensor:
+        timed = tensor if tensor.ndim > trailing else tensor[None]
+        return flatten_batch(timed, batch, trailing + 1).expand(-1, steps, *[-1] * trailing)
+
+    inputs, z = map_tensors((inputs, z), lambda vectors: flat(vectors, 1))
+    covs, input_cov = map_tensors((covs, input_cov), lambda matrices: flat(matrices, 2))
+    counts = None if lengths is None else tuple(flatten_batch(torch.tensor(lengths, device="cpu"), batch, 0).tolist())
+    readings = Readings(kind, batch, steps, counts, inputs, z, covs, input_cov)
+    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, kind.like, "start"), batch))
+
+
+def _log(z: object, name: str, kind: Kind, lengths: list[int] | None) -> Tensor:
+    """One sensor's readings (..., T, m), or (T,)."""
+    log = require_finite(kind.take(stack_tracks(z, name, kind, lengths), name), name, missing=True)
+    if not log.ndim:
+        raise ValueError(f"{name} must have shape (..., T, m), got ()")
+    if lengths is None or log.ndim < 2 or log.shape[-2] != max(lengths):
+        return log
+    ended = torch.arange(max(lengths), device=kind.device) >= torch.tensor(lengths, device=kind.device)[:, None]
+    broadcast_batches({"the list of tracks": (len(lengths),), name: log.shape[:-2]})
+    return torch.where(ended[..., None], math.nan, log)
+
+
+def _shaped(log: Tensor | None, stage: Stage, kind: Kind, steps: int) -> Tensor:
+    """As (..., T, m), now that the stage tells m. Without a log, every reading is missing."""
+    if log is None:
+        return kind.like.new_full((1, stage.size), math.nan)
+    shaped = log if log.ndim > 1 else log.reshape(len(log), 1 if len(log) else stage.size)
+    if shaped.shape[-2:] != (steps, stage.size):
+        raise ValueError(
+            f"{stage.equation.label('z')} must have shape (..., T, {stage.size}) to match {stage.function.name}"
+            + (f", with T = {steps} as for the other sensors (see `align`)" if shaped.shape[-2] != steps else "")
+            + f", got {tuple(log.shape)}"
+        )
+    return shaped
+
+
+def _inputs(u: object, dt: object, kind: Kind, steps: int, lengths: list[int] | None, *, one_track: bool) -> Inputs:
+    """u (..., T, k) and dt (..., T, 1). Beside the rows of `one_track`, a column of time steps is that track's."""
+    inputs = Inputs()
+    if u is not None:
+        stacked = stack_tracks(u, "u", kind, lengths)
+        given = require_finite(kind.take(stacked, "u"), "u")
+        if given.ndim < 2:
+            inputs = Inputs(given.reshape(-1, 1))
+        else:
+            inputs = Inputs(given[..., None] if stacked is not u and given.ndim == 2 else given)
+        _require_steps(inputs.given["u"], "u", "(..., T, k)", steps, -2, given.shape)
+    if dt is not None:
+        times = time_steps(stack_tracks(dt, "dt", kind, lengths), kind)
+        times = times[:, 0] if one_track and times.shape == (steps, 1, 1) else times
+        _require_steps(times, "dt", "(..., T)", steps, -2, times.shape[:-1])
+        inputs = inputs._replace(dt=times)
+    broadcast_batches({name: given.shape[:-2] for name, given in inputs.given.items()})
+    return inputs
+
+
+def _noise(stage: Stage, given: object, kind: Kind, steps: int, lengths: list[int] | None) -> Tensor | None:
+    """(..., T, m, m). The leading axes of the model's own covariance are all tracks, and those of a given one end in T."""
+    name = stage.equation.noise_name
+    cov = stage.noise_cov(kind, stack_tracks(given, name, kind, lengths, axes=3))
+    if cov is None or given is None:
+        return None if cov is None else cov[..., None, :, :]
+    _require_steps(cov, name, "(..., T, size, size)", steps, -3, cov.shape)
+    return cov
+
+
+def _require_steps(tensor: Tensor, name: str, layout: str, steps: int, axis: int, given: torch.Size) -> None:
+    """The time axis, where there is one, must match z or be a single step that serves for all."""
+    if tensor.ndim >= -axis and tensor.shape[axis] not in (1, steps):
+        raise ValueError(f"{name} must have shape {layout} with T = {steps}, as in z, got {tuple(given)}")

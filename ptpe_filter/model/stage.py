@@ -1,0 +1,130 @@
+"""A predict or an update, captured and ready for either engine, and the data that it consumes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike, Kind, as_covariance, flatten_batch, require_within
+from ..capture.function import Function
+from ..gaussian.space import Space
+from ..nests import map_tensors
+from .captures import Captured
+from .definition import Equation, Slot, slots_hold
+from .inputs import Inputs, side_by_side
+
+
+class Feed(NamedTuple):
+    """What a stage consumes. Sequences have the leading axes (tracks, T), and one step has (tracks,)."""
+
+    known: Tensor  # (..., k): see `Stage.known`
+    z: Tensor | None  # (..., m), for an update
+    noise: Tensor | None  # (..., m, m), unless the stage has a noise function
+    input_noise: Tensor | None  # (..., q, q), where u is noisy
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """y = function(x, hidden state, inputs) + noise. A predict makes y the new x, and an update compares it with z."""
+
+    equation: Equation
+    captured: Captured
+    noise_function: Captured | None
+    input_noise: Tensor | None  # the model's, for a predict
+    state_size: int  # of x
+    space: Space  # of y
+    hidden: range  # the rows of the filter's state that hold the function's hidden state
+    dt_index: int  # where the known input holds dt if that scales the noise, and else −1
+    slots: tuple[Slot, ...]  # where the model holds what this was made from
+
+    def is_current(self) -> bool:
+        """Whether this is still the model's stage. Its weights and covariances may have been edited in place."""
+        return slots_hold(self.slots) and all(function.is_current() for function in self.functions)
+
+    @property
+    def measures(self) -> bool:
+        return self.equation.measures
+
+    @property
+    def sensor(self) -> str:
+        return self.equation.sensor
+
+    @property
+    def size(self) -> int:
+        """Of y."""
+        return self.space.size
+
+    @property
+    def function(self) -> Function:
+        return self.captured.function
+
+    @property
+    def parts(self) -> list[Captured]:
+        """The function, and then any noise function."""
+        return [self.captured, self.noise_function] if self.noise_function else [self.captured]
+
+    @property
+    def functions(self) -> list[Function]:
+        return [part.function for part in self.parts]
+
+    @property
+    def is_linear(self) -> bool:
+        return bool(self.function.program and self.function.program.linear)
+
+    @property
+    def input_rows(self) -> list[int]:
+        """The rows of the filter's state that the function reads."""
+        return [*range(self.state_size), *self.hidden]
+
+    @property
+    def width(self) -> int:
+        """How many of the first columns of a lower-triangular factor reach those rows."""
+        return self.hidden.stop if self.hidden else self.state_size
+
+    @property
+    def noisy_size(self) -> int:
+        """How many entries at the front of the known input are uncertain."""
+        return self.function.target.uncertain_size - self.state_size - len(self.hidden)
+
+    @property
+    def known_size(self) -> int:
+        """Of the function's part of the known input."""
+        return self.noisy_size + self.function.known_size
+
+    def known(self, inputs: Inputs, like: Tensor) -> Tensor:
+        """The whole known input (..., k): the inputs that the function takes, whatever PyTorch has to compute from
+        them, and then the same for the noise function.
+        """
+        parts = []
+        for part, noisy in zip(self.parts, (self.noisy_size, 0), strict=False):
+            given = side_by_side([getattr(inputs, field) for field in part.takes], like)
+            if part.function.hosted:
+                given = torch.cat([given[..., :noisy], part.function.complete(given[..., noisy:])], -1)
+            parts.append(given)
+        return side_by_side(parts, like)
+
+    def known_sources(self, inputs: Inputs) -> list[int]:
+        """For each known input that is given directly, its place among the values of u, dt and the matrix."""
+        u, matrix = (0 if x is None else x.shape[-1] for x in (inputs.u, inputs.matrix))
+        places = {"u": range(u), "dt": range(u, u + 1), "matrix": range(u + 1, u + 1 + matrix)}
+        return [i for part in self.parts for field in part.takes for i in places[field]]
+
+    def noise_cov(self, kind: Kind, given: ArrayLike = None) -> Tensor | None:
+        """The checked covariance (..., m, m) of the added noise: `given`, or the model's. None for a function."""
+        if self.noise_function:
+            return None
+        cov = self.equation.covariance(self.size) if given is None else given
+        return as_covariance(cov, self.size, self.equation.noise_name, kind)
+
+    def input_cov(self, kind: Kind) -> Tensor | None:
+        """The checked covariance (..., q, q) of the noise on u, if there is any."""
+        return as_covariance(self.input_noise, self.noisy_size, "input_noise", kind) if self.noisy_size else None
+
+
+def flat_feed(feed: Feed, stage: Stage, batch: tuple[int, ...]) -> Feed:
+    """One step's data, broadcast to the tracks `batch` of an online filter, and those merged into one axis."""
+    for name, cov in ((stage.equation.noise_name, feed.noise), ("input_noise", feed.input_noise)):
+        require_within(() if cov is None else cov.shape[:-2], batch, name)
+    vectors = map_tensors(feed[:2], lambda vector: flatten_batch(vector, batch, 1))
+    return Feed(*vectors, *map_tensors(feed[2:], lambda matrix: flatten_batch(matrix, batch, 2)))

@@ -1,0 +1,235 @@
+"""The state-space model: what the user gave, checked and held as a module."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..arrays import ArrayLike, Kind, as_tensor, covariance_matrix
+from ..errors import require_memory
+from ..gaussian.space import Space
+from .captures import Captures
+from .definition import Definition, Equation, Form, NoisyNetwork, Part, Slot, total_noise
+from .parts import (Sensors, angle_positions, as_bounds, as_indices, as_map, as_names, as_noise, as_stored_covariance,
+    check_matrix, form_of, hold, own_tensor, slot_of)
+
+_CONVERTERS = {"f": as_map, "h": as_map, "Q": as_noise, "R": as_noise} | dict.fromkeys(("P0", "input_noise"), as_stored_covariance)
+_COVARIANCES = ("Q", "R", "P0", "input_noise")
+
+
+class StateSpaceModel(nn.Module):
+    """The model `x[t] = f(x[t−1], u[t]) + w`, `z[t] = h(x[t], u[t]) + v`, with `w ~ N(0, Q)` and `v ~ N(0, R)`.
+
+    Each argument is also an attribute that can be assigned. A covariance is a scalar (times the identity), a vector
+    (the diagonal) or matrices (..., n, n), and reads back as matrices. Arrays are copied, except tensors that require
+    gradients.
+
+    Args:
+        f: The dynamics: a matrix, a module or function of `(x)` or `(x, u)`, `Recurrent`, `Continuous`, `NARX`,
+            or the path of an ONNX file. A parameter named `dt` gets the time step.
+        h: The measurement, in the same forms, or a dict of them by sensor name.
+        Q: The process noise: a covariance, or a function of the same arguments as `f` that returns one.
+        R: The measurement noise, in the same forms. With named sensors, one for all or a dict.
+        x0: (..., n), the mean before the first step.
+        P0: Its covariance.
+        state_angles: Positions in `x` of angles in radians, which are wrapped to [−π, π).
+        measurement_angles: Positions of angles in `z`, or a dict of them by sensor name.
+        input_noise: The covariance of the error in `u`, as `f` sees it.
+        bounds: (lower, upper), each a number or (n,), with None or infinity for no bound. A mean that falls outside
+            moves to the most probable point within.
+        state_names: For tables, plots and files. By default "x0", "x1" and so on.
+    """
+
+    f: Any
+    h: Any
+    Q: Any
+    R: Any
+    x0: Any
+    P0: Any
+    input_noise: Any
+    state_angles: Any
+    measurement_angles: Any
+    bounds: Any
+    state_names: Any
+
+    def __init__(
+        self,
+        f: Any,
+        h: Any,
+        *,
+        Q: ArrayLike,
+        R: ArrayLike,
+        x0: ArrayLike,
+        P0: ArrayLike,
+        state_angles: Sequence[int] = (),
+        measurement_angles: Sequence[int] | Mapping[str, Sequence[int]] = (),
+        input_noise: ArrayLike = None,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
+        state_names: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self._captures = Captures()
+        self._definition: Definition | None = None
+        self._forms: dict[str, Form] = {}
+        self._noise_sums: dict[str, tuple[Part, Part, nn.Module]] = {}  # by name: see `_with_own_noise`
+        self.x0, self.P0, self.f, self.h, self.Q, self.R = x0, P0, f, h, Q, R
+        self.state_angles, self.measurement_angles, self.input_noise = state_angles, measurement_angles, input_noise
+        self.bounds, self.state_names = bounds, state_names
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "x0":
+            self._set_start(value)
+        elif name in _CONVERTERS:
+            self._set_part(name, value)
+        elif name == "bounds":
+            vars(self)[name] = None if value is None else as_bounds(value, self._size)
+        elif name == "state_names":
+            vars(self)[name] = as_names(value, self._size)
+        elif name == "state_angles":
+            angle_positions(indices := as_indices(value, name), self._size, name)
+            vars(self)[name] = indices
+        elif name == "measurement_angles":
+            named = isinstance(value, Mapping)
+            if named != bool(self._sensors) and (named or as_indices(value, name)):
+                raise ValueError(f"{name} must be a dict by sensor name exactly when h is")
+            if unknown := [sensor for sensor in value if sensor not in self._sensors] if named else []:
+                raise ValueError(f"{name} names the sensor {unknown[0]!r}, and the model has {list(self._sensors)}")
+            vars(self)[name] = {k: as_indices(v, name) for k, v in value.items()} if named else as_indices(value, name)
+        else:
+            super().__setattr__(name, value)
+
+    def _set_start(self, value: ArrayLike) -> None:
+        numpy, start = Kind.of(value, "x0").numpy, torch.atleast_1d(own_tensor(value, "x0"))
+        size = getattr(self, "_size", start.shape[-1])
+        if start.shape[-1] != size or not start.numel():
+            raise ValueError(f"x0 must have shape (..., {size or 'n'}), got {tuple(start.shape)}")
+        require_memory(64 * size * size, f"a model with {size:,} states")
+        hold(self, "x0", start)
+        self._size: int = size
+        self._numpy = numpy
+
+    def _set_part(self, name: str, value: Any) -> None:
+        if name == "R" and self._sensors and not isinstance(value, Mapping):
+            value = dict.fromkeys(self._sensors, value)
+        if isinstance(value, Mapping) and name in ("h", "R"):
+            if name == "R" and set(value) != set(self._sensors):
+                raise ValueError(f"R must name the same sensors as h, {list(self._sensors)}, got {list(value)}")
+            part: Any = Sensors(name, value)
+        else:
+            part = None if value is None and name == "input_noise" else _CONVERTERS[name](value, name)
+        if name == "h" and "R" in dir(self) and set(part if isinstance(part, Sensors) else ()) != set(self._sensors):
+            raise ValueError("h must keep the same sensor names: build another model")
+        if isinstance(part, Tensor):
+            part = self._fitted(name, part, as_tensor(value, name))
+        hold(self, name, part)
+        if name in _COVARIANCES:
+            self._forms[name] = form_of(None if isinstance(part, Sensors) else value, name)
+
+    def _fitted(self, name: str, part: Tensor, given: Tensor) -> Tensor:
+        """Check a matrix's shape where it is known, and store a plain covariance as matrices."""
+        if name in ("f", "h"):
+            check_matrix(part, name, self._size, square=name == "f")
+        elif name != "input_noise" and (name != "R" or isinstance(self.h, Tensor)):
+            matrix = covariance_matrix(given, self._size if name != "R" else len(torch.atleast_2d(self.h)), name)
+            return part if part.requires_grad else matrix.clone()
+        return part
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name not in _COVARIANCES or not isinstance(value, Tensor) or value.ndim > 1:
+            return value
+        size = len(value) if value.ndim else self._reading_size() if name == "R" else self._size
+        if size is None or (name == "input_noise" and not value.ndim):
+            return value
+        matrix = covariance_matrix(value, size, name)
+        if not value.requires_grad:  # so that an edit in place takes effect
+            self._buffers[name] = matrix
+        return matrix
+
+    def _reading_size(self) -> int | None:
+        """Known for a matrix h, and for a function once it has run."""
+        if isinstance(self.h, Tensor):
+            return len(torch.atleast_2d(self.h))
+        runs = (run.function for run in self._captures.latest_first() if run.function.target.source is self.h)
+        return next((function.size - function.target.hidden_size for function in runs), None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A scalar becomes a matrix once its size is known, so the saved shape may differ from the one held."""
+        for name, form in self._forms.items():
+            held, saved = self._buffers.get(name), state_dict.get(prefix + name)
+            if form == "scalar" and held is not None and saved is not None and held.shape != saved.shape:
+                self._buffers[name] = saved.to(held, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_captures": None, "_definition": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_captures": Captures()})
+
+    @property
+    def _sensors(self) -> tuple[str, ...]:
+        h = self._modules.get("h")
+        return tuple(h) if isinstance(h, Sensors) else ()
+
+    # The definition
+
+    def _current_definition(self) -> Definition:
+        if self._definition is None or not self._definition.is_current():
+            self._definition = self._define()
+        return self._definition
+
+    def _define(self) -> Definition:
+        own = {name: slot_of(self, name) for name in ("x0", "P0", "input_noise", "state_names")}
+        sensors = {sensor: self._sensor_equation(sensor) for sensor in self._sensors} or {"": self._equation("h", "R")}
+        dynamics = self._equation("f", "Q")
+        return Definition(
+            dynamics=dynamics,
+            sensors=sensors,
+            x0=self.x0,
+            P0=own["P0"][2],
+            input_noise=own["input_noise"][2],
+            forms=dict(self._forms),
+            space=Space(self._size, angle_positions(self.state_angles, self._size, "state_angles"), self.bounds),
+            state_names=self.state_names,
+            gives_numpy=self._numpy,
+            captures=self._captures,
+            slots=(*own.values(), *(slot for each in (dynamics, *sensors.values()) for slot in each.slots)),
+        )
+
+    def _shared_slots(self, *names: str) -> tuple[Slot, ...]:
+        """Those named, and those that every stage depends on."""
+        return tuple(slot_of(self, name) for name in (*names, "state_angles", "bounds"))
+
+    def _equation(self, function: str, noise: str) -> Equation:
+        """The dynamics, or the only sensor."""
+        measures = function == "h"
+        slots = self._shared_slots(function, noise, "measurement_angles" if measures else "input_noise")
+        angles = self.measurement_angles if measures else self.state_angles
+        return self._with_own_noise(Equation(measures, slots[0][2], slots[1][2], self._forms[noise], angles, slots=slots))
+
+    def _sensor_equation(self, sensor: str) -> Equation:
+        parts = [slot_of(sensors, sensors.slots[sensor]) for sensors in (self.h, self.R)]
+        angles = self.measurement_angles.get(sensor, ()) if self.measurement_angles else ()
+        slots = (*parts, *self._shared_slots("h", "R", "measurement_angles"))
+        equation = Equation(True, parts[0][2], parts[1][2], self.R.forms[sensor], angles, sensor, True, slots=slots)
+        return self._with_own_noise(equation)
+
+    def _with_own_noise(self, equation: Equation) -> Equation:
+        """Where the function has noise of its own, a plain Q or R gives way to the function that adds both."""
+        network, cov, name = equation.function, equation.noise, equation.noise_name
+        if not (isinstance(network, NoisyNetwork) and isinstance(cov, Tensor)):
+            return equation
+        kept = self._noise_sums.get(name)  # the same function each time, so that its capture is kept
+        if kept is None or kept[0] is not network or kept[1] is not cov:
+            kept = self._noise_sums[name] = network, cov, total_noise(network, cov, name)
+        return replace(equation, noise=kept[2])
+
+
+def definition_of(model: StateSpaceModel) -> Definition:
+    """The model's parts as they are now."""
+    if not isinstance(model, StateSpaceModel):
+        raise TypeError(f"model must be a StateSpaceModel, got {type(model).__name__}")
+    return model._current_definition()  # noqa: SLF001

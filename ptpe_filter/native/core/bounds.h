@@ -1,0 +1,129 @@
+/* Move a mean to the most probable point within bounds. gaussian/bounds.py explains the method. */
+
+typedef struct {
+    const ptpe_filter *filter;
+    real *rows;           /* (state_size, size): the first rows of the covariance */
+    real *pushes, *goals; /* the mean moves by rows' * pushes */
+    real *lower;          /* the factor of the active states' covariance */
+    int *active, *sides;  /* the states that rest on a bound, and for each 1 (the lower one) or -1 */
+} projection;
+
+static projection carve_projection(arena *a, const ptpe_filter *filter, int size) {
+    const size_t n = filter->bounds ? (size_t)filter->state_size : 0;
+    projection p = {filter, NULL, NULL, NULL, NULL, NULL, NULL};
+    if (!n) return p;
+    p.rows = carve_reals(a, n, (size_t)size), p.lower = carve_reals(a, n, n);
+    p.pushes = carve_reals(a, 1, n), p.goals = carve_reals(a, 1, n);
+    p.active = (int *)carve(a, sizeof(int) * n), p.sides = (int *)carve(a, sizeof(int) * n);
+    return p;
+}
+
+INLINE real bound_of(const ptpe_filter *filter, int i, int side) {
+    return ((const real *)filter->bounds)[side > 0 ? i : filter->state_size + i];
+}
+
+INLINE real clamped(const ptpe_filter *filter, int i, real x) {
+    const real low = bound_of(filter, i, 1), high = bound_of(filter, i, -1);
+    return x < low ? low : x > high ? high : x;
+}
+
+static int is_outside(const ptpe_filter *filter, const real *mean) {
+    for (int i = 0; filter->bounds && i < filter->state_size; i++) {
+        if (clamped(filter, i, mean[i]) != mean[i]) return 1;
+    }
+    return 0;
+}
+
+static real pushed(const projection *p, const real *mean, int size, int count, int i) {
+    real x = mean[i];
+    for (int k = 0; k < count; k++) x += p->rows[(ptrdiff_t)p->active[k] * size + i] * p->pushes[k];
+    return x;
+}
+
+/* The pushes that put every active state exactly on its bound. */
+static void find_goals(const projection *p, const real *mean, int size, int count) {
+    for (int k = 0; k < count; k++) {
+        const real *cov = p->rows + (ptrdiff_t)p->active[k] * size, floor = EXACTNESS * cov[p->active[k]];
+        real *row = p->lower + k * count;
+        for (int j = 0; j < k; j++) row[j] = cov[p->active[j]];
+        solve_lower(p->lower, count, k, row, 1);
+        const real left = cov[p->active[k]] - dot(row, row, k);
+        row[k] = LIBM(sqrt)(left > floor ? left : floor);
+        p->goals[k] = bound_of(p->filter, p->active[k], p->sides[k]) - mean[p->active[k]];
+    }
+    solve_lower(p->lower, count, count, p->goals, 1);
+    for (int k = count - 1; k >= 0; k--) {
+        for (int j = k + 1; j < count; j++) p->goals[k] -= p->lower[j * count + k] * p->goals[j];
+        p->goals[k] /= p->lower[k * count + k];
+    }
+}
+
+/* Move the pushes towards their goals, until one would turn into a pull. Gives that one, or -1. */
+static int approach_goals(const projection *p, int count) {
+    int blocking = -1;
+    real share = 1;
+    for (int k = 0; k < count; k++) {
+        if (R(p->sides[k]) * p->goals[k] >= 0) continue;
+        const real reach = p->pushes[k] / (p->pushes[k] - p->goals[k]);
+        if (blocking < 0 || reach < share) blocking = k, share = reach;
+    }
+    for (int k = 0; k < count; k++) p->pushes[k] += share * (p->goals[k] - p->pushes[k]);
+    return blocking;
+}
+
+/* Make the state that is the most standard deviations outside active. Gives whether there is one. */
+static int activate_worst(const projection *p, const real *mean, int size, int count) {
+    real worst = 0;
+    for (int i = 0; i < p->filter->state_size; i++) {
+        const real x = pushed(p, mean, size, count, i), var = p->rows[(ptrdiff_t)i * size + i];
+        const real miss = clamped(p->filter, i, x) - x, deviation = LIBM(sqrt)(var);
+        int is_free = var > 0 && LIBM(fabs)(miss) > ROUNDING * (LIBM(fabs)(x) + deviation);
+        for (int k = 0; k < count; k++) is_free &= p->active[k] != i;
+        if (!is_free || LIBM(fabs)(miss) <= worst * deviation) continue;
+        worst = LIBM(fabs)(miss) / deviation;
+        p->active[count] = i, p->sides[count] = miss > 0 ? 1 : -1;
+    }
+    if (worst > 0) p->pushes[count] = 0;
+    return worst > 0;
+}
+
+/* `p->rows` must hold the first rows of the covariance of `mean` (size). */
+static void project_mean(const projection *p, real *mean, int size) {
+    const int n = p->filter->state_size;
+    int count = 0;
+    for (int round = 0; round < 10 * n; round++) { /* only a cycle caused by rounding gets to the end */
+        find_goals(p, mean, size, count);
+        const int blocking = approach_goals(p, count);
+        if (blocking >= 0) {
+            count--;
+            p->active[blocking] = p->active[count], p->sides[blocking] = p->sides[count];
+            p->pushes[blocking] = p->pushes[count];
+        } else if (activate_worst(p, mean, size, count)) {
+            count++;
+        } else {
+            break;
+        }
+    }
+    for (int i = 0; i < size; i++) mean[i] = pushed(p, mean, size, count, i);
+    for (int i = 0; i < n; i++) mean[i] = clamped(p->filter, i, mean[i]);
+}
+
+/* Bring a Gaussian's mean within the bounds, and wrap its angles. */
+static void constrain_gaussian(const projection *p, real *gaussian, int size) {
+    if (is_outside(p->filter, gaussian)) {
+        for (int i = 0; i < p->filter->state_size; i++) {
+            for (int j = 0; j < size; j++) {
+                p->rows[(ptrdiff_t)i * size + j] = dot(FACTOR_ROW(gaussian, size, i), FACTOR_ROW(gaussian, size, j), i + 1);
+            }
+        }
+        project_mean(p, gaussian, size);
+    }
+    wrap_angles(p->filter->angles, gaussian, p->filter->state_size);
+}
+
+/* Likewise, for the mean and covariance of the model's own states. */
+static void constrain_moments(const projection *p, real *mean, const real *cov) {
+    const int n = p->filter->state_size;
+    if (is_outside(p->filter, mean)) copy_reals(p->rows, cov, (ptrdiff_t)n * n), project_mean(p, mean, n);
+    wrap_angles(p->filter->angles, mean, n);
+}

@@ -1,0 +1,80 @@
+/* Gaussians (gaussian/square_root.py). One of `size` variables is (size + 1, size): the mean, then the lower-triangular
+ * factor of the covariance. Its *moments* have the same layout, with the covariance itself.
+ *
+ * For the smoother a Gaussian is *augmented*: it has twice the filter's size, and its second half describes the state
+ * at an earlier time. Every step leaves those rows alone, and so keeps their correlation with the present.
+ */
+
+INLINE ptrdiff_t gaussian_length(int size) { return (ptrdiff_t)size * (size + 1); }
+
+#define FACTOR_ROW(gaussian, size, i) ((gaussian) + (ptrdiff_t)((i) + 1) * (size))
+
+/* a - b, for entry i of a vector. `angles` may be NULL. */
+INLINE real difference(const uint8_t *angles, int i, real a, real b) {
+    return angles && angles[i] ? wrap_angle(a - b) : a - b;
+}
+
+/* a - b, for row i of a state, which may be augmented. */
+INLINE real state_difference(const ptpe_filter *filter, int i, real a, real b) {
+    const int row = i < filter->size ? i : i - filter->size;
+    return difference(row < filter->state_size ? filter->angles : NULL, row, a, b);
+}
+
+static void wrap_angles(const uint8_t *angles, real *values, int count) {
+    for (int i = 0; angles && i < count; i++) values[i] = difference(angles, i, values[i], 0);
+}
+
+/* The moments of the first n variables. */
+static void write_moments(real *moments, const real *gaussian, int size, int n) {
+    copy_reals(moments, gaussian, n);
+    write_cov(moments + n, gaussian + size, size, n);
+}
+
+/* The Gaussian of the first n variables. */
+static void write_marginal(real *marginal, const real *gaussian, int size, int n) {
+    copy_corner(marginal, n, gaussian, size, n + 1, n);
+}
+
+/* Fill `size` columns with `scale` times those of a Gaussian's factor. */
+static void load_factor(matrix columns, const real *gaussian, int size, real scale) {
+    for (int c = 0; c < size; c++) {
+        clear(ROW(columns, c), size);
+        for (int i = c; i < size; i++) ROW(columns, c)[i] = scale * FACTOR_ROW(gaussian, size, i)[c];
+    }
+}
+
+/* Make `a` the Gaussian with the moments of a mixture of `a` and `b`, in which `b` has the weight `share`:
+ *     P = (1 - share) P_a + share P_b + share (1 - share) d d',   with d the difference of the means.
+ * `w` needs 2 * size + 1 columns. */
+static void pool_gaussians(const ptpe_filter *filter, const factoring *w, real *a, const real *b, real share, int size) {
+    const real spread = LIBM(sqrt)(share * (1 - share));
+    real *between = ROW(w->columns, 2 * size);
+    load_factor(w->columns, a, size, LIBM(sqrt)(1 - share));
+    load_factor(from(w->columns, size, 0), b, size, LIBM(sqrt)(share));
+    clear(between, size);
+    for (int i = 0; i < size; i++) {
+        const real apart = state_difference(filter, i, b[i], a[i]);
+        a[i] += share * apart, between[i] = spread * apart;
+    }
+    triangularise(w->root, w->columns, 2 * size + 1, size, 0, NULL, &w->space);
+    write_lower(a + size, w->root, 0, size);
+}
+
+/* Give the first n variables the covariance `cov`, and keep the distribution of the others given those. With the
+ * factor [A 0; B C], the others' slope against them is B A^+, so B becomes B A^+ A_new. */
+static void replace_leading_cov(const factoring *w, real *gaussian, int size, const real *cov, int n) {
+    load_symmetric(w, cov, n);
+    factor_lower(w, n);
+    for (int i = n; i < size; i++) {
+        real *row = FACTOR_ROW(gaussian, size, i);
+        for (int c = n - 1; c >= 0; c--) {
+            const real pivot = FACTOR_ROW(gaussian, size, c)[c];
+            for (int k = c + 1; k < n; k++) row[c] -= row[k] * FACTOR_ROW(gaussian, size, k)[c];
+            row[c] = pivot != 0 ? row[c] / pivot : 0;
+        }
+        for (int c = 0; c < n; c++) row[c] = w->root[c] ? dot(row + c, w->root[c] + c, n - c) : 0;
+    }
+    for (int i = 0; i < n; i++) {
+        for (int c = 0; c <= i; c++) FACTOR_ROW(gaussian, size, i)[c] = w->root[c] ? w->root[c][i] : 0;
+    }
+}

@@ -1,0 +1,118 @@
+/* Posterior linearisation, for one update or for a whole track. filters/iterated.py explains the method. */
+
+#define SETTLED R(1e-7) /* a move, in standard deviations, too small to go on for */
+
+/* Each of the four arrays holds the moments of the whole state at `count` times. */
+typedef struct {
+    const ptpe_filter *filter;
+    int64_t count;
+    real *about, *posterior; /* where the best pass so far linearised, and what it found */
+    real *trial, *result;    /* likewise for the pass in progress */
+    real *scales;            /* (count, size): 1 over the first standard deviations */
+    real share;              /* how far towards the posterior the next pass goes */
+    int settled;
+} iteration;
+
+static iteration carve_iteration(arena *a, const ptpe_filter *filter, int64_t count) {
+    const size_t times = (size_t)count, length = (size_t)gaussian_length(filter->size);
+    iteration it;
+    it.filter = filter, it.count = count, it.share = 1, it.settled = 0;
+    it.about = carve_reals(a, times, length), it.posterior = carve_reals(a, times, length);
+    it.trial = carve_reals(a, times, length), it.result = carve_reals(a, times, length);
+    it.scales = carve_reals(a, times, (size_t)filter->size);
+    return it;
+}
+
+/* `about` and `posterior` must be those of the first pass. */
+static void begin_iteration(iteration *it) {
+    const int size = it->filter->size;
+    for (int64_t t = 0; t < it->count; t++) {
+        for (int i = 0; i < size; i++) {
+            const real var = FACTOR_ROW(it->about + t * gaussian_length(size), size, i)[i];
+            it->scales[t * size + i] = var > NEGLIGIBLE ? 1 / LIBM(sqrt)(var) : 0;
+        }
+    }
+    it->share = 1, it->settled = 0;
+}
+
+static void propose_trial(const iteration *it) {
+    const int size = it->filter->size;
+    const ptrdiff_t length = gaussian_length(size);
+    for (int64_t t = 0; t < it->count; t++) {
+        const real *about = it->about + t * length, *posterior = it->posterior + t * length;
+        real *trial = it->trial + t * length;
+        for (int i = 0; i < size; i++) {
+            trial[i] = about[i] + it->share * state_difference(it->filter, i, posterior[i], about[i]);
+        }
+        for (ptrdiff_t i = size; i < length; i++) trial[i] = (1 - it->share) * about[i] + it->share * posterior[i];
+    }
+}
+
+/* Judge the pass that went from `trial` to `result`. Gives whether it is now the best. */
+static int accept_trial(iteration *it, int failed) {
+    const int size = it->filter->size;
+    real before = 0, after = 0, onward = 0;
+    int spread_moved = 0;
+    for (int64_t t = 0; !failed && t < it->count; t++) {
+        for (int i = 0; i < size; i++) {
+            const ptrdiff_t at = (ptrdiff_t)t * gaussian_length(size) + i, var = at + (ptrdiff_t)(i + 1) * size;
+            const real scale = it->scales[t * size + i];
+            const real last = scale * state_difference(it->filter, i, it->posterior[at], it->about[at]);
+            const real move = scale * state_difference(it->filter, i, it->result[at], it->trial[at]);
+            before += last * last, after += move * move, onward += last * move;
+            spread_moved |= LIBM(fabs)(it->result[var] - it->trial[var]) * scale * scale >= SETTLED * SETTLED;
+        }
+    }
+    const int overshot = onward < 0 && after > R(0.64) * before && after > SETTLED * SETTLED;
+    if (failed || overshot || 0 * after != 0) return it->share /= 2, 0;
+    if (onward > 0) it->share = it->share < R(2. / 3) ? R(1.5) * it->share : 1;
+    it->settled = after < SETTLED * SETTLED && !spread_moved;
+    real *about = it->about, *posterior = it->posterior;
+    it->about = it->trial, it->posterior = it->result, it->trial = about, it->result = posterior;
+    return 1;
+}
+
+/* A step whose updates are iterated, where the filter asks for that. */
+typedef struct {
+    step step;
+    int iterates;
+    iteration iteration;
+    real *prior, *candidate;
+} iterated_step;
+
+static void carve_iterated_step(iterated_step *u, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size) {
+    const int may_iterate = PTPE_WITH_ITERATIONS && filter->iterations > 1 && !stage->is_linear;
+    u->iterates = may_iterate && stage->measures;
+    carve_step(&u->step, a, filter, stage, size, u->iterates || (may_iterate && size > filter->size));
+    if (!u->iterates) return;
+    u->iteration = carve_iteration(a, filter, 1);
+    u->prior = carve_reals(a, 1, (size_t)gaussian_length(size));
+    u->candidate = carve_reals(a, 1, (size_t)gaussian_length(size));
+}
+
+/* A recurrent sensor replaces its hidden state, but reads the old one. So its passes keep that, and only the last
+ * replaces it. */
+static int advance_iterated(iterated_step *u, const real *gaussian, const ptpe_data *data, real *next) {
+    step *s = &u->step;
+    if (!PTPE_WITH_ITERATIONS || !u->iterates) return advance_gaussian(s, gaussian, data, next);
+    iteration *it = &u->iteration;
+    const int size = s->filter->size, recurrent = s->stage->hidden_size > 0;
+    copy_reals(u->prior, gaussian, gaussian_length(s->size));
+    int failure = advance_gaussian(s, u->prior, data, next), improved = 0;
+    if (failure || !s->readings) return failure;
+    s->hidden = 0;
+    if (recurrent) failure = advance_about(s, u->prior, data, NULL, u->candidate);
+    write_moments(it->about, u->prior, s->size, size);
+    write_moments(it->posterior, recurrent ? u->candidate : next, s->size, size);
+    begin_iteration(it);
+    for (int pass = 1; !failure && !it->settled && pass < s->filter->iterations; pass++) {
+        propose_trial(it);
+        const int failed = advance_about(s, u->prior, data, it->trial, u->candidate);
+        if (!failed) write_moments(it->result, u->candidate, s->size, size);
+        if (!accept_trial(it, failed)) continue;
+        if (!recurrent) copy_reals(next, u->candidate, gaussian_length(s->size));
+        ((real *)data->report)[PTPE_LOG_LIKELIHOOD] = s->log_likelihood, improved = 1;
+    }
+    s->hidden = s->stage->hidden_size;
+    return recurrent && improved ? advance_about(s, u->prior, data, it->about, next) : failure;
+}

@@ -1,0 +1,147 @@
+/* Gaussian sums: their layout, their moments, and merging their components (gaussian/mixtures.py).
+ *
+ * A component is its weight and then its Gaussian. An augmented one ends with its *lineage*: the share of its weight
+ * that came from each component at the earlier time. A *summary* is a weight, a mean (n) and a covariance (n, n).
+ */
+
+INLINE int most_components(const ptpe_filter *filter) { return 3 * filter->components; }
+
+INLINE ptrdiff_t component_length(const ptpe_filter *filter, int size) {
+    return 1 + gaussian_length(size) + (size > filter->size ? filter->components : 0);
+}
+
+INLINE ptrdiff_t summary_length(int n) { return 1 + gaussian_length(n); }
+
+/* Copy the components that have any weight to the front of `to`, which may be `belief`. Gives their number. */
+static int gather_components(real *to, const real *belief, int slots, ptrdiff_t length) {
+    int count = 0;
+    for (const real *component = belief; component < belief + slots * length; component += length) {
+        if (*component > 0) copy_reals(to + count++ * length, component, length);
+    }
+    return count;
+}
+
+static void summarise(real *summary, const real *component, int size, int n) {
+    *summary = *component;
+    write_moments(summary + 1, component + 1, size, n);
+}
+
+/* The mean (n) and covariance (n, n) of a sum of `count` summaries. Angles are measured from the heaviest. */
+static void collapse(const uint8_t *angles, const real *summaries, int count, int n, real *mean, real *cov) {
+    const ptrdiff_t length = summary_length(n);
+    const real *heaviest = summaries, *end = summaries + count * length;
+    for (const real *part = summaries; part < end; part += length) heaviest = *part > *heaviest ? part : heaviest;
+    clear_reals(mean, n), clear_reals(cov, (ptrdiff_t)n * n);
+    for (const real *part = summaries; part < end; part += length) {
+        for (int i = 0; i < n; i++) mean[i] += *part * difference(angles, i, part[1 + i], heaviest[1 + i]);
+    }
+    for (const real *part = summaries; part < end; part += length) {
+        for (int i = 0; i < n; i++) {
+            const real a = difference(angles, i, part[1 + i], heaviest[1 + i]) - mean[i];
+            for (int j = 0; j <= i; j++) {
+                const real b = difference(angles, j, part[1 + j], heaviest[1 + j]) - mean[j];
+                cov[i * n + j] += *part * (part[1 + n + i * n + j] + a * b);
+                cov[j * n + i] = cov[i * n + j];
+            }
+        }
+    }
+    for (int i = 0; i < n; i++) mean[i] += heaviest[1 + i];
+    wrap_angles(angles, mean, n);
+}
+
+/* The mean and covariance of the model's own states, for `count` components. `summaries` is scratch. */
+static void mixture_moments(const ptpe_filter *filter, const real *components, int count, int size, real *summaries,
+                            real *mean, real *cov) {
+    const int n = filter->state_size;
+    for (int k = 0; k < count; k++) {
+        summarise(summaries + k * summary_length(n), components + k * component_length(filter, size), size, n);
+    }
+    collapse(filter->angles, summaries, count, n, mean, cov);
+}
+
+typedef struct {
+    const ptpe_filter *filter;
+    int size;
+    real *summaries; /* of each component, over the model's own states */
+    real *whole;     /* the moments of their sum */
+    real *pooled;    /* those of one pair */
+    real *costs;     /* (most_components, most_components), up to the diagonal: see `pair_cost` */
+    factoring factoring;
+} merger;
+
+static merger carve_merger(arena *a, const ptpe_filter *filter, int size) {
+    const size_t slots = (size_t)most_components(filter), length = (size_t)summary_length(filter->state_size);
+    merger m;
+    m.filter = filter, m.size = size;
+    m.summaries = carve_reals(a, slots, length), m.costs = carve_reals(a, slots, slots);
+    m.whole = carve_reals(a, 1, length), m.pooled = carve_reals(a, 1, length);
+    m.factoring = carve_factoring(a, 0, size, 2 * size + 1);
+    return m;
+}
+
+/* The weight of components a and b, times half the log-determinant of their pooled covariance. Each variance is widened
+ * by a sliver of the whole sum's, so that singular components can be compared. */
+static real pair_cost(const merger *m, int a, int b) {
+    const int n = m->filter->state_size;
+    const real *first = m->summaries + a * summary_length(n), *second = m->summaries + b * summary_length(n);
+    const real weight = *first + *second, share = *second / weight;
+    real *apart = m->pooled, *lower = apart + n, cost = 0;
+    for (int i = 0; i < n; i++) {
+        const real var = m->whole[n + i * n + i];
+        real *row = lower + i * n;
+        apart[i] = difference(m->filter->angles, i, second[1 + i], first[1 + i]);
+        for (int j = 0, at = 1 + n + i * n; j <= i; j++, at++) {
+            row[j] = first[at] + share * (second[at] - first[at] + (1 - share) * apart[i] * apart[j]);
+        }
+        solve_lower(lower, n, i, row, 1);
+        const real sliver = var > 0 ? HALF_DIGITS * var : 1, left = row[i] - dot(row, row, i);
+        row[i] = LIBM(sqrt)(sliver + (left > 0 ? left : 0));
+        cost += LIBM(log)(row[i]);
+    }
+    return weight * cost;
+}
+
+INLINE real *cost_of(const merger *m, int a, int b) {
+    return m->costs + larger(a, b) * most_components(m->filter) + smaller(a, b);
+}
+
+/* Make component `a` the one with the weight, moments and lineage of `a` and `b` together. */
+static void pool_components(const merger *m, real *a, const real *b) {
+    const real share = *b / (*a + *b);
+    pool_gaussians(m->filter, &m->factoring, a + 1, b + 1, share, m->size);
+    for (ptrdiff_t i = 1 + gaussian_length(m->size); i < component_length(m->filter, m->size); i++) {
+        a[i] += share * (b[i] - a[i]);
+    }
+    *a += *b;
+}
+
+/* Merge `count` components down to the filter's number, and give how many are left. Each merge takes the pair that
+ * loses least, by Runnalls's bound on the divergence. */
+static int merge_components(const merger *m, real *components, int count) {
+    const int n = m->filter->state_size;
+    const ptrdiff_t length = component_length(m->filter, m->size), brief = summary_length(n);
+    if (count <= m->filter->components) return count;
+    mixture_moments(m->filter, components, count, m->size, m->summaries, m->whole, m->whole + n);
+    for (int a = 0; a < count; a++) {
+        for (int b = 0; b <= a; b++) *cost_of(m, a, b) = pair_cost(m, a, b);
+    }
+    while (count > m->filter->components) {
+        int kept = 0, gone = 1;
+        real least = R(INFINITY);
+        for (int b = 1; b < count; b++) {
+            for (int a = 0; a < b; a++) {
+                const real loss = *cost_of(m, a, b) - R(0.5) * (*cost_of(m, a, a) + *cost_of(m, b, b));
+                if (loss < least) least = loss, kept = a, gone = b;
+            }
+        }
+        pool_components(m, components + kept * length, components + gone * length);
+        count--; /* the last one takes the free place */
+        copy_reals(components + gone * length, components + count * length, length);
+        copy_reals(m->summaries + gone * brief, m->summaries + count * brief, brief);
+        for (int a = 0; a < count; a++) *cost_of(m, a, gone) = *cost_of(m, a == gone ? count : a, count);
+        if (count == m->filter->components) break;
+        summarise(m->summaries + kept * brief, components + kept * length, m->size, n);
+        for (int a = 0; a < count; a++) *cost_of(m, a, kept) = pair_cost(m, a, kept);
+    }
+    return count;
+}

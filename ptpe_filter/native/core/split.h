@@ -1,0 +1,131 @@
+/* Split a component in three, where a function is too nonlinear for one Gaussian. filters/splitting.py explains the
+ * method and its constants. */
+
+#define WIDEST_SPLIT R(0.85)
+#define TOO_NONLINEAR R(0.01)
+#define SPLIT_PROBES 2
+#define POWER_STEPS 4
+
+typedef struct {
+    ptpe_function slopes; /* the stage's function, with the EKF as its method */
+    linearisation l;
+    int width;      /* how many of the state's whitened variables reach the function */
+    matrix gains;   /* (used, latent): at the mean */
+    matrix bends;   /* (2 * used, width): how they change at a step forward, and at a step back */
+    real *direction, *along, *centre, *lower;
+} splitter;
+
+static void carve_splitter(splitter *p, arena *a, const ptpe_stage *stage) {
+    const size_t m = (size_t)stage->size;
+    p->slopes = stage->function, p->slopes.order = p->slopes.point_count = 0;
+    p->width = p->slopes.latent - stage->noisy_size;
+    carve_linearisation(&p->l, a, &p->slopes, 0);
+    p->gains = carve_matrix(a, stage->size, p->slopes.latent), p->bends = carve_matrix(a, 2 * stage->size, p->width);
+    p->direction = carve_reals(a, 1, (size_t)p->width), p->along = carve_reals(a, 2, m);
+    p->centre = carve_reals(a, 1, (size_t)p->slopes.input_size), p->lower = carve_reals(a, m, m);
+}
+
+/* Give `direction` unit length. Gives 0 if it has none. */
+static int normalise(real *direction, int count) {
+    const real length = LIBM(sqrt)(dot(direction, direction, count));
+    for (int c = 0; c < count; c++) direction[c] /= length;
+    return length > 0 && 0 * length == 0;
+}
+
+/* Fill `bends`, one standard deviation either way along `direction`. */
+static void probe_bends(splitter *p, const step *s, const ptpe_data *data) {
+    const matrix input = p->l.input;
+    for (int side = 0; side < 2; side++) {
+        for (int i = 0; i < p->slopes.input_size; i++) {
+            real shift = 0;
+            for (int c = 0; c < p->width; c++) shift += p->direction[c] * ROW(input, c + 1)[i];
+            input.at[i] = p->centre[i] + (side ? -shift : shift);
+        }
+        linearise(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+        for (int i = 0; i < s->used; i++) {
+            real *bend = ROW(p->bends, side * s->used + i);
+            for (int c = 0; c < p->width; c++) bend[c] = ROW(p->l.output, c + 1)[s->seen[i]] - ROW(p->gains, i)[c];
+        }
+    }
+}
+
+/* Whiten `bends` by what they are judged against: the noise, their own residual, and a predict's whole spread. */
+static void whiten_bends(const splitter *p, const step *s) {
+    const int m = s->used;
+    for (int i = 0; i < m; i++) {
+        for (int j = 0; j <= i; j++) {
+            real sum = noise_at(s, s->seen[i], s->seen[j]);
+            for (int at = 0; at <= m; at += m) sum += dot(ROW(p->bends, at + i), ROW(p->bends, at + j), p->width) / 4;
+            if (!s->stage->measures) sum += dot(ROW(p->gains, i), ROW(p->gains, j), p->slopes.latent);
+            ROW(s->small.cov, i)[j] = ROW(s->small.cov, j)[i] = i == j ? sum * (1 + HALF_DIGITS) : sum;
+        }
+    }
+    factor_lower(&s->small, m);
+    write_lower(p->lower, s->small.root, 0, m);
+    for (int c = 0; c < p->width; c++) {
+        for (int at = 0; at <= m; at += m) solve_lower(p->lower, m, m, ROW(p->bends, at) + c, p->bends.stride);
+    }
+}
+
+/* Turn `direction` to the first right singular vector of `bends`. Gives their sum of squares, or 0 if that fails. */
+static real follow_bends(const splitter *p, int rows) {
+    real total = 0, longest = -1;
+    for (int i = 0; i < rows; i++) {
+        const real square = dot(ROW(p->bends, i), ROW(p->bends, i), p->width);
+        if (square > longest) longest = square, copy_reals(p->direction, ROW(p->bends, i), p->width);
+        total += square;
+    }
+    for (int round = 0; round < POWER_STEPS && normalise(p->direction, p->width); round++) {
+        for (int i = 0; i < rows; i++) p->along[i] = dot(ROW(p->bends, i), p->direction, p->width);
+        clear_reals(p->direction, p->width);
+        for (int i = 0; i < rows; i++) {
+            for (int c = 0; c < p->width; c++) p->direction[c] += p->along[i] * ROW(p->bends, i)[c];
+        }
+    }
+    return normalise(p->direction, p->width) && 0 * total == 0 ? total : 0;
+}
+
+/* Find the whitened `direction` along which the gain changes most, and give how far apart the parts should lie. */
+static real choose_split(splitter *p, step *s, const real *gaussian, const ptpe_data *data) {
+    find_noise(s, gaussian, data);
+    if (!s->used || !s->noise_is_valid) return 0;
+    write_input(s, p->l.input, gaussian, data);
+    copy_reals(p->centre, p->l.input.at, p->slopes.input_size);
+    linearise(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    for (int i = 0; i < s->used; i++) {
+        for (int c = 0; c < p->slopes.latent; c++) ROW(p->gains, i)[c] = ROW(p->l.output, c + 1)[s->seen[i]];
+    }
+    for (int c = 0; c < p->width; c++) p->direction[c] = 1 / LIBM(sqrt)(R(c + 1));
+    normalise(p->direction, p->width);
+    real nonlinearity = 1;
+    for (int probe = 0; probe < SPLIT_PROBES && nonlinearity > 0; probe++) {
+        probe_bends(p, s, data);
+        whiten_bends(p, s);
+        nonlinearity = follow_bends(p, 2 * s->used) / 4;
+    }
+    return WIDEST_SPLIT * (nonlinearity < TOO_NONLINEAR ? LIBM(sqrt)(nonlinearity / TOO_NONLINEAR) : 1);
+}
+
+/* Narrow `component` by `spread` along `direction`, and write its two outer parts at `others`. With s = L direction, the
+ * parts lie at 0 and at sqrt(3) spread s either way, and have the covariance P - spread^2 s s'. */
+static void split_component(const splitter *p, const merger *m, real *component, real spread, real *others) {
+    const int size = m->size;
+    const ptrdiff_t length = component_length(m->filter, size);
+    const matrix columns = m->factoring.columns;
+    const real shrink = spread * spread / (1 + LIBM(sqrt)(1 - spread * spread));
+    real *gaussian = component + 1, *shift = ROW(columns, size);
+    load_factor(columns, gaussian, size, 1);
+    for (int i = 0; i < size; i++) {
+        shift[i] = dot(FACTOR_ROW(gaussian, size, i), p->direction, p->width);
+        for (int c = 0; c < p->width; c++) ROW(columns, c)[i] -= shrink * shift[i] * p->direction[c];
+    }
+    triangularise(m->factoring.root, columns, size, size, 0, NULL, &m->factoring.space);
+    write_lower(gaussian + size, m->factoring.root, 0, size);
+    for (int side = 0; side < 2; side++) {
+        real *part = others + side * length;
+        copy_reals(part, component, length);
+        *part /= 6;
+        for (int i = 0; i < size; i++) part[1 + i] += (side ? spread : -spread) * R(1.7320508075688772935) * shift[i];
+    }
+    *component *= R(2. / 3);
+}

@@ -1,0 +1,388 @@
+/* One predict or update of a square-root Gaussian (filters/gaussian.py), in three steps.
+ *
+ * `linearise_stage` gives the function's mean, gain and residual. `innovate` writes the readings, if any, and the new
+ * state as linear maps of white noise. Triangularising those rows gives the readings' factor, the state's slope against
+ * the whitened innovation, and the state's new factor. `correct` then moves the mean along that slope.
+ */
+
+#define NOISE_FUNCTION_SLACK R(1e-4) /* a function may have computed its covariance in float */
+#define HALF_LOG_TWO_PI R(0.91893853320467274178)
+
+typedef struct {
+    const ptpe_filter *filter;
+    const ptpe_stage *stage;
+    int size;   /* of the Gaussians that it takes, which may be augmented */
+    int hidden; /* how many hidden values the function's new ones replace */
+    int gates;  /* whether it leaves out a reading that lies outside the gate */
+
+    int *seen, used; /* the outputs that count: all of a predict's, and the readings that are not missing */
+    int readings;    /* `used`, or 0 for a predict */
+
+    linearisation l;
+    matrix noise_values;
+    const real *noise; /* a scalar, a diagonal or a matrix, by `noise_count` */
+    int noise_count, noise_is_valid;
+    real noise_scale;
+
+    factoring small, joint; /* for noises and the function's input, and for the rows of the readings and the state */
+    matrix omega_root;
+    real *centres;        /* of the joint's rows. After `innovate`, the readings' hold the whitened innovation. */
+    real *floors, *terms; /* for readings without noise: see `write_floors` */
+    real log_likelihood, nis;
+    int freedom; /* how many readings had any variance */
+    projection projection;
+} step;
+
+/* With `relinearises`, it can linearise about another Gaussian than the one that it advances. */
+static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size, int relinearises) {
+    const ptpe_function *f = &stage->function;
+    const int outputs = f->output_size, rows = size + stage->measures * stage->size;
+    const int small = larger(stage->size, relinearises ? f->input_size : stage->noisy_size);
+    s->filter = filter, s->stage = stage, s->size = size, s->hidden = stage->hidden_size, s->gates = 1;
+    s->seen = (int *)carve(a, sizeof(int) * (size_t)stage->size);
+    carve_linearisation(&s->l, a, f, relinearises);
+    s->noise_values = carve_matrix(a, 1, stage->noise.slots);
+    s->small = carve_factoring(a, small, small, small);
+    s->joint = carve_factoring(a, stage->measures ? 0 : size, rows, size + stage->noisy_size + stage->size + outputs);
+    s->omega_root = carve_matrix(a, s->l.has_omega ? outputs : 0, outputs);
+    s->centres = carve_reals(a, 1, (size_t)rows), s->floors = carve_reals(a, 1, (size_t)rows);
+    s->terms = carve_reals(a, 1, (size_t)rows);
+    s->projection = carve_projection(a, filter, size);
+}
+
+/* For an update, `z` may be NULL: then every reading is missing. */
+static void select_outputs(step *s, const real *z) {
+    s->used = 0;
+    for (int i = 0; i < s->stage->size; i++) {
+        if (!s->stage->measures || (z && z[i] == z[i])) s->seen[s->used++] = i;
+    }
+    s->readings = s->stage->measures ? s->used : 0;
+}
+
+/* Linearise */
+
+/* The row of the state that is the function's input number i. */
+INLINE int input_row(const step *s, int i) {
+    const int n = s->filter->state_size;
+    return i < n ? i : i - n + s->stage->hidden_start;
+}
+
+/* The known input that the function itself takes, which follows the noisy part of u. */
+INLINE const real *exact_inputs(const step *s, const ptpe_data *data) {
+    return s->stage->noisy_size ? (const real *)data->known + s->stage->noisy_size : (const real *)data->known;
+}
+
+/* Put the noisy part of u at the end of `input`, with its factor from column `first` on. */
+static void write_noisy_inputs(const step *s, matrix input, const ptpe_data *data, int first) {
+    const int q = s->stage->noisy_size, own = s->stage->function.input_size - q;
+    if (!q) return;
+    copy_reals(input.at + own, (const real *)data->known, q);
+    load_symmetric(&s->small, (const real *)data->input_noise, q);
+    factor_lower(&s->small, q);
+    write_columns(from(input, 1 + first, own), &s->small, q);
+}
+
+/* Fill the function's input from a Gaussian: x and its hidden state, then the noisy part of u. */
+static void write_input(const step *s, matrix input, const real *gaussian, const ptpe_data *data) {
+    const ptpe_function *f = &s->stage->function;
+    for (int c = 0; c <= f->latent; c++) clear(ROW(input, c), f->input_size);
+    for (int i = 0; i < f->input_size - s->stage->noisy_size; i++) {
+        const int row = input_row(s, i);
+        input.at[i] = gaussian[row];
+        for (int c = 0; c <= row; c++) ROW(input, c + 1)[i] = FACTOR_ROW(gaussian, s->size, row)[c];
+    }
+    write_noisy_inputs(s, input, data, f->latent - s->stage->noisy_size);
+}
+
+/* Find the covariance of the added noise, for a state at `mean`. */
+static void find_noise(step *s, const real *mean, const ptpe_data *data) {
+    const ptpe_stage *stage = s->stage;
+    const real *known = (const real *)data->known;
+    const int m = stage->size, skip = stage->noisy_size + stage->function.known_size;
+    s->noise_scale = R(stage->noise_scale) * (stage->dt_index >= 0 ? known[stage->dt_index] : 1);
+    s->noise = (const real *)data->noise, s->noise_count = m * m, s->noise_is_valid = 1;
+    if (!stage->noise.op_count) return;
+    for (int i = 0; i < stage->noise.input_size; i++) s->noise_values.at[i] = mean[input_row(s, i)];
+    run_points(&stage->noise, skip ? known + skip : known, s->noise_values, 1);
+    s->noise = s->noise_values.at + stage->noise.output, s->noise_count = stage->noise.output_size;
+    if (s->noise_count > m) {
+        s->noise_is_valid = is_covariance(&s->small, s->noise, m, NOISE_FUNCTION_SLACK);
+    } else {
+        for (int i = 0; i < s->noise_count; i++) s->noise_is_valid &= s->noise[i] >= 0 && 0 * s->noise[i] == 0;
+    }
+}
+
+INLINE real noise_at(const step *s, int i, int j) {
+    const int m = s->stage->size;
+    if (s->noise_count > m) return s->noise_scale * (R(0.5) * s->noise[i * m + j] + R(0.5) * s->noise[j * m + i]);
+    return i == j ? s->noise_scale * s->noise[s->noise_count > 1 ? i : 0] : 0;
+}
+
+static void linearise_stage(step *s, const real *gaussian, const ptpe_data *data) {
+    write_input(s, s->l.input, gaussian, data);
+    linearise(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    find_noise(s, gaussian, data);
+}
+
+/* Linearise about the moments `about`, and restate the result for `gaussian`:
+ *     mean += J (m - m_about),   G = J L */
+static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data *data, const real *about) {
+    const ptpe_function *f = &s->stage->function;
+    const linearisation *l = &s->l;
+    const int own = f->input_size - s->stage->noisy_size;
+    for (int c = 0; c <= f->latent; c++) clear(ROW(l->input, c), f->input_size);
+    for (int i = 0; i < own; i++) {
+        const real *cov = FACTOR_ROW(about, s->filter->size, input_row(s, i));
+        l->input.at[i] = about[input_row(s, i)];
+        for (int j = 0; j < own; j++) ROW(s->small.cov, i)[j] = cov[input_row(s, j)];
+    }
+    factor_lower(&s->small, own);
+    write_columns(from(l->input, 1, 0), &s->small, own);
+    write_noisy_inputs(s, l->input, data, own);
+    linearise_with_jacobian(&s->l, exact_inputs(s, data));
+    for (int i = 0; i < own; i++) {
+        const int row = input_row(s, i);
+        const real shift = state_difference(s->filter, row, gaussian[row], about[row]);
+        for (int o = 0; o < f->output_size; o++) l->output.at[o] += shift * ROW(l->jacobian, i)[o];
+    }
+    write_input(s, l->input, gaussian, data);
+    multiply(from(l->output, 1, 0), as_is(from(l->input, 1, 0)), l->jacobian, f->latent, f->input_size, f->output_size, 0);
+    find_noise(s, about, data);
+}
+
+/* Innovate */
+
+/* Put a vector of the function's outputs in its rows of `column`. */
+INLINE void place(const step *s, real *column, const real *outputs) {
+    const ptpe_stage *stage = s->stage;
+    real *hidden = column + s->readings + stage->hidden_start;
+    if (s->used == stage->size)
+        EACH_VECTOR(i, s->used) put(column + i, load(outputs + i), s->used - i);
+    else
+        for (int i = 0; i < s->used; i++) column[i] = outputs[s->seen[i]];
+    EACH_VECTOR(i, s->hidden) put(hidden + i, load(outputs + stage->size + i), s->hidden - i);
+}
+
+/* Clear Omega's rows for missing readings, which may hold anything. Gives whether the others are finite. */
+static int mask_omega(const step *s) {
+    const linearisation *l = &s->l;
+    const int outputs = s->stage->function.output_size;
+    for (int o = 0, next = 0; l->has_omega && o < outputs; o++) {
+        if (o >= s->stage->size || (next < s->used && s->seen[next] == o && ++next)) {
+            if (0 * ROW(l->omega, o)[o] != 0) return 0;
+        } else {
+            for (int p = 0; p < outputs; p++) ROW(l->omega, o)[p] = ROW(l->omega, p)[o] = 0;
+        }
+    }
+    return 1;
+}
+
+/* Fill `centres`, and the joint's first size + noisy_size columns: the slopes against the state's and the input's own
+ * white noise. Gives whether they are finite. */
+static int write_rows(const step *s, const real *gaussian) {
+    const ptpe_stage *stage = s->stage;
+    const matrix columns = s->joint.columns;
+    const int size = s->size, count = size + stage->noisy_size, width = stage->function.latent - stage->noisy_size;
+    clear_reals(columns.at, count * columns.stride);
+    for (int row = stage->measures ? 0 : stage->size; row < size; row++) {
+        if (row >= stage->hidden_start && row < stage->hidden_start + s->hidden) continue;
+        s->centres[s->readings + row] = gaussian[row];
+        for (int c = 0; c <= row; c++) ROW(columns, c)[s->readings + row] = FACTOR_ROW(gaussian, size, row)[c];
+    }
+    place(s, s->centres, s->l.output.at);
+    for (int c = 0; c < stage->function.latent; c++) {
+        place(s, ROW(columns, c < width ? c : c - width + size), ROW(s->l.output, c + 1));
+    }
+    return all_finite(s->centres, s->readings + size) && all_finite(columns.at, count * columns.stride);
+}
+
+/* Append a factor of the noise to the joint's `count` columns, and give its rank. */
+static int append_noise(const step *s, int count) {
+    for (int i = 0; i < s->used; i++) {
+        for (int j = 0; j < s->used; j++) ROW(s->small.cov, i)[j] = noise_at(s, s->seen[i], s->seen[j]);
+    }
+    const int rank = factor(s->small.columns, s->small.cov, s->used, &s->small.space);
+    for (int c = 0; c < rank; c++) {
+        clear(ROW(s->joint.columns, count + c), s->readings + s->size);
+        copy(ROW(s->joint.columns, count + c), ROW(s->small.columns, c), s->used);
+    }
+    return rank;
+}
+
+/* Likewise, a factor of Omega. */
+static int append_residual(const step *s, int count) {
+    const int outputs = s->stage->function.output_size;
+    const int rank = s->l.has_omega ? factor(s->omega_root, s->l.omega, outputs, &s->joint.space) : 0;
+    for (int c = 0; c < rank; c++) {
+        clear(ROW(s->joint.columns, count + c), s->readings + s->size);
+        place(s, ROW(s->joint.columns, count + c), ROW(s->omega_root, c));
+    }
+    return rank;
+}
+
+/* A predict only adds, so where the sum is well conditioned its Cholesky factor serves, at a third of the cost. */
+static int factor_sum(const step *s, int count) {
+    const int size = s->size, outputs = s->stage->function.output_size;
+    const matrix sum = s->joint.cov;
+    if (s->stage->measures || !s->l.has_omega || (s->hidden && s->stage->hidden_start != s->stage->size)) return 0;
+    multiply(sum, transposed(s->joint.columns), s->joint.columns, size, count, size, 0);
+    for (int o = 0; o < outputs; o++) {
+        real *row = ROW(sum, o);
+        EACH_VECTOR(i, outputs) store(row + i, load(row + i) + only(load(ROW(s->l.omega, o) + i), outputs - i));
+    }
+    for (int i = 0; i < size; i++) s->joint.root[i] = ROW(sum, i);
+    return factor_well_conditioned(sum, size, &s->joint.space);
+}
+
+/* Add each reading's *term size* to `terms`: its deviation if the inputs were independent, and each also
+ * uncertain by a small share of its mean (gaussian/algebra.py). That measures what cancels in a reading of what is already known. It takes a
+ * second linearisation, which overwrites the first. */
+static void measure_terms(step *s, const real *gaussian, const ptpe_data *data) {
+    const ptpe_function *f = &s->stage->function;
+    const matrix input = s->l.input, output = s->l.output;
+    if (!f->op_count) {
+        const real *given = (const real *)data->known + (1 + f->latent + f->output_size) * f->output_size;
+        for (int i = 0; i < s->readings; i++) s->terms[i] += given[s->seen[i]];
+        return;
+    }
+    write_input(s, input, gaussian, data);
+    for (int i = 0; i < f->input_size; i++) {
+        const real rounding = LIBM(sqrt)(HALF_DIGITS) * input.at[i];
+        real square = rounding * rounding;
+        for (int c = 1; c <= f->latent; c++) square += ROW(input, c)[i] * ROW(input, c)[i], ROW(input, c)[i] = 0;
+        ROW(input, i + 1)[i] = LIBM(sqrt)(square);
+    }
+    linearise(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    for (int i = 0; i < s->readings; i++) {
+        real square = 0;
+        for (int c = 1; c <= f->latent; c++) square += ROW(output, c)[s->seen[i]] * ROW(output, c)[s->seen[i]];
+        s->terms[i] += 0 * square == 0 ? LIBM(sqrt)(square) : 0;
+    }
+}
+
+/* Where some reading is free of noise: for each row, the pivots that are only rounding error. */
+static void write_floors(step *s, const real *gaussian, const ptpe_data *data, int count) {
+    const int rows = s->readings + s->size;
+    for (int c = 0; c < count; c++) s->joint.space.open[c] = ROW(s->joint.columns, c);
+    row_squares(s->terms, s->joint.space.open, count, 0, rows);
+    for (int i = 0; i < rows; i++) s->terms[i] = LIBM(sqrt)(s->terms[i]);
+    measure_terms(s, gaussian, data);
+    for (int i = 0; i < rows; i++) {
+        const int by_points = i < s->readings && s->stage->function.point_count; /* their differences lose digits */
+        s->floors[i] = EXACTNESS * s->terms[i] + (by_points ? ROUNDING * LIBM(fabs)(s->centres[i]) : 0);
+    }
+}
+
+/* Replace the readings' centres by the whitened innovation, and score it. A reading without variance adds nothing if
+ * it agrees with its prediction to half the digits. Otherwise it is impossible. */
+static void whiten_innovation(step *s, const real *z, int has_terms) {
+    real *innovation = s->centres, *sizes = s->terms;
+    for (int i = 0; i < s->readings; i++) {
+        const real reading = z[s->seen[i]];
+        sizes[i] = (has_terms ? sizes[i] : 0) + LIBM(fabs)(reading) + LIBM(fabs)(s->centres[i]);
+        innovation[i] = difference(s->stage->function.angles, s->seen[i], reading, s->centres[i]);
+    }
+    for (int i = 0; i < s->readings; i++) {
+        const real *column = s->joint.root[i];
+        if (!column) {
+            if (LIBM(fabs)(innovation[i]) > 8 * HALF_DIGITS * sizes[i]) s->nis = R(INFINITY);
+            continue;
+        }
+        const real white = innovation[i] /= column[i];
+        for (int j = i + 1; j < s->readings; j++) innovation[j] -= white * column[j];
+        s->log_likelihood -= LIBM(log)(column[i]) + HALF_LOG_TWO_PI;
+        s->nis += white * white, s->freedom++;
+    }
+    s->log_likelihood -= R(0.5) * s->nis;
+}
+
+/* Whether the stage leaves the Gaussian as it is. */
+INLINE int is_idle(const step *s) { return !s->used && !s->hidden; }
+
+/* Factor the joint Gaussian of the readings and the new state, and score the readings. Gives any failure. */
+static int innovate(step *s, const real *gaussian, const ptpe_data *data) {
+    s->log_likelihood = s->nis = 0, s->freedom = 0;
+    if (is_idle(s)) return PTPE_OK;
+    if (!mask_omega(s) || !write_rows(s, gaussian)) return PTPE_BAD_OUTPUT;
+    if (s->used && !s->noise_is_valid) return PTPE_BAD_NOISE;
+    int count = s->size + s->stage->noisy_size;
+    const int noise_rank = append_noise(s, count), exact = noise_rank < s->readings;
+    count += noise_rank;
+    if (factor_sum(s, count)) return PTPE_OK;
+    count += append_residual(s, count);
+    if (exact) write_floors(s, gaussian, data, count);
+    triangularise(s->joint.root, s->joint.columns, count, s->readings + s->size, s->readings, exact ? s->floors : NULL,
+                  &s->joint.space);
+    whiten_innovation(s, (const real *)data->z, exact);
+    return PTPE_OK;
+}
+
+/* Correct */
+
+/* Write the Gaussian after the stage. `next` may be `gaussian` itself. Gives any failure. */
+static int correct(const step *s, const real *gaussian, real *next) {
+    const int size = s->size;
+    if (is_idle(s)) {
+        copy_reals(next, gaussian, gaussian_length(size));
+    } else {
+        copy_reals(next, s->centres + s->readings, size);
+        for (int i = 0; i < s->readings; i++) {
+            const real *slope = s->joint.root[i];
+            for (int j = 0; slope && j < size; j++) next[j] += s->centres[i] * slope[s->readings + j];
+        }
+        write_lower(next + size, s->joint.root, s->readings, size);
+    }
+    constrain_gaussian(&s->projection, next, size);
+    return all_finite(next, gaussian_length(size)) ? PTPE_OK : PTPE_OVERFLOW;
+}
+
+/* The three together */
+
+/* Fill in a report's innovation, once it has its predicted reading. */
+static void report_innovation(const ptpe_stage *stage, const real *z, real *report) {
+    real *z_mean = report + PTPE_PREDICTION, *innovation = z_mean + stage->size;
+    for (int i = 0; i < stage->size; i++) {
+        innovation[i] = z ? difference(stage->function.angles, i, z[i], z_mean[i]) : R(NAN);
+    }
+    wrap_angles(stage->function.angles, z_mean, stage->size);
+}
+
+static void report_prediction(const step *s, const ptpe_data *data) {
+    const int m = s->stage->size;
+    real *z_mean = (real *)data->report + PTPE_PREDICTION, *z_cov = z_mean + 2 * m;
+    for (int i = 0; i < m; i++) {
+        z_mean[i] = s->l.output.at[i];
+        for (int j = 0; j <= i; j++) {
+            z_cov[i * m + j] = z_cov[j * m + i] = s->noise_is_valid ? output_cov(&s->l, i, j) + noise_at(s, i, j) : R(NAN);
+        }
+    }
+    report_innovation(s->stage, (const real *)data->z, (real *)data->report);
+}
+
+static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data, real *next) {
+    real *report = (real *)data->report;
+    select_outputs(s, (const real *)data->z);
+    if (!is_idle(s) || data->predicts) linearise_stage(s, gaussian, data);
+    if (data->predicts) report_prediction(s, data);
+    int failure = innovate(s, gaussian, data);
+    if (failure) return failure;
+    const int outside = s->stage->gate && s->nis > ((const real *)s->stage->gate)[s->freedom];
+    report[PTPE_NIS] = s->readings ? s->nis : R(NAN), report[PTPE_REJECTED] = R(outside);
+    if (outside && s->gates) {
+        select_outputs(s, NULL);
+        if (!is_idle(s)) linearise_stage(s, gaussian, data);
+        failure = innovate(s, gaussian, data);
+    }
+    report[PTPE_LOG_LIKELIHOOD] = s->log_likelihood;
+    return failure ? failure : correct(s, gaussian, next);
+}
+
+/* The stage again, for the outputs that are selected, linearised about the moments `about` if they are given. */
+static int advance_about(step *s, const real *gaussian, const ptpe_data *data, const real *about, real *next) {
+    if (!is_idle(s)) {
+        if (about && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
+        else linearise_stage(s, gaussian, data);
+    }
+    const int failure = innovate(s, gaussian, data);
+    return failure ? failure : correct(s, gaussian, next);
+}
