@@ -55,7 +55,8 @@ def through_units(
     share = linear * inverse[:, 0] ** 2  # of the variance, that other units can see
     lone = out.residual - sum(a * a * share**k for k, a in enumerate(out.orders, 2))
     source = Source(gain * inverse, _times(dual, inverse), torch.stack(out.orders, 1), lone.clamp(min=0))
-    return out.mean, _plus(out.residual, _times(extra, out.gain**2)), gain * out.gain[:, None], out.gain, *source
+    passed = None if extra is None else extra * out.gain * out.gain  # the square alone could overflow
+    return out.mean, _plus(out.residual, passed), gain * out.gain[:, None], out.gain, *source
 
 
 class Sweep:
@@ -131,7 +132,7 @@ class Sweep:
 
     def _product(self, a: Block, b: Block) -> Block:
         gain = _plus(_times(a.gain, b.mean[:, None]), _times(b.gain, a.mean[:, None]))
-        passed = _plus(*(x.extra * y.mean**2 for x, y in ((a, b), (b, a)) if x.extra is not None))
+        passed = _plus(*(x.extra * y.mean * y.mean for x, y in ((a, b), (b, a)) if x.extra is not None))
         if a.gain is None or b.gain is None or not self.order:
             return Block(a.mean * b.mean, gain, passed)
         dual_a, dual_b = self._dual(a.gain), self._dual(b.gain)

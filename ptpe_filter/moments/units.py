@@ -26,9 +26,10 @@ MIXTURES = {
     "silu": unit_fits.SILU,
     "gelu": unit_fits.GELU,
 }
-_FIT_ERROR = 3e-8  # bounds the mixtures' error in a variance
-_CERTAIN = 1e-14  # below this variance, a unit gives its exact value and slope
-_FAR = 37.0  # standard deviations beyond which a kink does not matter
+FIT_ERROR = 3e-8  # bounds the mixtures' error in a variance
+CERTAIN = 1e-14  # below this variance, a unit gives its exact value and slope
+FAR = 37.0  # standard deviations beyond which a kink does not matter
+_UNDERFLOW_EXPONENT = 746.0  # exp(−z) is zero beyond this, even in float64
 _NARROW = 0.01  # the standard deviation up to which the quadrature goes by slopes
 _NODES, _REACH = 64, 7.5  # of the quadrature, and its half-width in standard deviations
 
@@ -40,7 +41,8 @@ class Expansion(NamedTuple):
     residual: Tensor  # the variance of all orders from 2 on, or a lower bound
 
 
-def _rounding(z: Tensor) -> float:
+def rounding_allowance(z: Tensor) -> float:
+    """A bound on the relative rounding error of a closed form, in the dtype of `z`."""
     return 16 * torch.finfo(z.dtype).eps
 
 
@@ -68,7 +70,7 @@ def _mixture(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expan
     if name == "sigmoid":
         centre, gain = gate @ weight, bell @ weight
         orders = [s * (series[k - 1] @ weight) / math.sqrt(k) * sign ** (k + 1) for k in range(2, top + 1)]
-        residual = centre - gain - centre**2 - gain**2 * var - _FIT_ERROR - _rounding(mean)
+        residual = centre - gain - centre**2 - gain**2 * var - FIT_ERROR - rounding_allowance(mean)
         return Expansion(side.to(mean.dtype) + sign * centre, gain, orders, residual)
     shift = weight * spread * (name != "softplus")  # x Φ(x / σ) is the smoothed ramp less σ² times its curvature
     centre = (m * gate + bell / inverse) @ weight - bell @ shift
@@ -78,7 +80,7 @@ def _mixture(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expan
         for k in range(2, top + 1)
     ]
     square = low * centre + var * gain + bell @ bump + (bell * (m * m * inverse - 1) * inverse) @ bump_curve
-    residual = square - centre**2 - gain**2 * var - _FIT_ERROR * (1 + low**2) - _rounding(mean) * (4 + var)
+    residual = square - centre**2 - gain**2 * var - FIT_ERROR * (1 + low**2) - rounding_allowance(mean) * (4 + var)
     return Expansion(centre + mean * side, side.to(mean.dtype) + sign * gain, orders, residual)
 
 
@@ -89,7 +91,7 @@ def _smooth(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expans
     else:
         out = _mixture(name, mean, var, s, top)
     # The exact value, with the mixture's gradients, which know the effect of a variance.
-    certain, (value, slope) = var < _CERTAIN, UNITS[name](mean.detach())
+    certain, (value, slope) = var < CERTAIN, UNITS[name](mean.detach())
     return out._replace(
         mean=torch.where(certain, value + (out.mean - out.mean.detach()), out.mean),
         gain=torch.where(certain, slope + (out.gain - out.gain.detach()), out.gain),
@@ -112,8 +114,8 @@ class _Kink(NamedTuple):
 
 def _kink(offset: Tensor, above: Tensor, s: Tensor, top: int) -> _Kink:
     sign = 2 * above.to(s.dtype) - 1
-    near = offset * sign < _FAR * s
-    distance = torch.where(near, torch.where(near, offset * sign, 0) / torch.where(near, s, 1), _FAR)
+    near = offset * sign < FAR * s
+    distance = torch.where(near, torch.where(near, offset * sign, 0) / torch.where(near, s, 1), FAR)
     chance, bell = normal_tail(distance) * near, normal_density(distance) * near
     terms = _hermite(bell, -sign * distance, 1.0, top - 1)
     series = [term / math.sqrt(k * (k - 1)) for k, term in enumerate(terms, 2)]
@@ -130,7 +132,7 @@ def _clamp(mean: Tensor, var: Tensor, s: Tensor, top: int, low: float, high: flo
         inside, gain = inside & (mean < high), gain + b.sign * b.chance
         overlap = torch.where(b.sign > 0, a.chance - b.distance * a.mean, b.chance - a.distance * b.mean)
         shared = torch.where(inside, 0, overlap) - a.mean * b.mean - a.sign * b.sign * a.chance * b.chance
-        residual = residual + b.residual - 2 * shared - _rounding(mean) * (a.chance + b.chance)
+        residual = residual + b.residual - 2 * shared - rounding_allowance(mean) * (a.chance + b.chance)
     centre = torch.where(inside, mean, mean.detach().clamp(low, high)) + s * shift
     rest = 1 - leak
     return Expansion(
@@ -141,27 +143,48 @@ def _clamp(mean: Tensor, var: Tensor, s: Tensor, top: int, low: float, high: flo
     )
 
 
-def _elu(mean: Tensor, var: Tensor, s: Tensor, top: int, alpha: float) -> Expansion:
-    """relu(z) + α (e^z − 1) [z < 0]."""
-    kink = _kink(mean, mean > 0, s, top + 1)
-    below, bell = (mean <= 0).to(s.dtype) + kink.sign * kink.chance, math.sqrt(2) * kink.series[0]
+def _lower_exponential(kink: _Kink, mean: Tensor, var: Tensor, s: Tensor, c: int) -> Tensor:
+    """E[e^(c z) [z < 0]] = e^(c μ + c² s² / 2) Φ(−μ / s − c s), for a `kink` at zero.
 
-    def exponential(c: int) -> Tensor:  # E[e^(c z) [z < 0]]
-        t = kink.sign * kink.distance + c * s
-        direct = (c * mean + c * c * var / 2).clamp(max=0).exp() * normal_tail(t)
-        return torch.where(t > 0, bell * math.sqrt(math.pi / 2) * torch.special.erfcx(t.clamp(min=0) / 2**0.5), direct)
+    Where the first factor could overflow, the product is the density at the kink times a Mills ratio.
+    """
+    t = kink.sign * kink.distance + c * s
+    direct = (c * mean + c * c * var / 2).clamp(max=0).exp() * normal_tail(t)
+    by_mills_ratio = kink.series[0] * math.sqrt(math.pi) * torch.special.erfcx(t.clamp(min=0) / math.sqrt(2))
+    return torch.where(t > 0, by_mills_ratio, direct)
 
-    once, ramp = exponential(1), mean * (mean > 0) + s * kink.mean
-    centre, gain = ramp + alpha * (once - below), 1 - below + alpha * once
-    orders, term = [], s * once
-    for k, ramp_term in enumerate(kink.series[: top - 1], 2):
+
+def _capped_exp_orders(kink: _Kink, gain: Tensor, s: Tensor) -> list[Tensor]:
+    """a_2, a_3, ... of exp(min(z, 0)), whose second derivative is its first less the ramp's second."""
+    terms = [s * gain]
+    for k, ramp_term in enumerate(kink.series, 2):
         # A bounded function has bounded coefficients: that contains the rounding of this recurrence for huge s.
-        term = (s * (term / math.sqrt(k) - ramp_term)).clamp(-1, 1)
-        orders.append(s * ramp_term + alpha * term)
-    curved = exponential(2) - 2 * once + below - (once - below) ** 2 - var * once**2
+        terms.append((s * (terms[-1] / math.sqrt(k) - ramp_term)).clamp(-1, 1))
+    return terms[1:]
+
+
+def _capped_exp(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    """exp(min(z, 0)). The mean is a sum of two positive terms, so it keeps its digits however small it is."""
+    kink = _kink(mean, mean > 0, s, top)
+    above = (mean > 0).to(s.dtype) - kink.sign * kink.chance
+    gain, square = _lower_exponential(kink, mean, var, s, 1), _lower_exponential(kink, mean, var, s, 2) + above
+    slack = rounding_allowance(mean) * (2 + mean.abs().clamp(max=_UNDERFLOW_EXPONENT))  # exp(μ) has μ's error
+    residual = square * (1 - slack) - (gain + above) ** 2 - var * gain**2
+    return Expansion(gain + above, gain, _capped_exp_orders(kink, gain, s), residual)
+
+
+def _elu(mean: Tensor, var: Tensor, s: Tensor, top: int, alpha: float) -> Expansion:
+    """relu(z) + α (exp(min(z, 0)) − 1)."""
+    kink = _kink(mean, mean > 0, s, top)
+    below = (mean <= 0).to(s.dtype) + kink.sign * kink.chance
+    once, twice = (_lower_exponential(kink, mean, var, s, c) for c in (1, 2))
+    ramp = mean * (mean > 0) + s * kink.mean
+    centre, gain = ramp + alpha * (once - below), 1 - below + alpha * once
+    orders = [s * a + alpha * b for a, b in zip(kink.series, _capped_exp_orders(kink, once, s), strict=True)]
+    curved = twice - 2 * once + below - (once - below) ** 2 - var * once**2
     shared = -ramp * (once - below) - var * (1 - below) * once
     residual = var * kink.residual + alpha**2 * curved + 2 * alpha * shared
-    return Expansion(centre, gain, orders, residual - _rounding(mean) * (4 + alpha**2) * (1 + var) * below)
+    return Expansion(centre, gain, orders, residual - rounding_allowance(mean) * (4 + alpha**2) * (1 + var) * below)
 
 
 def _powers(first: Tensor, s: Tensor, top: int) -> list[Tensor]:
@@ -181,14 +204,18 @@ def _sin(mean: Tensor, var: Tensor, s: Tensor, top: int, quarter_turns: float) -
         terms[0] * value,
         terms[0] * slope,
         orders,
-        total - var * (terms[0] * slope) ** 2 - _rounding(s) * var.clamp(max=1),
+        total - var * (terms[0] * slope) ** 2 - rounding_allowance(s) * var.clamp(max=1),
     )
 
 
 def _exp(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
     centre = torch.exp(mean + var / 2)
-    residual = centre**2 * (torch.expm1(var) * (1 - _rounding(s)) - var)
+    residual = centre**2 * (torch.expm1(var) * (1 - rounding_allowance(s)) - var)
     return Expansion(centre, centre, _powers(centre, s, top)[2:], residual)
+
+
+def _expm1(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    return _exp(mean, var, s, top)._replace(mean=torch.expm1(mean + var / 2))
 
 
 def _power(mean: Tensor, var: Tensor, s: Tensor, top: int, exponent: float) -> Expansion:
@@ -209,6 +236,13 @@ def _pole(mean: Tensor, var: Tensor, s: Tensor, top: int, exponent: float) -> Ex
         at = torch.where(mean < -3 * s, mean, torch.maximum(mean, s))
     value, slope = UNITS["pole"](at, exponent)
     half_curve = (exponent - 1) / 2 * slope * (var / torch.where(at == 0, 1, at))
+    return Expansion(value + half_curve, slope, [math.sqrt(2) * half_curve], 2 * half_curve**2)
+
+
+def _log1p(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    """As `_pole` takes log(1 + z), without rounding that sum."""
+    value, slope = UNITS["log1p"](torch.where(1 + mean < -3 * s, mean, torch.maximum(mean, s - 1)))
+    half_curve = -0.5 * var * slope * slope
     return Expansion(value + half_curve, slope, [math.sqrt(2) * half_curve], 2 * half_curve**2)
 
 
@@ -236,7 +270,7 @@ def _quadrature(unit: Callable[[Tensor], tuple[Tensor, Tensor]], mean: Tensor, s
     gain = torch.where(broad, by_value[1] / torch.where(broad, s, 1), by_slope[0])
     orders = [torch.where(broad, by_value[k], s * by_slope[k - 1] / math.sqrt(k)) for k in range(2, top + 1)]
     left = centred - (gain * s)[..., None] * xi
-    return Expansion(centre, gain, orders, (weights * left * left).sum(-1) - (_rounding(s) * centre) ** 2)
+    return Expansion(centre, gain, orders, (weights * left * left).sum(-1) - (rounding_allowance(s) * centre) ** 2)
 
 
 def _table(mean: Tensor, s: Tensor, top: int, edges: Tensor, coefficients: Tensor) -> Expansion:
@@ -250,6 +284,9 @@ _CLOSED: dict[str, Callable[..., Expansion]] = {
     "elu": _elu,
     "sin": _sin,
     "exp": _exp,
+    "capped_exp": _capped_exp,
+    "expm1": _expm1,
+    "log1p": _log1p,
     "power": _power,
     "pole": _pole,
     "behind": _behind,

@@ -6,7 +6,7 @@ from typing import Any
 KINDS = ("state", "known", "constant", "gather", "dense", "total", "add", "product", "unit", "mask", "bearing")
 UNITS = (
     *("sigmoid", "tanh", "softplus", "silu", "gelu", "clamp", "elu", "sin", "exp", "power", "pole", "wrap", "behind"),
-    *("mish", "gelu_tanh", "atan", "table", "step", "floor"),
+    *("mish", "gelu_tanh", "atan", "table", "step", "floor", "capped_exp", "expm1", "log1p", "dominance"),
 )
 
 

@@ -64,7 +64,7 @@ class Op:
 def level_of(kind: str, unit: str, inputs: Sequence[Level]) -> Level:
     """The level of an operation's result, from those of its inputs."""
     level = Level.KNOWN if kind == "bearing" else max(inputs, default=Level.KNOWN)
-    if level and (kind == "mask" or unit in ("step", "floor")):
+    if level and (kind == "mask" or unit in ("step", "floor", "dominance")):
         raise ValueError(f"{unit or kind} takes only known values")
     return Level.NONLINEAR if level and (kind == "unit" or (kind == "product" and all(inputs))) else level
 

@@ -10,7 +10,9 @@ from torch.nn import functional
 from .ir import Op, Program, run
 from .tables import table_value_and_slope
 
-Pair = tuple[Tensor, Tensor]
+Pair = tuple[Tensor, Tensor]  # a value and a slope
+
+_DOMINANT_RATIO = 32  # of two sizes, up to which their sum loses at most five bits of the smaller
 
 
 def _sigmoid(z: Tensor) -> Pair:
@@ -54,11 +56,33 @@ def normal_tail(t: Tensor) -> Tensor:
 
 def _clamp(z: Tensor, low: float, high: float, leak: float) -> Pair:
     inside = ((z > low) & (z < high)).to(z.dtype)
+    if not leak:  # z may be infinite
+        return z.clamp(low, high), inside
     return leak * z + (1 - leak) * z.clamp(low, high), leak + (1 - leak) * inside
 
 
 def _elu(z: Tensor, alpha: float) -> Pair:
     return functional.elu(z, alpha), torch.where(z > 0, 1, alpha * z.clamp(max=0).exp())
+
+
+def _capped_exp(z: Tensor) -> Pair:
+    value = z.clamp(max=0).exp()
+    return value, torch.where(z > 0, 0, value)
+
+
+def _log1p(z: Tensor) -> Pair:
+    """The slope at the pole and beyond counts as 0, as in `_pole`."""
+    inside = z > -1
+    return z.log1p(), inside / torch.where(inside, 1 + z, 1)
+
+
+def _dominance(angle: Tensor) -> Pair:
+    """Of atan2(a − b, a + b): 1 where b is negative and dwarfs a, −1 where a is and dwarfs b, and elsewhere 0.
+
+    Those two cases lie at ±3π/4, and the distance from there is the ratio of the sizes. The steps are ramps.
+    """
+    weight = (2 - _DOMINANT_RATIO * (angle.abs() - 3 * math.pi / 4).abs()).clamp(0, 1)
+    return weight * angle.sign(), torch.zeros_like(angle)
 
 
 def _sin(z: Tensor, quarter_turns: float) -> Pair:
@@ -85,12 +109,16 @@ UNITS: dict[str, Callable[..., Pair]] = {
     "elu": _elu,
     "sin": _sin,
     "exp": lambda z: (z.exp(), z.exp()),
+    "capped_exp": _capped_exp,  # exp(min(z, 0))
+    "expm1": lambda z: (z.expm1(), z.exp()),
+    "log1p": _log1p,
     "power": lambda z, exponent: (z**exponent, exponent * z ** (exponent - 1)),
     "pole": _pole,
     "wrap": lambda z, period: (z.remainder(period), torch.ones_like(z)),
     "behind": lambda z: (torch.zeros_like(z), torch.zeros_like(z)),  # only adds variance: see `atan2`
-    "step": lambda z: ((z > 0).to(z.dtype), torch.zeros_like(z)),  # this and the next take only known values
+    "step": lambda z: ((z > 0).to(z.dtype), torch.zeros_like(z)),  # this and the next two take only known values
     "floor": lambda z: (z.floor(), torch.zeros_like(z)),
+    "dominance": _dominance,
     "mish": _mish,
     "gelu_tanh": _gelu_tanh,
     "atan": lambda z: (z.atan(), 1 / (1 + z * z)),

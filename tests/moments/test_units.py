@@ -1,7 +1,9 @@
 """Each unit's moments against quadrature and closed forms."""
 
+import functools
 import math
 
+import mpmath as mp
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,9 @@ from scipy.special import eval_hermitenorm
 from torch import nn
 
 import ptpe_filter as pf
+from ptpe_filter.capture.stored import StoredProgram
 from ptpe_filter.moments import units
-from ptpe_filter.program.ir import Level, Op
+from ptpe_filter.program.ir import Level, Op, Program, Span
 from tests.support.oracles import close
 
 GRID = torch.linspace(-13, 13, 200_001, dtype=torch.float64)
@@ -34,6 +37,7 @@ UNITS = {
     "sin": torch.sin,
     "cos": torch.cos,
     "exp": lambda z: torch.exp(0.1 * z),
+    "expm1": lambda z: torch.expm1(0.1 * z),
     "cube": lambda z: 0.1 * z * z * z,
     "eighth power": lambda z: (0.1 * z) ** 8,
     "atan": torch.atan,
@@ -75,6 +79,7 @@ def test_a_certain_input_gives_the_value_and_slope(name, engine):
         ("clamp", (0, math.inf, 0.1), nn.LeakyReLU(0.1)),
         ("clamp", (-1, 2, 0), nn.Hardtanh(-1, 2)),
         ("elu", (1.3,), nn.ELU(1.3)),
+        ("capped_exp", (), lambda z: z.clamp(max=0).exp()),
         ("sin", (1,), torch.cos),
         ("mish", (), nn.Mish()),
     ],
@@ -87,6 +92,59 @@ def test_every_order_matches_its_hermite_projection(unit, params, function):
     for k, coefficient in enumerate(series.orders, 2):
         basis = torch.tensor(eval_hermitenorm(k, GRID.numpy())) / math.sqrt(math.factorial(k))
         close(coefficient, values @ (WEIGHTS * basis), 0, 3e-6)
+
+
+def one_unit(name):
+    ops = Op("state", 1, Level.LINEAR), Op("unit", 1, Level.NONLINEAR, (Span(0, 0, 1),), unit=name)
+    return StoredProgram(Program(ops, Span(1, 0, 1), 0), [])
+
+
+@functools.cache
+def capped_exp_moments(mean, s):
+    """The mean, gain and variance of exp(min(z, 0)), by quadrature."""
+
+    def below_zero(c):  # E[exp(c z) [z < 0]], scaled to its peak so that the quadrature's tolerance is relative
+        peak = min(mean + c * s * s, 0)
+        height = mp.exp(c * peak) * mp.npdf(peak, mean, s)
+        edges = sorted({min(peak + k * s, 0) for k in (-12, -4, -1, 0, 4, 12)})
+        return height * mp.quad(lambda z: mp.exp(c * z) * mp.npdf(z, mean, s) / height, edges)
+
+    with mp.workdps(25):
+        above, gain = mp.ncdf(mp.mpf(mean) / s), below_zero(1)
+        return float(gain + above), float(gain), float(below_zero(2) + above - (gain + above) ** 2)
+
+
+@pytest.mark.parametrize(("dtype", "depth", "tolerance"), [(torch.float32, -35.0, 1e-4), (torch.float64, -300.0, 1e-9)])
+@pytest.mark.parametrize("s", [2.0**-8, 0.25, 1.0, 4.0, 16.0])
+def test_the_capped_exponential_keeps_its_digits_in_the_tail(s, dtype, depth, tolerance, engine):
+    means = [depth, -18.0, -3.0, -0.25, 0.0, s]
+    mean, gain, var = np.transpose([capped_exp_moments(m, s) for m in means])
+    out = pf.propagate(one_unit("capped_exp"), torch.tensor(means, dtype=dtype)[:, None], s * s, engine=engine)
+    close(out.mean[:, 0], mean, tolerance, 0)
+    close(out.jacobian[:, 0, 0], gain, tolerance, 0)
+    # The variance is a lower bound, short by the rounding of the mean's square.
+    rounding = 64 * max(torch.finfo(dtype).eps, 1e-12) * mean**2
+    assert (np.abs(out.cov[:, 0, 0].numpy() - var) <= 30 * tolerance * var + rounding).all()
+
+
+def test_the_capped_exponential_has_sound_gradients():
+    transform = pf.Transform(one_unit("capped_exp"))
+    mean = torch.tensor([[-20.0], [-0.7], [0.4]], dtype=torch.float64, requires_grad=True)
+    s = torch.tensor([[[3.0]], [[0.5]], [[1.2]]], dtype=torch.float64, requires_grad=True)
+
+    def moments(mean, s):
+        out = transform(mean, s * s)
+        return out.mean.log().sum() + out.cov.sum() + out.jacobian.sum()
+
+    assert torch.autograd.gradcheck(moments, (mean, s))
+    assert all(g.isfinite().all() for g in torch.autograd.grad(moments(-mean.abs(), 0 * s), (mean, s)))
+
+
+def test_log1p_has_the_moments_of_the_logarithm(engine):
+    means, variances = [[2.0], [-0.5], [-0.99], [-1.2]], [[[0.01]], [[0.1]], [[1.0]], [[1.0]]]
+    found, expected = (pf.propagate(f, means, variances, engine=engine) for f in (torch.log1p, lambda z: (1 + z).log()))
+    for part in ("mean", "cov", "jacobian"):
+        close(getattr(found, part), getattr(expected, part))
 
 
 def test_higher_orders_approach_the_exact_relu_covariance(engine):

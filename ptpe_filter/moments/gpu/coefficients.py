@@ -16,13 +16,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...arrays import device_constant
 from ...fusion.dispatch import Kernel
 from ...program.ir import Op
 from .. import units
 
 _BLOCK = 128
 _HIGHEST_ORDER = 8  # every order is unrolled
-_FIT_ERROR, _CERTAIN, _FAR = (tl.constexpr(x) for x in (units._FIT_ERROR, units._CERTAIN, units._FAR))
+_FIT_ERROR, _CERTAIN, _FAR = (tl.constexpr(x) for x in (units.FIT_ERROR, units.CERTAIN, units.FAR))
 _PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 _KNEE = tl.constexpr(5.0)
 
@@ -268,10 +269,10 @@ def _launch(
     _through_units[(triton.cdiv(mean.numel(), _BLOCK),)](
         *(None if x is None else x.contiguous() for x in (mean, extra, gain, dual)),
         *results,
-        units.device_constant(numbers, mean.dtype, mean.device),
+        device_constant(numbers, mean.dtype, mean.device),
         tracks,
         *(size, latent, op.unit, terms, order + 2),
-        *(units._rounding(mean), torch.finfo(mean.dtype).tiny, _mills(mean.dtype), _BLOCK),
+        *(units.rounding_allowance(mean), torch.finfo(mean.dtype).tiny, _mills(mean.dtype), _BLOCK),
     )
     return tuple(results)
 

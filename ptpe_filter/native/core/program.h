@@ -103,7 +103,7 @@ static void sweep_unit(const sweep *s, const ptpe_op *op) {
         expansion e;
         expand(&e, op, s->constants, only(load(mean + in), count), var, var * over, count, top);
         store(mean + out, e.mean), store(slopes + out, e.gain);
-        store(extra + out, e.residual + e.gain * e.gain * inherited);
+        store(extra + out, e.residual + inherited * e.gain * e.gain);
         scale_gains(from(s->values, 1, out), gains, e.gain, r, LANES);
         scale_gains(from(s->directions, 0, source), gains, over, r, count);
         vec share = linear * over * over, power = share, lone = e.residual;

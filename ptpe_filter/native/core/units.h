@@ -11,6 +11,7 @@
 #define SLACK (16 * EPSILON)
 #define KINK_SLACK (SLACK + R(4e-12)) /* with the error of `mills` */
 #define FAR R(37)
+#define UNDERFLOW_EXPONENT R(746)
 #define NARROW R(0.01)
 #define NODES 64
 #define REACH R(7.5)
@@ -170,7 +171,7 @@ INLINE void clamp_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s
 /* E[exp(c z) [z < 0]] */
 INLINE vec lower_exponential(const kink *k, vec mean, vec var, vec s, real c) {
     vec t = k->sign * k->distance + c * s;
-    vec direct = exp_negative(at_most(c * mean + c * c * var / 2, ZERO)) * normal_tail(t);
+    vec direct = capped_exp(c * mean + c * c * var / 2) * normal_tail(t);
     return choose(t > 0, k->bell * mills(at_least(t, ZERO)), direct);
 }
 
@@ -190,6 +191,19 @@ INLINE void elu_unit(expansion *e, real alpha, vec mean, vec var, vec s, const i
     e->residual -= KINK_SLACK * (4 + alpha * alpha) * (1 + var) * below;
 }
 
+INLINE void capped_exp_unit(expansion *e, vec mean, vec var, vec s, const int top) {
+    kink k = kink_at(mean, mean > 0, s);
+    vec above = indicator(mean > 0) - k.sign * k.chance, once = lower_exponential(&k, mean, var, s, 1), term = s * once;
+    add_ramp(e, &k, ONE, top);
+    UNROLL for (int j = 2; j <= top; j++) {
+        e->a[j] = term = at_most(at_least(s * (term * over_root(j) - e->a[j]), splat(-1)), ONE);
+    }
+    vec square = lower_exponential(&k, mean, var, s, 2) + above;
+    vec slack = KINK_SLACK * (2 + at_most(vabs(mean), splat(UNDERFLOW_EXPONENT)));
+    e->mean = once + above, e->gain = once;
+    e->residual = square * (1 - slack) - e->mean * e->mean - var * once * once;
+}
+
 static void sin_unit(expansion *e, tangent at, vec var, vec s, int top) {
     vec damping = choose(var < R(PTPE_FLOAT ? 170 : 1400), exp_negative(-var / 2), ZERO), term = damping * s;
     for (int k = 2; k <= top; k++) {
@@ -201,10 +215,12 @@ static void sin_unit(expansion *e, tangent at, vec var, vec s, int top) {
     e->residual = total - var * e->gain * e->gain - SLACK * at_most(var, ONE);
 }
 
-static void exp_unit(expansion *e, vec centre, vec var, vec s, int top) {
+/* exp or expm1, from its value and slope at mean + var / 2. */
+static void exp_unit(expansion *e, tangent at, vec var, vec s, int top) {
+    const vec centre = at.slope;
     vec term = centre * s, growth = -expm1_negative(-var) / exp_negative(-var);
     for (int k = 2; k <= top; k++) e->a[k] = term *= s * over_root(k);
-    e->mean = e->gain = centre, e->residual = centre * centre * (growth * (1 - SLACK) - var);
+    e->mean = at.value, e->gain = centre, e->residual = centre * centre * (growth * (1 - SLACK) - var);
 }
 
 static void power_unit(expansion *e, int p, vec mean, vec var, vec s, int top) {
@@ -228,6 +244,13 @@ static void pole_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s,
     else at = choose(mean < -3 * s, mean, at);
     tangent t = by_lane(op, NULL, at, count);
     vec half_curve = (p - 1) / 2 * t.slope * (var / choose(at == 0, ONE, at));
+    e->mean = t.value + half_curve, e->gain = t.slope;
+    e->a[2] = root_of(2) * half_curve, e->residual = 2 * half_curve * half_curve;
+}
+
+static void log1p_expansion(expansion *e, const ptpe_op *op, vec mean, vec var, vec s, int count) {
+    tangent t = by_lane(op, NULL, choose(1 + mean < -3 * s, mean, at_least(mean, s - 1)), count);
+    vec half_curve = R(-0.5) * var * t.slope * t.slope;
     e->mean = t.value + half_curve, e->gain = t.slope;
     e->a[2] = root_of(2) * half_curve, e->residual = 2 * half_curve * half_curve;
 }
@@ -292,7 +315,10 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
     case PTPE_CLAMP: clamp_unit(e, op, mean, var, s, top); break;
     case PTPE_ELU: elu_unit(e, R(op->params[0]), mean, var, s, top); break;
     case PTPE_SIN: sin_unit(e, by_lane(op, NULL, mean, count), var, s, top); break;
-    case PTPE_EXP: exp_unit(e, by_lane(op, NULL, mean + var / 2, count).value, var, s, top); break;
+    case PTPE_EXP:
+    case PTPE_EXPM1: exp_unit(e, by_lane(op, NULL, mean + var / 2, count), var, s, top); break;
+    case PTPE_CAPPED_EXP: capped_exp_unit(e, mean, var, s, top); break;
+    case PTPE_LOG1P: log1p_expansion(e, op, mean, var, s, count); break;
     case PTPE_POWER: power_unit(e, (int)op->params[0], mean, var, s, top); break;
     case PTPE_POLE: pole_unit(e, op, mean, var, s, count); break;
     case PTPE_BEHIND:
