@@ -13,14 +13,16 @@ from torch import Tensor
 
 from ..errors import require_memory
 from ..program.ir import Level, Op, Program, Span, level_of
-from ..program.signs import signs
 from .recipe import LIKE, Journal
 from .tape import Ref, Unsupported
 
 _BYTES_PER_VALUE = 64  # while capturing
+_HUGE = 1e30  # stands for infinity, and leaves float32 room for sums
 
 
 class _Arithmetic:
+    """Python's operators, which append to the builder's Program."""
+
     builder: "Builder"
 
     def __add__(self, other: "Operand") -> Any:
@@ -62,6 +64,10 @@ class Constant(_Arithmetic):
         args = (other.ref if isinstance(other, Constant) else other for other in others)
         return Constant(self.builder, self.builder.journal.derive(function, self.ref, *args))
 
+    def finite(self) -> "Constant":
+        """With huge numbers for infinities, such as a mask's or a bound's, so that a weight of zero removes them."""
+        return self.map(Tensor.nan_to_num, math.nan, _HUGE, -_HUGE)
+
 
 @dataclass(frozen=True, eq=False)
 class Value(_Arithmetic):
@@ -84,6 +90,10 @@ class Value(_Arithmetic):
     def reshape(self, *shape: int) -> "Value":
         return Value(self.builder, self.ids.reshape(shape))
 
+    def finite(self) -> "Value":
+        """As `Constant.finite`, for the constants among its elements and its terms."""
+        return self.builder.finite(self)
+
     def unit(self, name: str, *params: float, constants: Sequence[Constant] = ()) -> "Value":
         return self.builder.emit("unit", self.shape, [self], params, constants, unit=name)
 
@@ -92,6 +102,8 @@ Operand = Any  # a Value, a Constant or a number
 
 
 class Builder:
+    """Collects the operations of a Program, and folds constants and repeated products as they come."""
+
     def __init__(self, journal: Journal, state_size: int) -> None:
         self.journal = journal
         self.ops = [Op("state", state_size, Level.LINEAR)]
@@ -100,7 +112,6 @@ class Builder:
         # Values of the form coefficient * base ** exponent, by id: (coefficient's id or None, base's id, exponent).
         self._monomials: dict[int, tuple[int | None, int, int]] = {}
         self._successors: dict[int, Value] = {}  # for each block that is some value plus one, that value
-        self.guards: list[Ref] = []  # tensors whose values have shaped the Program
         self.state = Value(self, torch.arange(state_size))
 
     def literal(self, data: Any) -> Constant:
@@ -214,23 +225,42 @@ class Builder:
         block, places = self._in_one_block(self._successors[block][places])
         if self.ops[block].unit != "exp":
             return None
-        span = self.ops[block].inputs[0]
-        return Value(self, self._starts[span.block] + span.start + places)
+        return self._value_at(self.ops[block].inputs[0])[places]
 
-    def is_never_positive(self, value: Value) -> bool:
-        """By its form. The signs of the constants that this rests on become guards."""
-        used: list[Ref] = []
+    def _value_at(self, span: Span) -> Value:
+        return Value(self, torch.arange(span.size) + self._starts[span.block] + span.start)
 
-        def constant(index: int, as_signs: bool) -> np.ndarray:
-            ref = self._constants[index]
-            if as_signs:
-                used.append(ref := self.journal.derive(lambda c: 1 - 2 * (c < 0).long(), ref))
-            return self.journal.values[ref.slot].cpu().numpy()
+    def _is_infinite_constant(self, span: Span) -> bool:
+        op = self.ops[span.block]
+        return op.kind == "constant" and bool(self.journal.values[self._constants[op.constants[0]].slot].isinf().any())
 
-        block, places = self._in_one_block(value)
-        never = bool(block) and bool((signs(self.ops, block, constant)[places.numpy()] < 0).all())
-        self.guards += used if never else []
-        return never
+    def finite(self, value: Value) -> Value:
+        """`value`, with the constants that it holds or has just had added made finite, as in `Constant.finite`."""
+        ids, blocks = value.ids.flatten().clone(), self._blocks(value.ids.numpy().ravel())
+        for block in np.unique(blocks).tolist():
+            op = self.ops[block]
+            if op.kind == "constant":
+                replacement = self.value(Constant(self, self._constants[op.constants[0]]).finite())
+            elif op.kind == "add" and any(map(self._is_infinite_constant, op.inputs)):
+                terms = [self.finite(self._value_at(span)) for span in op.inputs]
+                replacement = self.emit("add", [op.size], terms, op.params)
+            else:
+                continue
+            chosen = torch.from_numpy(blocks == block)
+            ids[chosen] = replacement.ids[ids[chosen] - self._starts[block]]
+        return Value(self, ids.reshape(value.shape))
+
+    def sums_exponentials(self, value: Value) -> bool:
+        """Whether an uncertain exponential reaches `value` with no other unit between."""
+        pending = set(self._blocks(value.ids.numpy().ravel()).tolist())
+        while pending:
+            pending.remove(block := max(pending))
+            op = self.ops[block]
+            if op.level == Level.NONLINEAR and op.unit == "exp":
+                return True
+            if op.level == Level.NONLINEAR and not op.unit:
+                pending.update(span.block for span in op.inputs)
+        return False
 
     def _terms(self, value: Value) -> list[tuple[int | None, int, int]]:
         return [self._monomials.get(i) or (None, i, 1) for i in value.ids.flatten().tolist()]
@@ -241,6 +271,8 @@ class Builder:
         if a == 1 or b == 1:
             return a if b == 1 else b
         a, b = sorted(self.broadcast(a, b), key=self.level, reverse=True)
+        if self.level(a) and torch.equal(a.ids, b.ids):
+            return self.power(a, 2)
         if self.level(b):
             a, b = self._as_divisor(a), self._as_divisor(b)
         if not self.level(a):
@@ -296,9 +328,14 @@ class Builder:
         terms = self._terms(base)
         if len({term[2] for term in terms}) != 1:
             return base.unit("power", exponent)
-        return self._raise(terms, base.shape, terms[0][2] * int(exponent)) * (
-            self._coefficient(terms, base.shape) ** exponent
-        )
+        coefficient = self._coefficient(terms, base.shape) ** exponent
+        if terms[0][2] > 1:
+            return self._raise(terms, base.shape, terms[0][2] * int(exponent)) * coefficient
+        # (c x)ⁿ stays whole, because cⁿ and xⁿ can each leave the range of floats where their product does not.
+        out = base.unit("power", exponent)
+        factors = coefficient.ids.flatten().tolist() if isinstance(coefficient, Value) else [None] * len(terms)
+        self._remember(out, [(c, term[1], int(exponent)) for c, term in zip(factors, terms, strict=True)])
+        return out
 
     def dense(self, x: Value, weight: Constant, bias: Constant | None = None) -> Value:
         """(groups, rows, in) to (groups, rows, out), by `weight` (groups, out, in) and `bias` (groups, out)."""

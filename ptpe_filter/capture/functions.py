@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,21 +24,46 @@ def ramp(x: Value, leak: float = 0) -> Value:
     return x.unit("clamp", 0, math.inf, leak)
 
 
+def _bearing(y: Operand, x: Operand) -> Value:
+    """atan2 of the means, as a known value. It lets a rule choose among equal formulas by where the belief lies."""
+    y, x = (y if isinstance(y, Value) else x).builder.broadcast(y, x)
+    return y.builder.emit("bearing", y.shape, [y, x])
+
+
+def _dominance(a: Operand, b: Operand, sign: int) -> Value:
+    """A known value: 1 where `b` is the loser of a maximum (`sign` 1) or minimum (−1) and dwarfs `a`; −1 for `a`."""
+    return _bearing((a - b) * sign, (a + b) * sign).unit("dominance")
+
+
 def maximum(a: Operand, b: Operand, sign: int = 1) -> Value:
-    """max(a, b) = a + relu(b − a), from the more uncertain side, so that a distant bound costs no precision."""
+    """max(a, b) through one kink, or min(a, b) for a `sign` of −1.
+
+    Both formulas hold for any `lean`. Where the loser would swamp the winner, the lean makes it cancel exactly.
+    """
     if not isinstance(a, Value) or a.builder.level(a) < a.builder.level(b):
         a, b = b, a
     if not isinstance(b, Value | Constant):
         return clamp(a, b) if sign > 0 else clamp(a, None, b)
-    if isinstance(b, Constant):  # an infinite bound never binds
-        b = b.map(lambda bound: bound.nan_to_num(math.nan, 1e30, -1e30))
-    if a.builder.level(b):  # symmetric, so that neither side's residual counts twice
-        return (a + b + ramp(a - b, -1) * sign) / 2
-    return a + ramp(b - a) if sign > 0 else a - ramp(a - b)
+    a, b = a.finite(), b.finite()
+    lean, gap = _dominance(a, b, sign), a - b
+    if a.builder.level(b):  # (a + b + |a − b|) / 2 is symmetric, so that neither side's residual counts twice
+        return (a * (1 + lean) + b * (1 - lean) + (ramp(gap, -1) * sign - gap * lean)) / 2
+    lean = ramp(-lean)  # a + relu(b − a), which a distant b never harms
+    return a * (1 - lean) + b * lean + (ramp(gap * -sign) * sign + gap * lean)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
     return maximum(a, b, -1)
+
+
+def divide(a: Operand, b: Operand) -> Value:
+    """a / b. Exponentials span the range of floats, where the slope −1 / b² leaves it, so they are scaled first."""
+    if not isinstance(b, Value):
+        return a / b
+    if isinstance(a, Value) and b.builder.sums_exponentials(b) and b.builder.softplus_argument(b) is None:
+        scale = _bearing(1.0, b) / _bearing(b, 1.0)  # known, and within a factor π / 2 of 1 / b for a positive b
+        a, b = a * scale, b * scale
+    return a * b**-1
 
 
 def _axes(x: Value, dims: int | Sequence[int] | None) -> list[int]:
@@ -94,28 +119,45 @@ def log(x: Value) -> Value:
     return x.unit("pole", 0) if z is None else z.unit("softplus")
 
 
-def exp(x: Value) -> Value:
-    """A Gaussian in place of −|x|² would reach far above zero, so such an exponential is made to level off there."""
-    if x.builder.level(x) and x.builder.is_never_positive(x):
-        return x.unit("elu", 2.0**40) / 2.0**40 + 1  # e^x below zero, and next to flat above
-    return x.unit("exp")
+def log1p(x: Value) -> Value:
+    z = x.builder.softplus_argument(x + 1)
+    return x.unit("log1p") if z is None else z.unit("softplus")
+
+
+class _Match(NamedTuple):
+    """Two logits a and b, ordered by their means. Formulas that start from the larger never subtract near equals."""
+
+    a_leads: Value  # known: 1 or 0
+    sign: Value  # known: 1 or −1
+    deficit: Value  # the smaller less the larger
+    log_sum: Value  # log(exp(a) + exp(b))
+
+
+def _match(a: Operand, b: Operand) -> _Match:
+    a, b = a.finite(), b.finite()
+    gap = b - a
+    a_leads = 1 - _bearing(gap, 1.0).unit("step")
+    sign = 2 * a_leads - 1
+    deficit = gap * sign
+    return _Match(a_leads, sign, deficit, a * a_leads + b * (1 - a_leads) + deficit.unit("softplus"))
 
 
 def log_add_exp(a: Operand, b: Operand) -> Value:
-    return b + (a - b).unit("softplus")
+    return _match(a, b).log_sum
 
 
 def _shares(x: Value) -> Operand:
     """Softmax over the first axis, as a knockout: each pair splits its joint share by a sigmoid.
 
     Exponentials would give huge moments under a wide belief. These units are bounded, and the shares add up to one.
+    The sigmoid gives the smaller share of a pair, which so keeps its digits, and the larger is the rest.
     """
     if not (half := x.shape[0] // 2):
         return x.builder.value(1.0, x.shape)
-    a, b = x[:half], x[half : 2 * half]
-    joint = _shares(join([log_add_exp(a, b), x[2 * half :]], 0))
-    first = joint[:half] * (a - b).unit("sigmoid")
-    return join([first, joint[:half] - first, joint[half:]], 0)
+    match = _match(x[:half], x[half : 2 * half])
+    joint = _shares(join([match.log_sum, x[2 * half :]], 0))
+    to_b = joint[:half] * match.deficit.unit("sigmoid") * match.sign
+    return join([joint[:half] * match.a_leads - to_b, joint[:half] * (1 - match.a_leads) + to_b, joint[half:]], 0)
 
 
 def softmax(x: Value, dim: int) -> Value:
@@ -129,7 +171,7 @@ def atan2(y: Operand, x: Operand) -> Value:
     the point lies behind the origin.
     """
     y, x = (y if isinstance(y, Value) else x).builder.broadcast(y, x)
-    centre = y.builder.emit("bearing", y.shape, [y, x])
+    centre = _bearing(y, x)
     cos, sin = centre.unit("sin", 1), centre.unit("sin", 0)
     along = x * cos + y * sin + 1e-30  # never zero, even at the origin itself
     return centre + ((y * cos - x * sin) / along).unit("atan") + along.unit("behind")

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
+from ..program.passes import cap_exponentials
 from . import tables
 from .builder import Builder, Constant, Value
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
@@ -40,7 +41,7 @@ class _Lowering:
         self.builder = Builder(self.journal, sum(tensor.numel() for tensor in inputs[:uncertain]))
         self.shadows: dict[int, Tensor] = {}
         self.uncertain: set[int] = set()  # storages that cannot be replayed
-        self.guards = self.builder.guards
+        self.guards: list[Ref] = []  # tensors whose values have shaped the Program
         self.hosted: dict[int, Ref] = {}  # by position in the known input
         self.known_size = 0
         parts = self.builder.state.ids.split([tensor.numel() for tensor in inputs[:uncertain]])
@@ -188,6 +189,8 @@ class _Lowering:
     def finish(self) -> Lowered:
         ids = [self.builder.value(self.operand(ref)).ids.flatten() for ref in self.tape.outputs]
         program, constants = self.builder.finish(Value(self.builder, torch.cat(ids)), self.given_size)
+        program, signed = cap_exponentials(program, lambda i: self.journal.values[constants[i].slot].cpu().numpy())
+        self.guards += [self.journal.derive(torch.lt, constants[i], 0) for i in sorted(signed)]
         ops, hosted, size = [], [], self.given_size
         for op in program.ops:  # renumber the hosted values that are still needed
             if op.kind == "known" and op.params[0] >= self.given_size:

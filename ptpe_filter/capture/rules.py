@@ -44,7 +44,7 @@ def _unit(name: str, *params: float) -> Callable[..., Value]:
 def _divide(a: Operand, b: Operand, rounding: str | None = None) -> Value:
     if rounding:
         raise Unsupported("a rounded division")
-    return a * b**-1 if b != 0 else a * math.inf
+    return fn.divide(a, b)
 
 
 def _power(base: Operand, exponent: Operand) -> Value:
@@ -93,7 +93,7 @@ def _softplus(x: Value, beta: float, threshold: float) -> Value:
 
 
 def _hardsigmoid(x: Value) -> Value:
-    return fn.clamp(x / 6 + 0.5, 0, 1)
+    return fn.clamp(x + 3, 0, 6) / 6
 
 
 def _extreme(pair: Callable[..., Value]) -> Callable[..., Any]:
@@ -191,8 +191,15 @@ def _solve(matrix: Operand, b: Value, left: bool) -> Value:
     return fn.matmul(inverse, b) if left else fn.matmul(b, inverse)
 
 
-def _asin(x: Value) -> Value:
-    return fn.atan2(x, (1 - x**2) ** 0.5)
+def _other_leg(x: Value) -> Value:
+    """√(1 − x²), factored so that it keeps its digits near ±1."""
+    return ((1 - x) * (1 + x)) ** 0.5
+
+
+def _lerp(a: Operand, b: Operand, weight: Operand) -> Value:
+    if isinstance(weight, Value) and weight.builder.level(weight):  # one product of uncertain values, and not two
+        return a + (b - a) * weight
+    return a * (1 - weight) + b * weight
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -203,8 +210,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "div": _divide,
     "addcmul": lambda x, a, b, scale: x + a * b * scale,
-    "addcdiv": lambda x, a, b, scale: x + a / b * scale,
-    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "addcdiv": lambda x, a, b, scale: x + fn.divide(a, b) * scale,
+    "lerp": _lerp,
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "_to_copy": _cast,
@@ -236,8 +243,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "maximum": fn.maximum,
     "minimum": fn.minimum,
     # Units
-    **{name: _unit(name) for name in ("tanh", "sigmoid", "silu", "mish", "atan")},
-    "exp": fn.exp,
+    **{name: _unit(name) for name in ("tanh", "sigmoid", "silu", "mish", "atan", "exp", "expm1")},
     "softplus": _softplus,
     "log_sigmoid": lambda x: -(-x).unit("softplus"),
     "gelu": lambda x, approximate: x.unit("gelu_tanh" if approximate == "tanh" else "gelu"),
@@ -259,16 +265,15 @@ RULES: dict[str, Callable[..., Any]] = {
     "sin": _unit("sin", 0),
     "cos": _unit("sin", 1),
     "tan": lambda x: x.unit("sin", 0) / x.unit("sin", 1),
-    "asin": _asin,
-    "acos": lambda x: math.pi / 2 - _asin(x),
-    "atanh": lambda x: (fn.log(1 + x) - fn.log(1 - x)) / 2,
+    "asin": lambda x: fn.atan2(x, _other_leg(x)),
+    "acos": lambda x: fn.atan2(_other_leg(x), x),
+    "atanh": lambda x: (fn.log1p(x) - fn.log1p(-x)) / 2,
     "logit": lambda x, eps: fn.log(x := x if eps is None else fn.clamp(x, eps, 1 - eps)) - fn.log(1 - x),
     "atan2": fn.atan2,
     "hypot": lambda a, b: (a**2 + b**2) ** 0.5,
-    "expm1": lambda x: x.unit("exp") - 1,
     "exp2": partial(_power, 2),
     "log": fn.log,
-    "log1p": lambda x: fn.log(x + 1),
+    "log1p": fn.log1p,
     "log2": lambda x: fn.log(x) / math.log(2),
     "log10": lambda x: fn.log(x) / math.log(10),
     "logaddexp": fn.log_add_exp,

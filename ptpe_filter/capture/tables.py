@@ -15,6 +15,8 @@ Elementwise = Callable[[Tensor], Tensor]
 _REACH = 2.0**24
 _MOST_PIECES = 256  # for each doubling of the range
 _TOLERANCE = 1e-11
+_TAIL_DEPTH = 1e-30  # how far below its size near the origin a function's tail is followed to relative precision
+_NEAR_ROOT = [16.0**-k for k in range(1, 16)]  # more edges about a root at zero: each piece spans four bits of size
 
 
 @functools.cache
@@ -63,10 +65,21 @@ def choose_edges(function: Elementwise, name: str, device: torch.device) -> Tens
     if (values := function(ends[:, None])).shape != (3, 1):
         raise Unsupported(f"{name} is not the same function for every element")
     floor = float(values.abs().max())
+    floors = [floor * _TAIL_DEPTH, floor]
+
+    def cover(low: Tensor, high: Tensor) -> Tensor | None:
+        edges = _pieces(function, low, high, floors[0])
+        if edges is None and len(floors) > 1:  # its own rounding hides its tail, or that needs too many pieces
+            del floors[0]
+            return cover(low, high)
+        return edges
+
     found, reach = [_pieces(function, ends[:2], ends[1:], floor)], 1.0
     while found[-1] is not None and reach < _REACH:
-        found.append(_pieces(function, ends.new_tensor([-2, 1]) * reach, ends.new_tensor([-1, 2]) * reach, floor))
+        found.append(cover(ends.new_tensor([-2, 1]) * reach, ends.new_tensor([-1, 2]) * reach))
         reach *= 1 if found[-1] is None else 2
     if reach < 8:
         raise Unsupported(f"{name} is not smooth and finite from -8 to 8")
-    return torch.cat([*(edges for edges in found if edges is not None), ends.new_tensor([reach])]).sort().values
+    if values[1] == 0:
+        found += [ends.new_tensor(_NEAR_ROOT), -ends.new_tensor(_NEAR_ROOT)]
+    return torch.cat([*(edges for edges in found if edges is not None), ends.new_tensor([reach])]).unique()

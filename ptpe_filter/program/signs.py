@@ -6,31 +6,33 @@ import numpy as np
 
 from .ir import Op, Span
 
-_NEVER_NEGATIVE = ("exp", "sigmoid", "softplus", "step")
+ConstantReader = Callable[[int], np.ndarray]
+
+_NEVER_NEGATIVE = ("exp", "capped_exp", "sigmoid", "softplus", "step")
 
 
-def signs(ops: Sequence[Op], target: int, constant: Callable[[int, bool], np.ndarray]) -> np.ndarray:
-    """For each value of block `target`: 1 if never negative, −1 if never positive, else 0.
+def signs(ops: Sequence[Op], target: Span, signs_of: ConstantReader, values_of: ConstantReader) -> np.ndarray:
+    """For each value of `target`: 1 if never negative, −1 if never positive, else 0.
 
-    `constant(i, True)` gives the signs of constant i, and `constant(i, False)` its values, for an index.
+    `signs_of(i)` gives the signs of constant i, as ±1. `values_of(i)` gives its values, and is asked only for indices.
     """
     found: dict[int, np.ndarray] = {}
 
     def of(span: Span) -> np.ndarray:
         return found[span.block][span.start : span.start + span.size]
 
-    needed = {target}
-    for index in range(target, 0, -1):
-        if index in needed and ops[index].kind != "dense" and not _is_never_negative(ops[index]):
+    needed = {target.block}
+    for index in range(target.block, 0, -1):
+        if index in needed and ops[index].kind not in ("dense", "bearing") and not _is_never_negative(ops[index]):
             needed.update(span.block for span in ops[index].inputs)
     for index in sorted(needed):
         op = ops[index]
         if _is_never_negative(op):
             found[index] = np.ones(op.size)
         elif op.kind == "constant":
-            found[index] = constant(op.constants[0], True)
+            found[index] = signs_of(op.constants[0])
         elif op.kind == "gather":
-            found[index] = np.concatenate([of(span) for span in op.inputs])[constant(op.constants[0], False)]
+            found[index] = np.concatenate([of(span) for span in op.inputs])[values_of(op.constants[0])]
         elif op.kind == "product":
             found[index] = of(op.inputs[0]) * of(op.inputs[1])
         elif op.kind in ("add", "total"):
@@ -43,7 +45,7 @@ def signs(ops: Sequence[Op], target: int, constant: Callable[[int, bool], np.nda
             found[index] = (of(op.inputs[0]) > 0) * 1.0
         else:
             found[index] = np.zeros(op.size)
-    return found[target]
+    return of(target)
 
 
 def _is_never_negative(op: Op) -> bool:

@@ -15,6 +15,7 @@ from . import schema
 from .container import Tensors
 
 _HIGHEST_POWER = 170  # whose factorial is the last finite one
+_FORMAT_1_ALPHA = 2.0**40  # of the ELU that stands for a capped exponential
 _BYTES_PER_VALUE = 8 * 600  # a capture tries a batch of up to 258 rows
 
 # The numbers of inputs, parameters and constants. A gather has any number of inputs, and a unit says for itself.
@@ -94,7 +95,28 @@ def restore(
                 constants.append(constant)
         ops.append(replace(op, level=level, constants=tuple(positions[name] for name in entry.constants)))
     require_memory(24 * weights, f"a function that reads {weights:,} weights")
-    return Program(tuple(ops), _span(saved.output, ops), known_size), constants
+    return Program(_with_capped_exponentials(ops, constants), _span(saved.output, ops), known_size), constants
+
+
+def _with_capped_exponentials(ops: Sequence[Op], constants: Sequence[Tensor]) -> tuple[Op, ...]:
+    """Format 1 spells exp(min(z, 0)) as elu(z, α) / α + 1, which rounds small values to zero. Read it as the unit."""
+
+    def first_input(op: Op, kind: str, second: float) -> Op | None:
+        """The whole operation that `op` reads first, if `op` is of `kind` and its other input is that constant."""
+        if op.kind != kind or op.params not in ((), (1,)):
+            return None
+        first, other = (ops[span.block] for span in op.inputs)
+        matches = other.kind == "constant" and first.size == op.size and (constants[other.constants[0]] == second).all()
+        return first if matches else None
+
+    def upgraded(op: Op) -> Op:
+        scaled = first_input(op, "add", 1)
+        elu = scaled and first_input(scaled, "product", 1 / _FORMAT_1_ALPHA)
+        if elu and elu.unit == "elu" and elu.params == (_FORMAT_1_ALPHA,):
+            return replace(elu, unit="capped_exp", params=())
+        return op
+
+    return tuple(map(upgraded, ops))
 
 
 def _span(saved: schema.Span, earlier: Sequence[Op]) -> Span:
