@@ -30,7 +30,8 @@ class Function:
             self.caller = prober.find_caller()
             self.target, self.obstacle = self.caller.target, prober.obstacle
             self._rows = nearby(self.caller, prober.example, 2)
-            (first,) = prober.run(self.caller, self._rows[:1])
+            (first,) = prober.run(self.caller, self._rows[:1], transcribe=True)
+            self._inputs, self._transcript = self.caller.split(self._rows[:1]), first.transcript
             self._tape, self.size = first.tape, first.output.shape[1]
             try:
                 self._lowered = self._lower()
@@ -40,7 +41,10 @@ class Function:
         self._leaves = list(self._tape.leaves.values()) if self._tape else []
         self.entries = prober.owners.entries(self._leaves)
         self._weights = prober.owners.weights()
+        self._dense_weights = [weight for weight in self._weights if weight.layout == torch.strided]
         self._addresses, self._bindings = self._locate(), prober.owners.bindings()
+        read = set(map(id, self._leaves))
+        self._unread_weights = [weight for weight in self._dense_weights if id(weight) not in read]
 
     def _lower(self) -> Lowered | None:
         if self._tape is None:
@@ -58,7 +62,7 @@ class Function:
         return self._lowered
 
     def _locate(self) -> list[int]:
-        return [weight.data_ptr() for weight in self._weights if weight.layout == torch.strided]
+        return [weight.data_ptr() for weight in self._dense_weights]
 
     @property
     def weights(self) -> list[Tensor]:
@@ -83,7 +87,7 @@ class Function:
 
     @property
     def known_size(self) -> int:
-        """Of the whole known input."""
+        """The length of the whole known input, with the values that PyTorch computes from the given one."""
         given = sum(map(math.prod, self.target.known[self.target.noisy :]))
         return self.program.known_size if self.program else given
 
@@ -94,22 +98,31 @@ class Function:
 
     def is_current(self) -> bool:
         """False once a weight is replaced or moved, a mode is switched, or a value that shaped the Program changes."""
-        if any(table.get(key, _ABSENT) is not item for table, key, item in self.entries):
+        for table, key, item in self.entries:
+            if table.get(key, _ABSENT) is not item:
+                return False
+        for probe, expected, _ in self._bindings:
+            if probe() != expected:
+                return False
+        if self._locate() != self._addresses:
             return False
-        if self._locate() != self._addresses or any(probe() != was for probe, was, _ in self._bindings):
-            return False
-        if self._lowered is None or not self._lowered.guard_values:
+        if self._lowered is None or not self._lowered.guards.leaves:  # guards that read no weight cannot change
             return True
         with torch.no_grad():
             now = self._lowered.guards.run(self._rows)
         return all(map(torch.equal, now, self._lowered.guard_values))
 
     def is_unchanged(self) -> bool:
-        """As `is_current`, and it still runs the same operations, which also sees changed Python attributes."""
+        """As `is_current`, and it still runs the same operations, which also sees changed Python attributes.
+
+        It runs the function once against its transcript, and records a new tape only where that does not settle it.
+        """
         if self._lowered is None or self._tape is None or not self.is_current():
             return False
         try:
             with torch.inference_mode(False):
+                if self._transcript and self._prober.repeats(self.caller, self._inputs, self._transcript):
+                    return True
                 (run,) = self._prober.run(self.caller, self._rows[:1])
         except Exception:  # a new capture will explain it
             return False
@@ -117,12 +130,10 @@ class Function:
 
     def snapshots(self) -> list[Snapshot]:
         """What the constants were computed from. Weights that the tape did not read count by their address."""
-        read = set(map(id, self._leaves))
-        others = [weight for weight in self._weights if id(weight) not in read and weight.layout == torch.strided]
         return [
             *map(snapshot, self._leaves),
             *self._bindings,
-            *((weight.data_ptr, weight.data_ptr(), b"") for weight in others),
+            *((weight.data_ptr, weight.data_ptr(), b"") for weight in self._unread_weights),
         ]
 
     def constants(self, like: Tensor) -> Sequence[Tensor]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,9 +64,33 @@ def _variables(source: Any) -> list["Snapshot"]:
 
 
 def _tables(owner: Any) -> list[dict[str, Any]]:
+    """An object's attributes, and then a module's parameters, buffers and submodules."""
     attributes = getattr(owner, "__dict__", None)
-    tables = [attributes, *(attributes.get(name) for name in _MODULE_TABLES)] if attributes else []
-    return [table for table in tables if isinstance(table, dict)]
+    if not attributes:
+        return []
+    return [table for table in (attributes, *map(attributes.get, _MODULE_TABLES)) if isinstance(table, dict)]
+
+
+class _Backup:
+    """Shallow copies of tables of attributes, and of the lists in them."""
+
+    def __init__(self) -> None:
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []
+
+    def add(self, tables: Sequence[dict[str, Any]]) -> None:
+        self._tables += [(table, table.copy()) for table in tables]
+        self._lists += [(item, item.copy()) for table in tables for item in table.values() if type(item) is list]
+
+    def restore(self) -> None:
+        for table, old in self._tables:
+            if old:
+                table.update(old)
+            if len(table) != len(old):
+                for key in table.keys() - old.keys():
+                    del table[key]
+        for items, old_items in self._lists:
+            items[:] = old_items
 
 
 class Owners:
@@ -96,34 +120,23 @@ class Owners:
     @contextmanager
     def preserved(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """Restore the objects' attributes on exit, and the (tensor, old value) pairs put in the yielded list."""
-        saved: list[tuple[Any, Any]] = []
+        backup, thread = _Backup(), threading.get_ident()
         undo: list[tuple[Tensor, Tensor]] = []
-        thread = threading.get_ident()
-
-        def save(owners: Iterable[Any], tables: int | None = None) -> None:
-            for table in (table for owner in owners for table in _tables(owner)[:tables]):
-                saved.extend(
-                    (held, held.copy()) for held in (table, *table.values()) if held is table or type(held) is list
-                )
 
         def on_call(module: nn.Module, _: Any) -> None:
             if id(module) not in self.objects and threading.get_ident() == thread:
-                save(self._add(module), 1)  # not its weights, which `functional_call` may have swapped just now
+                # Not its weights, which `functional_call` may have swapped just now.
+                backup.add([vars(member) for member in self._add(module)])
 
-        save(self.objects.values())
+        backup.add([table for owner in self.objects.values() for table in _tables(owner)])
+        hook = nn.modules.module.register_module_forward_pre_hook(on_call)
         try:
-            with nn.modules.module.register_module_forward_pre_hook(on_call):
-                yield undo
+            yield undo
         finally:
+            hook.remove()
             for tensor, old in reversed(undo):
                 tensor.detach().copy_(old)
-            for held, old in saved:
-                if isinstance(held, list):
-                    held[:] = old
-                else:
-                    for key in held.keys() - old.keys():
-                        del held[key]
-                    held.update(old)
+            backup.restore()
 
     def bindings(self) -> list["Snapshot"]:
         """Snapshots that notice an added submodule, or a rebound variable."""
@@ -150,7 +163,10 @@ def snapshot(tensor: Tensor) -> Snapshot:
 
     Comparing the bytes also sees edits made through `.data` or NumPy, which PyTorch does not count.
     """
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or not tensor.numel():
+    if not tensor.is_cpu or tensor.layout != torch.strided or not tensor.numel():
         return functools.partial(edit_count, tensor), edit_count(tensor), b""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr, tensor.data_ptr(), ctypes.string_at(tensor.data_ptr(), extent * tensor.element_size())
+    address, size = tensor.data_ptr(), tensor.nbytes
+    if not tensor.is_contiguous():
+        last = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        size = (last + 1) * tensor.element_size()
+    return tensor.data_ptr, address, ctypes.string_at(address, size)

@@ -1,7 +1,7 @@
 """Find out how a function wants to be called, and that it is a function at all."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,13 +13,26 @@ from ..nests import leaves_of, substitute
 from .calling import Caller, ForgottenHiddenState, Target
 from .owners import Owners
 from .rules import WHOLE
-from .tape import HiddenShapeError, NotAFunction, Recorder, Tape
+from .tape import HiddenShapeError, NotAFunction, Recorder, Tape, observed_by
+from .transcript import Transcriber, Transcript
+
+_STYLES = ("batch", "vector", "row", "sequence")
 
 
 class Run(NamedTuple):
+    """What one call of a function gave."""
+
     output: Tensor  # (batch, m + hidden size)
     hidden: Any
     tape: Tape | None
+    transcript: Transcript | None = None
+
+
+class _Failure(NamedTuple):
+    """Why one way of calling a function did not work."""
+
+    error: Exception
+    mixed_dtypes: bool  # the input's precision was to blame, which says nothing about the function
 
 
 def nearby(caller: Caller, example: Tensor, count: int) -> Tensor:
@@ -50,25 +63,46 @@ class Prober:
         self.example = example.detach().cpu().double()
         self.taped = True
         self.obstacle = ""  # why it cannot run on the tape
+        self._mixed_dtypes = False  # whether the last run failed for the precision of its input
 
-    def run(self, caller: Caller, *batches: Tensor) -> list[Run]:
-        """Evaluate each batch of rows in turn, and then restore whatever the function changed."""
-        runs = []
+    def run(self, caller: Caller, *batches: Tensor, transcribe: bool = False) -> list[Run]:
+        """Evaluate each batch of rows in turn, and restore whatever the function changed. Transcripts are optional."""
+        self._mixed_dtypes = False
         with torch.no_grad(), self.owners.preserved() as undo:
-            for rows in batches:
-                inputs = caller.split(rows)
-                recorder = Recorder(WHOLE, undo) if self.taped else None
-                with recorder.recording(inputs) if recorder else nullcontext():
+            return [self._run_once(caller, rows, undo, transcribe) for rows in batches]
+
+    def _run_once(self, caller: Caller, rows: Tensor, undo: list[tuple[Tensor, Tensor]], transcribe: bool) -> Run:
+        inputs, tape, transcript = caller.split(rows), None, None
+        if self.taped:
+            recorder = Recorder(WHOLE, undo)
+            transcriber = Transcriber(recorder, inputs) if transcribe else None
+            try:
+                with recorder.recording(inputs), observed_by(transcriber or recorder), transcriber or nullcontext():
                     parts, hidden = caller.invoke(inputs)
-                tape = recorder.finish(parts + leaves_of(hidden, Tensor)) if recorder else None
-                runs.append(Run(caller.join(parts, hidden, len(rows)).detach().to(rows), hidden, tape))
-        return runs
+            except Exception:
+                self._mixed_dtypes = recorder.failed_on_mixed_dtypes
+                raise
+            outputs = parts + leaves_of(hidden, Tensor)
+            tape, transcript = recorder.finish(outputs), transcriber.finish(outputs) if transcriber else None
+        else:
+            parts, hidden = caller.invoke(inputs)
+        return Run(caller.join(parts, hidden, len(rows)).detach().to(rows), hidden, tape, transcript)
+
+    def repeats(self, caller: Caller, inputs: Sequence[Tensor], transcript: Transcript) -> bool:
+        """Whether the function, on copies of `inputs`, makes the calls of `transcript`."""
+
+        def run(copies: Sequence[Tensor]) -> list[Tensor]:
+            parts, hidden = caller.invoke(copies)
+            return parts if hidden is None else parts + leaves_of(hidden, Tensor)
+
+        with self.owners.preserved():
+            return transcript.is_repeated_by(run, [tensor.clone() for tensor in inputs])
 
     def _candidates(self) -> Iterator[Caller]:
-        weights = self.owners.weights()[:1]
+        weights = [weight for weight in self.owners.weights() if not weight.is_meta][:1]
         dtypes = dict.fromkeys([*(weight.dtype for weight in weights), torch.float64, torch.float32])
         devices = dict.fromkeys([*(weight.device for weight in weights), self.device, torch.device("cpu")])
-        for device, dtype, style in itertools.product(devices, dtypes, ("batch", "vector", "row", "sequence")):
+        for device, dtype, style in itertools.product(devices, dtypes, _STYLES):
             yield Caller(self.target, style, dtype, device)
 
     def _attempt(self, caller: Caller) -> Caller:
@@ -109,7 +143,7 @@ class Prober:
 
     def find_caller(self) -> Caller:
         """The first way of calling that works: on the tape if possible, else plainly, else on NumPy arrays."""
-        errors: list[Exception] = []
+        failures: list[_Failure] = []
         crashes, name = False, self.target.name
         on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
         on_tensors = list(self._candidates())
@@ -129,21 +163,29 @@ class Prober:
                 except MemoryError:
                     raise
                 except Exception as error:
-                    errors.append(error)
+                    failures.append(_Failure(error, self._mixed_dtypes))
                     crashes |= isinstance(error, HiddenShapeError)
                 else:
                     if not self.taped:
-                        self.obstacle = "it needs NumPy arrays" if found.numpy else f"tracing it fails ({errors[0]})"
+                        reason = f"tracing it fails ({failures[0].error})"
+                        self.obstacle = "it needs NumPy arrays" if found.numpy else reason
                     return found
-        # The first attempts differ in shape alone. If they fail for a wrong dtype, the later ones say more.
-        cause = next((e for e in errors if not any(w in str(e) for w in ("dtype", "scalar type"))), errors[0])
-        on_vector = errors[errors.index(cause) + 1 :][:1]
-        other = "".join(f"; on a vector: {type(e).__name__}: {e}" for e in on_vector if type(e) is not type(cause))
+        raise self._explain(failures[: len(on_tensors)])
+
+    def _explain(self, failures: Sequence[_Failure]) -> ValueError:
+        """The error for a function that nothing could call, from the failures of `_candidates` on the tape."""
+        # Each dtype is tried in every style. Report the first dtype that no operation rejected.
+        groups = [failures[start : start + len(_STYLES)] for start in range(0, len(failures), len(_STYLES))]
+        group = next((group for group in groups if not any(failure.mixed_dtypes for failure in group)), groups[0])
+        cause, on_vector = group[0].error, group[1].error
+        other = "" if type(on_vector) is type(cause) else f"; on a vector: {type(on_vector).__name__}: {on_vector}"
         advice = ". If it cannot take None as its hidden state, pass Recurrent(net, hidden=...)"
-        raise ValueError(
-            f"{name} failed on an input of shape ({self.target.size},) or (batch, {self.target.size})"
+        error = ValueError(
+            f"{self.target.name} failed on an input of shape ({self.target.size},) or (batch, {self.target.size})"
             + (f" with known inputs of shapes {list(self.target.known)}" if self.target.known else "")
             + f": {type(cause).__name__}: {cause}{other}"
             + (f". It is called as {self.target.routing}" if self.target.routing else "")
             + (advice if self.target.recurrent and self.target.hidden is None else "")
-        ) from cause
+        )
+        error.__cause__ = cause
+        return error

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -87,7 +87,37 @@ class Tape:
         )
 
 
+class Observer(Protocol):
+    """Follows a run, and takes a registered function or a stored Program as a single call."""
+
+    def call_as_one(self, name: str, function: Callable[[Tensor], Tensor], z: Tensor, owner: object) -> Tensor: ...
+
+
 _active = threading.local()
+
+
+@contextmanager
+def observed_by(observer: Observer | None) -> Iterator[None]:
+    """Send this thread's uses of `call_as_one` to `observer`."""
+    outer, _active.observer = getattr(_active, "observer", None), observer
+    try:
+        yield
+    finally:
+        _active.observer = outer
+
+
+@contextmanager
+def eager_execution() -> Iterator[None]:
+    """Run without compilers, and below autograd: there `lstm` and its kin arrive whole, and give ordinary tensors."""
+    with (
+        torch.no_grad(),
+        torch._C._AutoDispatchBelowAutograd(),
+        torch.jit.optimized_execution(False),
+        torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
+    ):
+        yield
+
+
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _TRAIN_MODE = "{} is in training mode: call .eval() on the network"
 
@@ -102,6 +132,8 @@ class Recorder(TorchDispatchMode):
         self._storages: dict[int, int] = {}
         self._made: dict[int, Ref] = {}  # for each storage made on the tape, a tensor in it
         self._alive: list[Tensor] = []
+        self.wrote_outside = False  # whether an operation wrote to a tensor from outside, such as a buffer
+        self.failed_on_mixed_dtypes = False  # whether an operation that raised had floats of several precisions
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -110,25 +142,16 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def recording(self, inputs: Sequence[Tensor]) -> Iterator[None]:
         self.tape.inputs = [self._ref(tensor, made=True) for tensor in inputs]
-        outer, _active.recorder = getattr(_active, "recorder", None), self
-        try:
-            # Below autograd, composite operations such as `lstm` arrive whole, and results are ordinary tensors.
-            with (
-                torch.no_grad(),
-                torch._C._AutoDispatchBelowAutograd(),
-                torch.jit.optimized_execution(False),
-                torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
-                _PythonGuard(self),
-                self,
-            ):
-                yield
-        finally:
-            _active.recorder = outer
+        with eager_execution(), observed_by(self), _PythonGuard(self), self:
+            yield
 
-    def watch(self, weights: Sequence[Tensor]) -> None:
-        """Count these among the leaves, though no recorded call reads them."""
-        for weight in weights:
-            self._ref(weight)
+    def call_as_one(self, name: str, function: Callable[[Tensor], Tensor], z: Tensor, owner: object) -> Tensor:
+        """Record `function(z)` as one call. The weights of `owner` become leaves, though no call reads them."""
+        if isinstance(owner, torch.nn.Module):
+            for weight in (*owner.parameters(), *owner.buffers()):
+                self._ref(weight)
+        result: Tensor = self.record(name, lambda z, **_: function(z.clone()), (z,), {"owner": owner})
+        return result
 
     def finish(self, outputs: Sequence[Tensor]) -> Tape:
         self.tape.outputs = [self._ref(tensor) for tensor in outputs]
@@ -155,6 +178,8 @@ class Recorder(TorchDispatchMode):
             view = (self._made[storage], ref.shape, ref.stride, ref.offset)
             self.tape.calls.append(Call("as_strided", torch.as_strided, view, {}, (ref,)))
         elif new and not made:
+            if tensor.is_meta:
+                raise NotAFunction("it has weights on the meta device, which hold no values: load them first")
             self.tape.leaves[ref.slot] = tensor
         return ref
 
@@ -163,6 +188,7 @@ class Recorder(TorchDispatchMode):
         arg_refs, kwarg_refs, target = substitute((args, kwargs, written), Tensor, self._ref)
         if target is not None and target.storage not in self._made:
             self._undo.append((written, written.clone()))
+            self.wrote_outside = True
         result = function(*args, **kwargs)
         outputs = tuple(self._ref(tensor, made=True) for tensor in leaves_of(result, Tensor))
         frame = user_frame()[0]
@@ -171,7 +197,15 @@ class Recorder(TorchDispatchMode):
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        except RuntimeError:
+            dtypes = {tensor.dtype for tensor in leaves_of((args, kwargs), Tensor) if tensor.is_floating_point()}
+            self.failed_on_mixed_dtypes = len(dtypes) > 1
+            raise
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
         if name == "lift_fresh":  # a literal: copy it, so that later writes leave the tape's own as it was
             return self.record("clone", torch.ops.aten.clone.default, args, {})
         _refuse_faults(name, func, args, kwargs)
@@ -259,15 +293,8 @@ def _stack(data: Any, like: Tensor) -> Tensor:
 
 def call_as_one(name: str, function: Callable[[Tensor], Tensor], z: Tensor, owner: Any = None) -> Tensor:
     """`function(z)`, which a tape in progress records as a single call, along with the weights of `owner`."""
-    recorder = getattr(_active, "recorder", None)
-    if recorder is None:
+    observer: Observer | None = getattr(_active, "observer", None)
+    if observer is None:
         return function(z)
-    _active.recorder = None
-    try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            if isinstance(owner, torch.nn.Module):
-                recorder.watch([*owner.parameters(), *owner.buffers()])
-            result: Tensor = recorder.record(name, lambda z, **_: function(z.clone()), (z,), {"owner": owner})
-            return result
-    finally:
-        _active.recorder = recorder
+    with observed_by(None), _disable_current_modes(), torch._C.DisableTorchFunction():
+        return observer.call_as_one(name, function, z, owner)

@@ -400,3 +400,30 @@ def test_neither_underflow_nor_autocast_disturbs_a_capture():
     expected = pf.propagate(layer, torch.ones(3), 1).cov
     with torch.autocast("cpu"):
         close(pf.propagate(layer, torch.ones(3), 1).cov, expected)
+
+
+@pytest.mark.filterwarnings("error::ptpe_filter.FallbackWarning")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_half_precision_network_is_used_at_its_rounded_weights(dtype, engine):
+    net = nn.Sequential(nn.Linear(3, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 3)).to(dtype)
+    found = pf.propagate(net, X, 0.1, engine=engine)
+    expected = pf.propagate(net.double(), X, 0.1, engine=engine)
+    close(found.mean, expected.mean)
+    close(found.cov, expected.cov)
+    rnn, z = Stepping(3, 4).to(dtype), np.random.randn(4, 3)
+    track = pf.filter(online(pf.Recurrent(rnn)).model, z, Q=0.1, engine=engine)
+    same_track(track, pf.filter(online(pf.Recurrent(rnn.double())).model, z, Q=0.1, engine=engine))
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x, held={"nets": [[net]]}: held["nets"][0][0](x)])
+def test_weights_on_the_meta_device_are_refused(wrap):
+    with pytest.raises(ValueError, match=r"^f cannot be filtered.*meta device"):
+        stepped(online(wrap(mlp(3, 4, 3).to("meta"))))
+    with pytest.raises(ValueError, match=r"^f cannot be filtered.*meta device"):
+        stepped(online(pf.Recurrent(Stepping(3, 4).to("meta"))))
+
+
+def test_a_failure_is_not_blamed_on_a_precision_that_was_only_tried():
+    held = {"weights": [torch.ones(3, 2), torch.ones(5, 5)]}
+    with pytest.raises(ValueError, match="1x2 and 5x5"):
+        value(lambda x: x @ held["weights"][0] @ held["weights"][1])
