@@ -72,6 +72,9 @@ class BuildCore(build_ext):
 
 
 core = Extension(
-    "ptpe_filter.native._core", [f"{NATIVE}/module.c"], depends=sorted(glob(f"{NATIVE}/**/*.h", recursive=True)), optional=True
+    "ptpe_filter.native._core",
+    [f"{NATIVE}/module.c"],
+    depends=sorted(glob(f"{NATIVE}/**/*.h", recursive=True)),
+    optional=True,
 )
 setup(ext_modules=[core], cmdclass={"build_ext": BuildCore})

@@ -43,7 +43,9 @@ def zip_tensors(trees: Sequence[Nest], function: Callable[[list[Tensor]], Tensor
 
 def choose(condition: Tensor, yes: Nest, no: Nest) -> Nest:
     """For each entry of the tensors' first axis, that of `yes` where `condition` holds, and else that of `no`."""
-    return zip_tensors([yes, no], lambda pair: torch.where(condition.reshape(-1, *[1] * (pair[0].ndim - 1)), *pair))
+    return zip_tensors(
+        [yes, no], lambda pair: torch.where(condition.reshape(-1, *[1] * (pair[0].ndim - 1)), pair[0], pair[1])
+    )
 
 
 def unflatten(tree: Nest, batch: tuple[int, ...]) -> Nest:

@@ -10,10 +10,20 @@ import torch
 from torch import Tensor
 
 from . import linalg
-from .arrays import Array, ArrayLike, Kind, as_covariance, as_numpy, broadcast_batches, flatten_batch, gradients, require_finite
+from .arrays import (
+    Array,
+    ArrayLike,
+    Kind,
+    as_covariance,
+    as_numpy,
+    broadcast_batches,
+    flatten_batch,
+    gradients,
+    require_finite,
+)
 from .capture.calling import Target
 from .capture.function import Function
-from .errors import FilterError, filter_error
+from .errors import FilterError
 from .moments.linearise import central_differences, lineariser_for, warn_if_fallback
 from .moments.methods import Method, native_obstacle, resolve_method
 from .native.kernels import check_engine, choose_engine, kernel_for
@@ -116,7 +126,10 @@ class Transform:
                     self._keep(_layout_of(mean), _LightCall(native, native.light_call(), function.weights))
             if function.hosted:
                 parts[5] = _through_hosted(function, parts[5].reshape(len(given), function.size, -1), given)
-        return [kind.give(part.reshape(*batch, *part.shape[-tail:]).contiguous()) for part, tail in zip(parts, (1, 2, 2, 2, 2, 2), strict=True)]
+        return [
+            kind.give(part.reshape(*batch, *part.shape[-tail:]).contiguous())
+            for part, tail in zip(parts, (1, 2, 2, 2, 2, 2), strict=True)
+        ]
 
     def _keep(self, layout: Hashable, light: _LightCall) -> None:
         kept = self._light_calls if len(self._light_calls) < _MOST_LIGHT_CALLS else {}

@@ -10,10 +10,11 @@ from ..gaussian.distributions import Distribution
 from ..gaussian.space import Space
 from ..model.inputs import Inputs
 from ..model.stage import Feed, Stage
-from .job import Report
 from .options import Options
 
-Opaque = Any  # a belief, a stage's data or a report, which only the engine that made it can read. None is ever written to.
+Opaque = (
+    Any  # a belief, a stage's data or a report, which only the engine that made it can read. None is ever written to.
+)
 
 
 class Layout(NamedTuple):

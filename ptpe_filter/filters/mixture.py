@@ -54,7 +54,9 @@ class MixtureFilter:
                 parts, failure, reports = self._advance_parts(belief, stage, accepted)
         assert reports.log_likelihood is not None
         weights, log_likelihood = _reweighed(parts.weights, reports.log_likelihood)
-        return Outcome(self.compact(parts._replace(weights=weights)), failure, report._replace(log_likelihood=log_likelihood))
+        return Outcome(
+            self.compact(parts._replace(weights=weights)), failure, report._replace(log_likelihood=log_likelihood)
+        )
 
     def _advance_parts(self, belief: Distribution, stage: TorchStage, feed: Feed) -> tuple[Mixture, Tensor, Report]:
         """The parts after the stage, with their weights as before it. Also each track's failure, and each part's report."""

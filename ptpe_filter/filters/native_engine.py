@@ -4,13 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from ctypes import Structure, addressof, c_void_p, cast
+from ctypes import addressof, c_void_p, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Array, ArrayLike, flatten_batch, require_within
+from ..arrays import Array, ArrayLike
 from ..capture.owners import snapshot
 from ..gaussian.distributions import Distribution
 from ..model.inputs import Inputs
@@ -20,7 +20,7 @@ from ..native.kernels import core, kernel_for
 from ..native.packing import address
 from ..native.reading import ArgumentReader
 from .engine import Layout, Smoothed, Step
-from .job import Failure, Report, StageFailed
+from .job import Failure, StageFailed
 from .native_run import WORTH_THREADS, Run
 from .native_stage import REPORT_SCALARS, NativeFilter, NativeStage, report_field, report_size
 
@@ -32,7 +32,10 @@ class NativeEngine:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.tracks, self.kernel = layout, math.prod(layout.batch), kernel_for(layout.kind.dtype)
-        self.filter, self.dtype = NativeFilter(layout.space, layout.size, layout.options, self.kernel), self.kernel.numpy_type
+        self.filter, self.dtype = (
+            NativeFilter(layout.space, layout.size, layout.options, self.kernel),
+            self.kernel.numpy_type,
+        )
         size, work = layout.space.size, core.belief_work(self.kernel.address, addressof(self.filter.struct))
         self._reader = ArgumentReader(self.kernel, layout.batch, widest=size, cov_size=size, work=work)
         self._scratch = self.kernel.empty(self.tracks * size**2)
@@ -95,9 +98,13 @@ class NativeStep:
         like = layout.kind.like
         known = like.new_zeros(stage.noisy_size + sum(function.known_size for function in stage.functions))
         noise = like.new_zeros(size, size) if noise_is_given else stage.noise_cov(layout.kind)
-        blank = Feed(known, like.new_full((size,), math.nan) if stage.measures else None, noise, stage.input_cov(layout.kind))
+        blank = Feed(
+            known, like.new_full((size,), math.nan) if stage.measures else None, noise, stage.input_cov(layout.kind)
+        )
         blank = flat_feed(blank, stage, layout.batch)
-        self._starts = [0, *itertools.accumulate(0 if part is None else math.prod(part.shape[1:]) for part in blank)][:4]
+        self._starts = [0, *itertools.accumulate(0 if part is None else math.prod(part.shape[1:]) for part in blank)][
+            :4
+        ]
 
         covs = [cov for cov in (stage.equation.noise, stage.input_noise) if isinstance(cov, Tensor)]
         self._entries = (*stage.slots, *(entry for function in stage.functions for entry in function.entries))
@@ -139,7 +146,7 @@ class NativeStep:
             return torch.from_numpy(np.array(value))
         return value.copy() if value.ndim else value.item()
 
-    def feed_struct(self, data: bytes) -> Structure:
+    def feed_struct(self, data: bytes) -> structs.Feed:
         """For a job of one step. It points into `data`."""
         first, stride = cast(data, c_void_p).value or 0, len(data) // self.engine.tracks  # type: ignore[arg-type]
         streams = [(first + start * self.engine.dtype.itemsize, stride) for start in self._starts]

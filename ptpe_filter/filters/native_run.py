@@ -1,10 +1,11 @@
 """Run a job in the C core: whole tracks in one call, with threads across tracks."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from ctypes import Structure, addressof
+from ctypes import addressof
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,7 +82,7 @@ class Run:
 
     filter: NativeFilter
     stages: Sequence[NativeStage]
-    feeds: Sequence[Structure]
+    feeds: Sequence[structs.Feed]
     method: Method
     steps: int = 1
     lengths: Sequence[int] | None = None
@@ -96,13 +97,17 @@ class Run:
         threads = min(tracks, thread_count()) if cost > WORTH_THREADS else 1
         pointers = addressof(self.filter.struct), addressof(feeds), address(lengths), address(beliefs), address(totals)
         pieces = [
-            structs.Job(*pointers, first_track=first, end_track=end, steps=self.steps, feed_count=len(feeds), smooth=self.smooth)
+            structs.Job(
+                *pointers, first_track=first, end_track=end, steps=self.steps, feed_count=len(feeds), smooth=self.smooth
+            )
             for first, end in _shares(tracks, lengths, threads)
         ]
         work = core.job_work(kernel.address, addressof(pieces[0]))
-        require_memory(threads * work, f"{'smoothing' if self.smooth else 'filtering'} {self.steps:,} steps of this model")
+        require_memory(
+            threads * work, f"{'smoothing' if self.smooth else 'filtering'} {self.steps:,} steps of this model"
+        )
 
-        def run_piece(piece: Structure, tick: Callable[[], object]) -> int:
+        def run_piece(piece: structs.Job, tick: Callable[[], object]) -> int:
             space = kernel.workspace(work)
             return int(core.run(kernel.address, addressof(piece), address(space), tick))
 
@@ -117,7 +122,9 @@ class Run:
                 failures = _in_threads(run_piece, pieces, threads, show_progress)
         for failure, piece in zip(failures, pieces, strict=True):
             if failure:
-                raise StageFailed(Failure(failure).cause(self.stages[piece.feed].stage, self.method), piece.step, piece.track)
+                raise StageFailed(
+                    Failure(failure).cause(self.stages[piece.feed].stage, self.method), piece.step, piece.track
+                )
         return totals
 
 
@@ -127,12 +134,12 @@ def _shares(tracks: int, lengths: np.ndarray | None, threads: int) -> list[tuple
         return [(0, tracks)]
     runs, ends = min(tracks, 8 * threads), np.cumsum(np.ones(tracks) if lengths is None else lengths + 1)
     bounds = [0, *np.searchsorted(ends, ends[-1] * np.arange(1, runs) / runs, side="right").tolist(), tracks]
-    return list(zip(bounds, bounds[1:], strict=False))
+    return list(itertools.pairwise(bounds))
 
 
 def _in_threads(
-    run_piece: Callable[[Structure, Callable[[], object]], int],
-    pieces: Sequence[Structure],
+    run_piece: Callable[[structs.Job, Callable[[], object]], int],
+    pieces: Sequence[structs.Job],
     threads: int,
     show_progress: Callable[[], None],
 ) -> list[int]:

@@ -95,4 +95,6 @@ def report_field(rows: np.ndarray, size: int, field: str) -> np.ndarray:
     if place < REPORT_SCALARS:
         return np.asarray(rows[..., place] == 1) if field == "rejected" else rows[..., place]
     start = REPORT_SCALARS + (place - REPORT_SCALARS) * size
-    return rows[..., start:].reshape(*rows.shape[:-1], size, size) if field == "z_cov" else rows[..., start : start + size]
+    return (
+        rows[..., start:].reshape(*rows.shape[:-1], size, size) if field == "z_cov" else rows[..., start : start + size]
+    )

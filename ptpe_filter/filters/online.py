@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arrays import Array, ArrayLike, Kind, as_covariance, as_numpy, broadcast_batches, flatten_batch, gradients, require_finite, require_within
+from ..arrays import (
+    Array,
+    ArrayLike,
+    Kind,
+    as_covariance,
+    as_numpy,
+    broadcast_batches,
+    flatten_batch,
+    gradients,
+    require_finite,
+    require_within,
+)
 from ..errors import filter_error, require_integer
 from ..gaussian.distributions import Distribution, as_gaussian, flattened
 from ..model.belief import Belief, belief_of, starting_belief
@@ -46,8 +57,12 @@ class Checkpoint(NamedTuple):
     belief: Distribution
     u: ArrayLike = None  # of the last predict, as they were given
     dt: ArrayLike = None
-    reports: dict[str, Report] | None = None  # of the last update, for each sensor that it named. Any field may be None.
-    past: tuple[tuple[Distribution, tuple[Call, ...]], ...] = ()  # the belief before each remembered step, and its calls
+    reports: dict[str, Report] | None = (
+        None  # of the last update, for each sensor that it named. Any field may be None.
+    )
+    past: tuple[
+        tuple[Distribution, tuple[Call, ...]], ...
+    ] = ()  # the belief before each remembered step, and its calls
 
 
 class KalmanFilter:
@@ -67,6 +82,11 @@ class KalmanFilter:
         lag: Remember this many past steps, for `smoothed` and for readings with a `delay`.
         differentiable: Keep the graph from step to step, and return tensors.
     """
+
+    _estimate: Estimate
+    _history: History
+    _last_predict: Call
+    _last_update: tuple[list[Call], list[Estimate]] | dict[str, Report] | None  # the reports alone, after `_resume`
 
     def __init__(
         self,
@@ -148,7 +168,9 @@ class KalmanFilter:
             if sensor is not None:
                 definition_of(self.model).require_sensors([sensor], "sensor")
             names = self._sensor_names if sensor is None else [sensor]
-            calls = self._updates(dict.fromkeys(names) if names else None, self._last_predict.u if u is None else u, R, h)
+            calls = self._updates(
+                dict.fromkeys(names) if names else None, self._last_predict.u if u is None else u, R, h
+            )
             readings = [self._stepper.predict_reading(self._estimate, call) for call in calls]
         if sensor is not None or not names:
             return PredictedReading(*readings[0])
@@ -346,9 +368,11 @@ class KalmanFilter:
             return self._stepper.start(flattened(converted.in_space(definition.space), self._batch))
 
         self._estimate = estimate_of(saved.belief)
-        self._history = History(saved.lag, (Moment(estimate_of(before), list(calls), []) for before, calls in saved.past))
+        self._history = History(
+            saved.lag, (Moment(estimate_of(before), list(calls), []) for before, calls in saved.past)
+        )
         self._last_predict = Call(False, "", saved.u, saved.dt)
-        self._last_update: tuple[list[Call], list[Estimate]] | dict[str, Report] | None = saved.reports
+        self._last_update = saved.reports
 
     def _checkpoint(self) -> Checkpoint:
         def belief_in(estimate: Estimate) -> Distribution:
@@ -372,12 +396,23 @@ class KalmanFilter:
 
 
 _OWN_ATTRIBUTES = frozenset(
-    {"_kind", "_batch", "_lock", "_stepper", "_sensor_names", "_by_sensor", "_estimate", "_history", "_last_predict", "_last_update"}
+    {
+        "_kind",
+        "_batch",
+        "_lock",
+        "_stepper",
+        "_sensor_names",
+        "_by_sensor",
+        "_estimate",
+        "_history",
+        "_last_predict",
+        "_last_update",
+    }
 )
 
 
 def checkpoint_of(kf: KalmanFilter) -> Checkpoint:
-    return kf._checkpoint()  # noqa: SLF001
+    return kf._checkpoint()
 
 
 def resumed(saved: Checkpoint) -> KalmanFilter:

@@ -40,7 +40,9 @@ class Options:
     def engine_for(self, kind: Kind, stages: Iterable[Stage] = ()) -> str:
         """Either "native" or "torch". Raises if the native engine is asked for and cannot run these."""
         obstacle = "it keeps no gradients" if self.differentiable else native_obstacle(self.method)
-        return choose_engine(self.engine, kind, obstacle, [function for stage in stages for function in stage.functions])
+        return choose_engine(
+            self.engine, kind, obstacle, [function for stage in stages for function in stage.functions]
+        )
 
     def torch_form(self, kind: Kind) -> type[SqrtGaussian] | type[CovGaussian]:
         """How the torch engine holds one Gaussian. Factors need a CPU, and have no gradient where they are singular."""

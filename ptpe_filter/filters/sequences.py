@@ -1,8 +1,5 @@
 """The sequence driver: filter and smooth whole sequences."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike, gradients
@@ -130,7 +127,9 @@ def estimate(problem: Problem, options: Options, *, smooth: bool = False) -> Res
     try:
         with gradients(options.differentiable):
             if engine == "native":
-                return native_run.run(job([NativeStage(stage, options, kernel_for(kind.dtype)) for stage in problem.stages]))
+                return native_run.run(
+                    job([NativeStage(stage, options, kernel_for(kind.dtype)) for stage in problem.stages])
+                )
             return torch_run.run(job([TorchStage(stage, options, kind.like) for stage in problem.stages]))
     except StageFailed as failed:
         raise readings.error(failed.cause, failed.step, failed.track) from None

@@ -41,7 +41,9 @@ def split(mixture: Mixture, stage: TorchStage, feed: Feed) -> Mixture:
     shift = (latent.basis[..., : stage.stage.width] @ offset[..., None]).unflatten(0, shape)
     mean, cov = mixture.components.mean, mixture.components.cov - shift @ shift.mT
     parts = [
-        Mixture(weight * mixture.weights, CovGaussian(mean + place * shift[..., 0], cov, mixture.space), mixture.lineage)
+        Mixture(
+            weight * mixture.weights, CovGaussian(mean + place * shift[..., 0], cov, mixture.space), mixture.lineage
+        )
         for place, weight in _PARTS
     ]
     return zip_tensors(parts, lambda tensors: torch.cat(tensors, 1))
@@ -56,7 +58,9 @@ def _split_offset(mean: Tensor, latent: Latent, stage: TorchStage, feed: Feed) -
     seen = mean.new_ones(len(mean), size, dtype=torch.bool) if feed.z is None else ~feed.z.isnan()
 
     def gain_at(point: Tensor) -> Tensor:
-        return torch.where(seen[..., None], stage.slopes(point, basis, None, stage.exact_inputs(feed)).gain[:, :size], 0)
+        return torch.where(
+            seen[..., None], stage.slopes(point, basis, None, stage.exact_inputs(feed)).gain[:, :size], 0
+        )
 
     # A predict is judged against the new state's covariance, and an update against what blurs the reading.
     gain, spread = gain_at(centre), linalg.masked(stage.noise(mean, feed)[0], seen)

@@ -17,7 +17,6 @@ from ..errors import filter_error
 from ..gaussian.distributions import Distribution, as_gaussian
 from ..gaussian.space import Space
 from ..model.compiled import CompiledModel, GivenMatrix
-from ..model.definition import Definition, Part
 from ..model.inputs import Inputs, step_vector
 from ..model.parts import as_map, check_matrix
 from ..model.stage import Feed, Stage, flat_feed
@@ -29,6 +28,7 @@ from .native_engine import NativeEngine
 from .options import Options
 from .stand_ins import StandIns, identify
 from .torch_engine import TorchEngine
+
 
 class Call(NamedTuple):
     """A predict, or one sensor's update, as the user gave it."""
@@ -63,7 +63,12 @@ class Estimate(NamedTuple):
     def whole_report(self) -> Report:
         """With the filter's leading axes."""
         dtype, fields = self.engine.layout.kind.dtype, {field: self.reported(field) for field in Report._fields}
-        return Report(**{name: torch.as_tensor(x, dtype=torch.bool if name == "rejected" else dtype) for name, x in fields.items()})
+        return Report(
+            **{
+                name: torch.as_tensor(x, dtype=torch.bool if name == "rejected" else dtype)
+                for name, x in fields.items()
+            }
+        )
 
 
 class _Prepared(NamedTuple):
@@ -137,7 +142,9 @@ class Stepper:
                 estimate = self._moved(estimate, self._prepare(estimate, Call(equation.measures, equation.sensor))[0])
         return estimate
 
-    def again(self, start: Estimate, calls: Sequence[Call], present: Estimate) -> tuple[Estimate, list[tuple[Step, Opaque]]]:
+    def again(
+        self, start: Estimate, calls: Sequence[Call], present: Estimate
+    ) -> tuple[Estimate, list[tuple[Step, Opaque]]]:
         """`start`, and the steps and data of the past `calls`, all on one engine and with the model as it is now."""
         found = [self._prepare(present, call) for call in calls]
         size = max(prepared.step.engine.layout.size for prepared, _ in found)

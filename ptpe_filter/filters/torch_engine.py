@@ -44,9 +44,7 @@ class TorchEngine:
     def prepare(self, stage: Stage, inputs: Inputs, *, noise_is_given: bool) -> "TorchStep":
         return TorchStep(self, TorchStage(stage, self.layout.options, self.layout.kind.like))
 
-    def smooth(
-        self, start: Distribution, steps: Sequence[tuple[Step, Feed]], shown: Sequence[bool]
-    ) -> Smoothed:
+    def smooth(self, start: Distribution, steps: Sequence[tuple[Step, Feed]], shown: Sequence[bool]) -> Smoothed:
         stages = [step.stage for step, _ in steps if isinstance(step, TorchStep)]
         feeds = map_tensors([feed for _, feed in steps], lambda x: x[:, None])
         result = torch_run.run(Job(stages, feeds, shown, start, self.layout.options, self.layout.kind, 1, smooth=True))

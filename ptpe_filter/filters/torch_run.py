@@ -44,7 +44,10 @@ def run(job: Job[TorchStage]) -> Result:
 
 def _length_groups(lengths: Sequence[int], device: torch.device) -> list[list[int]]:
     """From the longest down. A new group starts at half the last one's length, if that saves more than it costs."""
-    order, free = sorted(range(len(lengths)), key=lambda i: -lengths[i]), _TRACKS_FOR_FREE.get(device.type, _DEVICE_TRACKS_FOR_FREE)
+    order, free = (
+        sorted(range(len(lengths)), key=lambda i: -lengths[i]),
+        _TRACKS_FOR_FREE.get(device.type, _DEVICE_TRACKS_FOR_FREE),
+    )
     groups = [[order[0]]]
     for place, track in enumerate(order[1:], 1):
         longest, length = lengths[groups[-1][0]], lengths[track]
@@ -58,7 +61,9 @@ def _part_of(job: Job[TorchStage], tracks: list[int]) -> Job[TorchStage]:
     assert job.lengths is not None
     lengths = [job.lengths[track] for track in tracks]
     feeds = map_tensors(list(job.feeds), lambda x: x[:, : lengths[0]][tracks])
-    return replace(job, feeds=feeds, start=map_tensors(job.start, lambda x: x[tracks]), steps=lengths[0], lengths=lengths)
+    return replace(
+        job, feeds=feeds, start=map_tensors(job.start, lambda x: x[tracks]), steps=lengths[0], lengths=lengths
+    )
 
 
 def _padded(result: Result, job: Job[TorchStage]) -> Result:
@@ -117,7 +122,9 @@ class _Run:
         self.start, self.ended = self.filter.init(job.start), None
         if job.lengths is not None:
             self.start = self.filter.compact(self.start)
-            self.ended = torch.arange(job.steps, device=self.device) >= torch.tensor(job.lengths, device=self.device)[:, None]
+            self.ended = (
+                torch.arange(job.steps, device=self.device) >= torch.tensor(job.lengths, device=self.device)[:, None]
+            )
         # With iterations, one Gaussian is linearised again about its smoothed states, so each stage is a segment.
         nonlinear = not all(each.stage.is_linear for each in job.stages)
         self.relinearises = job.smooth and job.options.iterations > 1 and job.options.components == 1 and nonlinear
@@ -157,7 +164,9 @@ class _Run:
             else:
                 moments.append(self.filter.moments(belief))
         total = total if ended is None else total.masked_fill(ended, 0)
-        return _Step(belief.present() if job.smooth else belief, total, torch.stack(failures, 1), reports, moments, records)
+        return _Step(
+            belief.present() if job.smooth else belief, total, torch.stack(failures, 1), reports, moments, records
+        )
 
     def forward(self, records: list[Distribution]) -> tuple[Distribution, Tensor, list[Report]]:
         """The last belief, the log-likelihood and the reports. Fills in the filtered results, or else `records`."""
@@ -213,7 +222,9 @@ class _Run:
         """
         job, kind = self.job, GaussianFilter(self.job.options, self.job.options.torch_form(self.job.kind))
         feeds = [
-            feed if feed.z is None or report.rejected is None else feed._replace(z=without_rejected(feed.z, report.rejected))
+            feed
+            if feed.z is None or report.rejected is None
+            else feed._replace(z=without_rejected(feed.z, report.rejected))
             for feed, report in zip(job.feeds, reports, strict=True)
         ]
         none_failed = torch.zeros(job.tracks, dtype=torch.bool, device=self.device)
@@ -224,7 +235,9 @@ class _Run:
                 ended = none_failed if self.ended is None else self.ended[:, t]
                 for stage, feed in zip(job.stages, step_feeds, strict=True):
                     before = as_gaussian(belief).augmented()
-                    outcome = (kind.update_about if stage.stage.measures else kind.predict)(before, stage, feed, next(points))
+                    outcome = (kind.update_about if stage.stage.measures else kind.predict)(
+                        before, stage, feed, next(points)
+                    )
                     failed = failed | ((outcome.failure > 0) & ~ended)
                     records.append(choose(ended | failed, before, outcome.belief))
                     belief = records[-1].present()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..nests import map_tensors
+from .covariance import CovGaussian
 from .mixtures import Mixture
 from .space import Space
 from .square_root import Gaussian, SqrtGaussian
-from .covariance import CovGaussian
 
 Distribution = Gaussian | Mixture
 

@@ -157,7 +157,9 @@ class CompiledModel:
     def warn_of_unused_inputs(self) -> None:
         wording = {"u": "a second required parameter, or one named u", "dt": "a parameter named dt"}
         for field in wording.keys() & self.inputs.given.keys():
-            signatures = (read() for each in self.definition.equations for read in (each.signature, each.noise_signature))
+            signatures = (
+                read() for each in self.definition.equations for read in (each.signature, each.noise_signature)
+            )
             if not any(getattr(signature, field) for signature in signatures):
                 warn(f"{field} is given, and has no effect: none of the model's functions has {wording[field]}")
 

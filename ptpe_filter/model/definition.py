@@ -33,7 +33,7 @@ class NoisyNetwork(nn.Module):
 
 
 def total_noise(network: NoisyNetwork, cov: Tensor, name: str) -> nn.Module:
-    return network._noise_with(cov, name)  # noqa: SLF001
+    return network._noise_with(cov, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,9 @@ class Definition:
 
     def batch_shapes(self) -> dict[str, tuple[int, ...]]:
         """The leading axes of each of the model's arrays, by name."""
-        covs = {"P0": self.P0, "input_noise": self.input_noise} | {each.noise_name: each.noise for each in self.equations}
+        covs = {"P0": self.P0, "input_noise": self.input_noise} | {
+            each.noise_name: each.noise for each in self.equations
+        }
         shapes = {name: tuple(cov.shape[:-2]) for name, cov in covs.items() if isinstance(cov, Tensor)}
         return {"x0": tuple(self.x0.shape[:-1])} | shapes
 

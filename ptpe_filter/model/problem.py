@@ -31,7 +31,9 @@ class Problem(NamedTuple):
     def select(self, stretches: list[Stretch]) -> "Problem":
         """With one track for each stretch. Each begins from its own track's start, which suits those from step 0."""
         tracks = [stretch.track for stretch in stretches]
-        return self._replace(readings=self.readings.select(stretches), start=map_tensors(self.start, lambda x: x[tracks]))
+        return self._replace(
+            readings=self.readings.select(stretches), start=map_tensors(self.start, lambda x: x[tracks])
+        )
 
 
 def kind_of_readings(definition: Definition, z: object) -> Kind:
@@ -63,7 +65,9 @@ def pose(
     return _assemble(definition, kind, steps, lengths, inputs, start, noises, logs)
 
 
-def pose_unread(definition: Definition, start: Belief | None, steps: int | None, u: ArrayLike, dt: ArrayLike) -> Problem:
+def pose_unread(
+    definition: Definition, start: Belief | None, steps: int | None, u: ArrayLike, dt: ArrayLike
+) -> Problem:
     """A problem in which every reading is missing. It has the type of `start`, or else of x0.
 
     Without `steps`, it has as many as `u` or `dt` has.

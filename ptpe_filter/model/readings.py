@@ -91,10 +91,14 @@ class Readings:
             rows = own if len(own) == 1 else own[tracks[:, 0]]  # what is the same at every step stays broadcast
             return rows.expand(len(stretches), steps, *own.shape[2:])
 
-        inputs, z, noises, input_noise = map_tensors((self.inputs, dict(self.z), dict(self.noises), self.input_noise), cut)
+        inputs, z, noises, input_noise = map_tensors(
+            (self.inputs, dict(self.z), dict(self.noises), self.input_noise), cut
+        )
         ragged = len(set(lengths)) > 1
         origin = Origin(self.origin.batch if self.origin else self.batch, [self._in_origin(s) for s in stretches])
-        part = Readings(self.kind, (len(lengths),), steps, lengths if ragged else None, inputs, z, noises, input_noise, origin)
+        part = Readings(
+            self.kind, (len(lengths),), steps, lengths if ragged else None, inputs, z, noises, input_noise, origin
+        )
         return part.without(dict.fromkeys(z, times >= ends)) if ragged else part
 
     def error(self, cause: str, step: int, track: int) -> FilterError:

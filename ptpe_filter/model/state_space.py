@@ -12,10 +12,25 @@ from ..errors import require_memory
 from ..gaussian.space import Space
 from .captures import Captures
 from .definition import Definition, Equation, Form, NoisyNetwork, Part, Slot, total_noise
-from .parts import (Sensors, angle_positions, as_bounds, as_indices, as_map, as_names, as_noise, as_stored_covariance,
-    check_matrix, form_of, hold, own_tensor, slot_of)
+from .parts import (
+    Sensors,
+    angle_positions,
+    as_bounds,
+    as_indices,
+    as_map,
+    as_names,
+    as_noise,
+    as_stored_covariance,
+    check_matrix,
+    form_of,
+    hold,
+    own_tensor,
+    slot_of,
+)
 
-_CONVERTERS = {"f": as_map, "h": as_map, "Q": as_noise, "R": as_noise} | dict.fromkeys(("P0", "input_noise"), as_stored_covariance)
+_CONVERTERS = {"f": as_map, "h": as_map, "Q": as_noise, "R": as_noise} | dict.fromkeys(
+    ("P0", "input_noise"), as_stored_covariance
+)
 _COVARIANCES = ("Q", "R", "P0", "input_noise")
 
 
@@ -208,7 +223,9 @@ class StateSpaceModel(nn.Module):
         measures = function == "h"
         slots = self._shared_slots(function, noise, "measurement_angles" if measures else "input_noise")
         angles = self.measurement_angles if measures else self.state_angles
-        return self._with_own_noise(Equation(measures, slots[0][2], slots[1][2], self._forms[noise], angles, slots=slots))
+        return self._with_own_noise(
+            Equation(measures, slots[0][2], slots[1][2], self._forms[noise], angles, slots=slots)
+        )
 
     def _sensor_equation(self, sensor: str) -> Equation:
         parts = [slot_of(sensors, sensors.slots[sensor]) for sensors in (self.h, self.R)]
@@ -232,4 +249,4 @@ def definition_of(model: StateSpaceModel) -> Definition:
     """The model's parts as they are now."""
     if not isinstance(model, StateSpaceModel):
         raise TypeError(f"model must be a StateSpaceModel, got {type(model).__name__}")
-    return model._current_definition()  # noqa: SLF001
+    return model._current_definition()

@@ -153,7 +153,9 @@ class SweepLineariser(Lineariser):
 
     def _numbers_held(self, latent: int) -> int:
         size = self.function.size
-        return self.program.value_count * (2 + latent + size) + _source_count(self.program) * (4 * latent + 3 * size + 96)
+        return self.program.value_count * (2 + latent + size) + _source_count(self.program) * (
+            4 * latent + 3 * size + 96
+        )
 
 
 class PaperLineariser(SweepLineariser):

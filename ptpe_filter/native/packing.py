@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..capture.function import Function
 from ..moments.linearise import lineariser_for
-from ..moments.methods import PTPE, UKF, Method, MonteCarlo, native_obstacle, points_of
+from ..moments.methods import Method, native_obstacle
 from ..moments.units import MIXTURES
 from ..program.ir import Level, Op, Program, Span
 from . import structs

@@ -47,7 +47,9 @@ class NativeTransform:
         It gives None if an argument is unusual, the function or its weights have changed, or anything fails.
         """
         function, size = self._function, self._function.target.uncertain_size
-        self._reader = ArgumentReader(self._kernel, self._batch, widest=function.known_size, cov_size=size, work=self._work)
+        self._reader = ArgumentReader(
+            self._kernel, self._batch, widest=function.known_size, cov_size=size, work=self._work
+        )
         self._sizes = np.array([shape[0] if shape else 0 for shape in function.target.known], np.int32)
         self._inputs = self._kernel.empty(math.prod(self._batch) * (size + size**2 + function.known_size))
         self._plan = structs.TransformPlan(

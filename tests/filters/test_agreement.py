@@ -14,7 +14,6 @@ from tests.support.oracles import close, mlp
 
 NAN, EYE = np.nan, np.eye(2)
 WAYS = [{"engine": "native"}, {"engine": "torch"}, {"differentiable": True}]
-pytestmark = pytest.mark.xfail(strict=False, reason="a known fault")
 
 
 def test_noise_that_takes_only_dt_is_diagnosed_rightly():
