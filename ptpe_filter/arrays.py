@@ -172,7 +172,9 @@ def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 
 def distinct(tensor: Tensor) -> Tensor:
     """A tensor (tracks, T, ...), without the repeats along whichever of those two axes are only broadcast."""
-    return tensor[: None if tensor.stride(0) else 1, : None if tensor.stride(1) else 1]
+    for axis in (0, 1):
+        tensor = tensor.narrow(axis, 0, 1) if tensor.shape[axis] > 1 and not tensor.stride(axis) else tensor
+    return tensor
 
 
 def as_numpy(value: object) -> object:
@@ -191,14 +193,15 @@ def require_within(shape: Sequence[int], batch: Sequence[int], name: str) -> Non
 @contextmanager
 def gradients(wanted: bool) -> Iterator[None]:
     """Keep a graph only if asked, and never let autocast lower the precision of a covariance."""
-    with ExitStack() as modes:
-        modes.enter_context(torch.set_grad_enabled(wanted and torch.is_grad_enabled()))
+    with torch.set_grad_enabled(wanted and torch.is_grad_enabled()), ExitStack() as modes:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             modes.enter_context(torch.autocast(device, enabled=False))
         yield
 
 
 def broadcast_batches(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
+    if len(found := {tuple(shape) for shape in shapes.values() if shape}) < 2:
+        return found.pop() if found else ()
     try:
         return np.broadcast_shapes(*map(tuple, shapes.values()))
     except ValueError:
@@ -209,4 +212,6 @@ def broadcast_batches(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
 def flatten_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:
     """Broadcast all but the last `trailing` axes to `batch` and merge them, with no copy if one track serves all."""
     tail = tensor.shape[tensor.ndim - trailing :]
+    if tensor.ndim <= trailing + 1 and len(batch) < 2:
+        return tensor.expand(math.prod(batch), *tail)
     return tensor.expand((*batch, *tail)).reshape(math.prod(batch), *tail)

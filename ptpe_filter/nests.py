@@ -50,4 +50,6 @@ def choose(condition: Tensor, yes: Nest, no: Nest) -> Nest:
 
 def unflatten(tree: Nest, batch: tuple[int, ...]) -> Nest:
     """Give every tensor the leading axes `batch`, in place of its first."""
+    if len(batch) == 1:
+        return tree
     return map_tensors(tree, lambda tensor: tensor.reshape((*batch, *tensor.shape[1:])))

@@ -214,3 +214,41 @@ def test_an_exponential_follows_a_weight_that_changes_sign(engine):
 def test_spelled_out_activations_are_single_units():
     spelled = pf.propagate(lambda x: 1 / (1 + torch.exp(-x)) + torch.log(torch.exp(2 * x) + 1), [0.5], 9)
     close(spelled.cov, pf.propagate(lambda x: x.sigmoid() + nn.functional.softplus(2 * x), [0.5], 9).cov)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4,), (2, 3)])
+@pytest.mark.parametrize("convert", [np.asarray, np.ndarray.tolist, torch.tensor, lambda x: torch.tensor(x).float()])
+def test_a_repeated_transform_gives_what_the_first_call_gave(shape, convert, method):
+    net = mlp(3, 5, 2).requires_grad_(False)
+
+    def fn(x, u, dt):
+        return dt * net(torch.cat([x, u], -1))
+
+    transform = pf.Transform(fn, method)
+    for cov in (
+        random_cov(2),
+        np.array([0.3, 0]),
+        np.array(0.2),
+        np.broadcast_to(random_cov(2), (*shape, 2, 2)).copy(),
+    ):
+        given = [convert(x) for x in (np.random.randn(*shape, 2), cov, np.random.randn(*shape, 1))]
+        net[0].bias += 0.1
+        first, again = (transform(*given, 0.5) for _ in range(2))
+        for field, value in vars(pf.propagate(fn, *given, 0.5, method=method, engine="torch")).items():
+            assert type(getattr(again, field)) is type(value)
+            close(getattr(again, field), getattr(first, field), 0, 0)
+            close(getattr(again, field), value, *((1e-6, 1e-8) if value.itemsize == 8 else (0.02, 2e-3)))
+
+
+def test_a_repeated_transform_still_refuses_bad_input_and_follows_autograd():
+    transform, mean = pf.Transform(lambda x, u: x.tanh() * u.sqrt()), torch.zeros(2, dtype=torch.float64)
+    for _ in range(2):
+        transform(mean, 1.0, [4.0])
+    for cov, u, words in (
+        ([[1, 2], [2, 1]], [4.0], "positive semi-definite"),
+        (1.0, [np.nan], "finite"),
+        (1.0, [-1.0], "NaN"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            transform(mean, cov, u)
+    close(torch.autograd.grad(transform(mean.requires_grad_(), 0.0, [4.0]).mean.sum(), mean)[0], [2, 2])

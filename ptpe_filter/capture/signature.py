@@ -1,9 +1,11 @@
 """Which parameter of a user's function takes `u`, `dt` and the hidden state."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ import torch
 HIDDEN_NAMES = ("hidden", "hx", "hidden_state")  # parameters that can be nothing but a hidden state
 _LIKELY_HIDDEN_NAMES = (*HIDDEN_NAMES, "state", "states", "h", "h0", "hc", "carry", "memory")
 _STATE_NAMES = ("x", "y", "z", "state")
+
+# Inspecting a function costs as much as several steps of a filter.
+_INSPECTED = weakref.WeakKeyDictionary[FunctionType, dict[type, list[Parameter]]]()
 
 
 def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
@@ -27,6 +32,16 @@ def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
             for i, a in enumerate(schema.arguments)
             if a.name != "self"
         ]
+    function = getattr(target, "__func__", target)
+    if type(function) is FunctionType:
+        known = _INSPECTED.setdefault(function, {})  # as a function, and as a method
+        if type(target) not in known:
+            known[type(target)] = _inspected(target)
+        return known[type(target)]
+    return _inspected(target)
+
+
+def _inspected(target: Callable[..., Any]) -> list[Parameter]:
     try:
         return list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):  # a built-in, such as torch.tanh

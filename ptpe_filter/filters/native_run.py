@@ -67,13 +67,15 @@ def _dense_rows(tensor: Tensor | None) -> Tensor | None:
     """The same data (tracks, T, ...), with each step's entries contiguous. Broadcast axes stay broadcast."""
     if tensor is None or not tensor.numel():
         return None
-    return tensor if tensor[0, 0].is_contiguous() else distinct(tensor).contiguous().expand(tensor.shape)
+    dense_strides = (1,) if tensor.ndim == 3 else (tensor.shape[-1], 1)
+    return tensor if tensor.stride()[2:] == dense_strides else distinct(tensor).contiguous().expand(tensor.shape)
 
 
 def _stream(tensor: Tensor | None) -> structs.Stream:
     if tensor is None:
         return structs.Stream()
-    return structs.Stream(tensor.data_ptr(), *(tensor.stride(axis) * tensor.element_size() for axis in (0, 1)))
+    (track, step, *_), size = tensor.stride(), tensor.itemsize
+    return structs.Stream(tensor.data_ptr(), track * size, step * size)
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,7 @@ class KalmanFilter:
         kind, batch = options.result_kind(definition.kind), broadcast_batches(definition.batch_shapes())
         with gradients(differentiable):
             start = unflatten(flattened(starting_belief(definition, None, kind), batch), batch)
+            start = map_tensors(start, torch.clone)  # the user may go on to edit x0 or P0
             self._resume(Checkpoint(model, options, lag, kind, start))
         self.recapture()
 

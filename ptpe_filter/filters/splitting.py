@@ -20,9 +20,11 @@ from ..model.stage import Feed
 from ..nests import map_tensors, zip_tensors
 from .torch_stage import TorchStage
 
-# Parts at −√3 a, 0 and √3 a standard deviations with these weights keep a Gaussian's moments up to the fifth.
-_PARTS = ((-math.sqrt(3), 1 / 6), (0.0, 2 / 3), (math.sqrt(3), 1 / 6))
-_WIDEST_SPLIT = 0.85  # a, at most
+# The parts lie at −√2 a, 0 and √2 a standard deviations, each with the variance 1 − a², which keeps the mean and the
+# variance. When they are as narrow as this, binomial weights follow a Gaussian's density more closely than weights that
+# keep its fourth moment too.
+_PARTS = ((-math.sqrt(2), 1 / 4), (0.0, 1 / 2), (math.sqrt(2), 1 / 4))
+_WIDEST_SPLIT = 0.9  # a, at most
 _TOO_NONLINEAR = 0.01  # the share of Ω at which a split is widest
 _PROBES, _POWER_STEPS = 2, 4
 

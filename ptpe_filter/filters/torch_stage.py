@@ -57,12 +57,11 @@ class TorchStage:
         noise, is_valid = self.noise((belief if about is None else about).mean, feed)
 
         def term_sizes() -> Tensor:
-            variances = basis.square().sum(-1) if latent_cov is None else linalg.diagonal(latent_cov)
-            widths = (variances + half_digits(centre) * centre**2).sqrt()
-            if latent_cov is not None:  # the gain is J itself
-                return (out.gain[:, : stage.size] * widths[:, None]).norm(dim=-1)
-            apart = lineariser(centre, torch.diag_embed(widths), None, self.exact_inputs(feed))
-            return apart.gain[:, : stage.size].norm(dim=-1)
+            variances = basis**2 if latent_cov is None else basis * linalg.diagonal(latent_cov)[:, None]
+            widths = torch.diag_embed((variances.sum(-1) + half_digits(centre) * centre**2).sqrt())
+            if latent_cov is None:
+                return lineariser(centre, widths, None, self.exact_inputs(feed)).gain[:, : stage.size].norm(dim=-1)
+            return (out.gain[:, : stage.size] @ basis.mT @ widths).norm(dim=-1)  # the basis only picks variables
 
         own, noisy = out.gain.tensor_split([stage.width], -1)
         whole = out._replace(gain=torch.cat([pad(own, (0, belief.size - stage.width)), noisy], -1))

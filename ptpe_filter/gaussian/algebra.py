@@ -12,6 +12,7 @@ from .. import linalg
 from ..arrays import take_rows
 from ..linalg.tolerances import half_digits
 from ..moments.linearise import Linearisation
+from ..nests import map_tensors
 from .joint import Joint, Latent, Readout
 from .space import Space
 from .square_root import Gaussian
@@ -66,7 +67,7 @@ class Innovation(NamedTuple):
 
 def predict(belief: Gaussian, stage: Linearised) -> Gaussian:
     """The belief in which the stage's outputs have replaced the first states and the hidden ones."""
-    return belief.predicted(_joint(belief, stage, measures=False)).constrained()
+    return _finished(belief.predicted(_joint(belief, stage, measures=False)))
 
 
 def innovate(belief: Gaussian, stage: Linearised, z: Tensor, space: Space) -> Innovation:
@@ -95,7 +96,12 @@ def correct(innovation: Innovation) -> Gaussian:
     """The posterior: its mean moves along the slope, by the whitened innovation."""
     belief = innovation.unmoved
     move = linalg.product(innovation.slope, innovation.white[..., None])[..., 0]
-    return belief._replace(mean=belief.mean + move).constrained()
+    return _finished(belief._replace(mean=belief.mean + move))
+
+
+def _finished(belief: Gaussian) -> Gaussian:
+    """Constrained, and contiguous: rounding depends on the layout, and a run that is resumed must round the same."""
+    return map_tensors(belief.constrained(), Tensor.contiguous)
 
 
 def _joint(belief: Gaussian, stage: Linearised, *, measures: bool) -> Joint:
@@ -117,9 +123,9 @@ def _joint(belief: Gaussian, stage: Linearised, *, measures: bool) -> Joint:
 
 @torch.no_grad()
 def _readout(stage: Linearised, seen: Tensor) -> Readout:
-    """Only a CPU can be asked whether any reading is exact. Other devices measure terms only where that is cheap."""
+    """Terms that cost a linearisation are measured only if some reading is exact, and only a CPU can be asked that."""
     noise = stage.noise + torch.diag_embed((~seen).to(stage.noise))
-    if noise.is_cpu:
+    if noise.is_cpu and stage.latent.cov is None:
         exact = (linalg.factor(noise)[..., -1] == 0).all(-1)
         measure = bool(exact.any())
     else:

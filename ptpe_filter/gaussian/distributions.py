@@ -1,10 +1,9 @@
 """What can be done with a belief of any form."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from ..arrays import flatten_batch
 from ..nests import map_tensors
 from .covariance import CovGaussian
 from .mixtures import Mixture
@@ -28,7 +27,7 @@ def own_moments(belief: Distribution) -> tuple[Tensor, Tensor]:
 def flattened(belief: Distribution, batch: tuple[int, ...]) -> Distribution:
     """Broadcast to the leading axes `batch`, and those merged into one."""
     axes = len(belief.batch)
-    return map_tensors(belief, lambda x: x.expand(*batch, *x.shape[axes:]).reshape(math.prod(batch), *x.shape[axes:]))
+    return map_tensors(belief, lambda x: flatten_batch(x, batch, x.ndim - axes))
 
 
 def pack(gaussian: Gaussian) -> Tensor:

@@ -146,6 +146,8 @@ def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) 
 
 def lower_factor(cov: Tensor) -> Tensor:
     """The lower-triangular factor (..., n, n), as accurate as a singular `cov` allows. It keeps no gradients."""
+    if cov.is_cpu and cov.count_nonzero() == diagonal(cov).count_nonzero():
+        return cov.detach().clamp(min=0).sqrt()
     known = torch.diag_embed(diagonal(cov) == 0)  # such as a hidden state at the start
     if (root := _well_conditioned(cov.detach() + known)) is not None:
         return root.masked_fill(known, 0)

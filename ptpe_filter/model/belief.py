@@ -68,4 +68,6 @@ def _gaussian(mean: ArrayLike, cov: ArrayLike, names: tuple[str, str], kind: Kin
     centre = require_finite(torch.atleast_1d(kind.take(mean, names[0])), names[0])
     matrix = as_covariance(cov, size := centre.shape[-1], names[1], kind)
     batch = broadcast_batches({names[0]: centre.shape[:-1], names[1]: matrix.shape[:-2]})
-    return CovGaussian(centre.expand(*batch, -1), matrix.expand(*batch, -1, -1), Space(size))
+    if batch:
+        centre, matrix = centre.expand(*batch, -1), matrix.expand(*batch, -1, -1)
+    return CovGaussian(centre, matrix, Space(size))

@@ -101,11 +101,11 @@ def _assemble(
     compiled.warn_of_unused_inputs()
     stages = [compiled.stage(equation, noise_is_given=given is not None) for equation, given in noises.items()]
 
-    # Each of these has a time axis, after leading axes that have yet to be broadcast.
+    # Where these have leading axes, the last is time. They have yet to be broadcast.
     z = {stage.sensor: _shaped(logs.get(stage.equation), stage, kind, steps) for stage in stages[1:]}
     found = {stage.equation.noise_name: _noise(stage, noises[stage.equation], kind, steps, lengths) for stage in stages}
     covs = {name: cov for name, cov in found.items() if cov is not None}
-    input_cov = map_tensors(stages[0].input_cov(kind), lambda cov: cov[..., None, :, :])
+    input_cov = _for_all_steps(stages[0].input_cov(kind))
 
     shapes = {"the starting belief": belief.batch} | {name: x.shape[:-2] for name, x in inputs.given.items()}
     shapes |= {stage.equation.label("z"): z[stage.sensor].shape[:-2] for stage in stages[1:]}
@@ -113,8 +113,8 @@ def _assemble(
     batch = broadcast_batches(shapes)
 
     def flat(tensor: Tensor, trailing: int) -> Tensor:
-        timed = tensor if tensor.ndim > trailing else tensor[None]
-        return flatten_batch(timed, batch, trailing + 1).expand(-1, steps, *[-1] * trailing)
+        tracked = flatten_batch(tensor, batch, trailing + 1) if tensor.ndim > trailing + 1 else tensor
+        return tracked.expand(math.prod(batch), steps, *[-1] * trailing)
 
     inputs, z = map_tensors((inputs, z), lambda vectors: flat(vectors, 1))
     covs, input_cov = map_tensors((covs, input_cov), lambda matrices: flat(matrices, 2))
@@ -174,9 +174,14 @@ def _noise(stage: Stage, given: object, kind: Kind, steps: int, lengths: list[in
     name = stage.equation.noise_name
     cov = stage.noise_cov(kind, stack_tracks(given, name, kind, lengths, axes=3))
     if cov is None or given is None:
-        return None if cov is None else cov[..., None, :, :]
+        return _for_all_steps(cov)
     _require_steps(cov, name, "(..., T, size, size)", steps, -3, cov.shape)
     return cov
+
+
+def _for_all_steps(cov: Tensor | None) -> Tensor | None:
+    """A covariance whose leading axes, if any, are all tracks."""
+    return cov if cov is None or cov.ndim == 2 else cov[..., None, :, :]
 
 
 def _require_steps(tensor: Tensor, name: str, layout: str, steps: int, axis: int, given: torch.Size) -> None:

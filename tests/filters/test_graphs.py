@@ -1,6 +1,6 @@
 """What a CUDA graph needs, checked without a GPU: the buffers of a replay, and steps that never involve the host."""
 
-import functools
+import dataclasses
 import math
 
 import pytest
@@ -11,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ptpe_filter as pf
 from ptpe_filter import linalg
-from ptpe_filter.estimation import graphs, smoothing, torch_engine
+from ptpe_filter.filters import graphs, torch_run, torch_smoother
 from ptpe_filter.filters.options import Options
+from ptpe_filter.filters.torch_stage import TorchStage
+from ptpe_filter.gaussian.covariance import CovGaussian
 from ptpe_filter.nests import leaves_of, substitute
 from tests.support.device_cases import CASES, METHODS, STEPS, case
 
@@ -124,7 +126,7 @@ def test_nothing_is_recorded_off_cuda():
 @pytest.fixture
 def device_form(monkeypatch):
     """On the CPU, take the routes that other devices take."""
-    monkeypatch.setattr(Options, "factored", lambda *_: False)
+    monkeypatch.setattr(Options, "torch_form", lambda *_: CovGaussian)
     monkeypatch.setattr(linalg, "_well_conditioned", lambda _: None)
 
 
@@ -137,7 +139,7 @@ def test_a_replayed_smoother_matches_the_default_engine(request, name, method):
     for field in ("mean", "cov", "log_likelihood"):
         assert_close(getattr(found, field), getattr(truth, field), equal_nan=True)
     assert recorder.recordings == 2  # forward and backward
-    assert recorder.replays > 2 * STEPS
+    assert recorder.replays == (STEPS - 1) + (STEPS - 2)  # all but the first step forward, and the first back
 
 
 def test_a_failure_during_replay_names_its_step_and_track(recorder, device_form):
@@ -154,6 +156,12 @@ def test_a_function_that_cannot_be_captured_is_not_replayed(recorder, device_for
     assert not recorder.recordings
 
 
+def test_a_search_among_several_bounds_is_not_replayed(recorder, device_form):
+    model, given = case("several bounds")
+    assert_close(pf.filter(model, **given, engine="torch").mean, pf.filter(model, **given, engine="native").mean)
+    assert not recorder.recordings
+
+
 def operations_on_meta(monkeypatch, name, method, tracks):
     """Of a second step, forward and back, on a device that holds no values: any attempt to read one raises."""
 
@@ -164,28 +172,36 @@ def operations_on_meta(monkeypatch, name, method, tracks):
         raise Taken(job)
 
     model, given = case(name)
-    monkeypatch.setattr(torch_engine, "run", take)
+    monkeypatch.setattr(torch_run, "run", take)
     with pytest.raises(Taken) as taken:
         pf.smooth(model, **given, method=method, engine="torch")
     (job,) = taken.value.args
     start, feeds = substitute(
         (job.start, job.feeds), Tensor, lambda x: torch.empty(tracks, *x.shape[1:], dtype=x.dtype, device="meta")
     )
-    stages = [torch_engine.TorchStage(stage, job.options, start.packed, False) for stage in job.stages]
+    kind = job.kind._replace(device=torch.device("meta"))
+    stages = [TorchStage(each.stage, job.options, kind.like) for each in job.stages]
+    run = torch_run._Run(dataclasses.replace(job, stages=stages, feeds=feeds, start=start, kind=kind, lengths=None))
     ended = torch.empty(tracks, dtype=torch.bool, device="meta")
-    step = functools.partial(
-        torch_engine._step, stages, True, start, substitute(feeds, Tensor, lambda x: x[:, 0]), ended
-    )
-    step()  # the first may copy constants to the device
+
+    def there_and_back():
+        records = run.step(run.start, substitute(feeds, Tensor, lambda x: x[:, 0]), ended).records
+        for smoothed in torch_smoother.backwards(run.start, records, kind.device):
+            torch_smoother.reported(smoothed)
+
+    there_and_back()  # the first may copy constants to the device
     with Operations() as operations:
-        for smoothed in smoothing.backwards(start.packed, step().joints, False):
-            smoothing.reported(smoothed, job.stages[0].state_angles, job.stages[0].bounds)
+        there_and_back()
     return operations.calls
 
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [*((name, "ptpe") for name in CASES), *(("lstm", method) for method in METHODS[1:]), ("components", "ekf")],
+    [
+        *((name, "ptpe") for name in CASES if name != "several bounds"),
+        *(("lstm", method) for method in METHODS[1:]),
+        ("components", "ekf"),
+    ],
     ids=str,
 )
 @torch.no_grad()

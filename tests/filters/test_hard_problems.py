@@ -15,7 +15,8 @@ NAN, EYE = np.nan, np.eye(2)
 F, H = np.array([[0.9, 0.5], [-0.1, 1]]), np.array([[1.0, 0]])
 SETTINGS = {"Q": 0.3 * EYE, "R": [[0.7]], "x0": [1.0, -1], "P0": EYE}
 Z = np.random.default_rng(0).normal(size=(6, 1))
-WAYS = [{"engine": "native"}, {"engine": "torch"}, {"differentiable": True}, {"components": 3}, {"iterations": 3}]
+WAYS = [{"engine": "native"}, {"engine": "torch"}, {"differentiable": True}]
+WAYS += [{option: 3, "engine": engine} for option in ("components", "iterations") for engine in ("native", "torch")]
 
 
 def linear(**changes):
@@ -34,10 +35,12 @@ def static(h, R, x0, P0, **settings):
 
 @pytest.mark.parametrize("call", [pf.filter, pf.smooth])
 @pytest.mark.parametrize("how", [{"iterations": 4}, {"components": 3}, {"components": 2, "iterations": 2}])
-def test_options_leave_a_linear_model_exact(call, how, method):
+def test_options_leave_a_linear_model_exact(call, how, method, engine):
     z = np.where(np.arange(6)[:, None] == 3, NAN, Z)
     same_track(
-        call(linear(), z, method=method, **how), exact_posterior(F, H, **SETTINGS, z=z, smooth=call is pf.smooth), 1e-6
+        call(linear(), z, method=method, engine=engine, **how),
+        exact_posterior(F, H, **SETTINGS, z=z, smooth=call is pf.smooth),
+        1e-6,
     )
 
 
@@ -89,7 +92,7 @@ def test_smoothed_states_keep_their_bounds(how):
     assert free[:, 0].max() > 1 >= bounded[:, 0].max() and free.min() < -1 <= bounded.min()
 
 
-def test_iterating_reaches_the_grid_posterior(method):
+def test_iterating_reaches_the_grid_posterior(method, engine):
     def h(x):
         return torch.stack([x[..., 0] * x[..., 1], torch.exp(0.5 * x[..., 0])], -1)
 
@@ -97,21 +100,28 @@ def test_iterating_reaches_the_grid_posterior(method):
     mean, cov = grid_posterior(
         lambda x: -((x - x0) ** 2).sum(1) / 2 - ((h(torch.tensor(x)).numpy() - z) ** 2).sum(1) / 0.005, axis, axis
     )
-    once, track = (pf.filter(static(h, 0.0025, x0, 1), [z], method=method, iterations=count) for count in (1, 30))
+    once, track = (
+        pf.filter(static(h, 0.0025, x0, 1), [z], method=method, engine=engine, iterations=count) for count in (1, 30)
+    )
     close(track.mean[0], mean, 0, 2e-3)
     close(track.cov[0], cov, 0.03, 1e-6)
     assert np.abs(once.mean[0] - mean).max() > 0.1
 
 
-def test_damping_converges_where_newton_diverges():
+def test_damping_converges_where_newton_diverges(engine):
     starts = np.array([[1.5], [3.0], [-8.0]])
     track = pf.filter(
-        pf.StateSpaceModel(1, torch.atan, Q=0, R=1e-4, x0=starts, P0=100), [[0.0]], method="ekf", iterations=40
+        pf.StateSpaceModel(1, torch.atan, Q=0, R=1e-4, x0=starts, P0=100),
+        [[0.0]],
+        method="ekf",
+        engine=engine,
+        iterations=40,
     )
     close(track.mean[:, 0], 1e-6 * starts, 0, 1e-5)
 
 
-def test_the_iterated_extended_smoother_finds_the_most_probable_path(engine):
+@pytest.mark.parametrize("how", WAYS[:3])
+def test_the_iterated_extended_smoother_finds_the_most_probable_path(how):
     """With hidden state in h: the reading is the cube of a lagged state."""
 
     def sensor(x, hidden):
@@ -124,11 +134,11 @@ def test_the_iterated_extended_smoother_finds_the_most_probable_path(engine):
         return np.concatenate([x[:1] - 1, (x[1:] - np.sin(x[:-1]) - 0.3) / 0.3, (lagged**3 / 3 - z) / 0.1])
 
     built = pf.StateSpaceModel(lambda x: x.sin() + 0.3, pf.Recurrent(sensor, 0.0), Q=0.09, R=0.01, x0=[1.0], P0=1)
-    track = pf.smooth(built, z, method="ekf", iterations=40, differentiable=engine == "torch")
+    track = pf.smooth(built, z, method="ekf", iterations=40, **how)
     close(track.mean[:, 0], least_squares(residuals, np.ones(5), xtol=1e-14, ftol=1e-14).x[1:], 1e-5)
 
 
-def test_a_mixture_follows_a_posterior_with_two_modes(method):
+def test_a_mixture_follows_a_posterior_with_two_modes(method, engine):
     """The sign is lost, and comes back with the last reading."""
     built = pf.StateSpaceModel(
         1, {"size": lambda x: x * x, "side": 1}, Q=0.001, R={"size": 0.3, "side": 1}, x0=[0.2], P0=1
@@ -138,12 +148,12 @@ def test_a_mixture_follows_a_posterior_with_two_modes(method):
     mean, cov = grid_posterior(
         lambda x: (-((x - 0.2) ** 2) / 2 - 5 * (x * x - 2) ** 2 / 0.6 - (x + 2) ** 2 / 2)[:, 0], axis
     )
-    single, mixed = (pf.filter(built, z, method=method, components=count) for count in (1, 6))
+    single, mixed = (pf.filter(built, z, method=method, engine=engine, components=count) for count in (1, 6))
     assert abs(mixed.mean[-1, 0] - mean[0]) < 0.15 < abs(single.mean[-1, 0] - mean[0])
     assert mixed.cov[4, 0, 0] > 1 > 3 * cov.item()
 
 
-def test_a_mixture_nears_the_particle_filter():
+def test_a_mixture_nears_the_particle_filter(engine):
     def f(x):
         return 0.5 * x + 2 * torch.sin(1.5 * x)
 
@@ -159,12 +169,13 @@ def test_a_mixture_nears_the_particle_filter():
         particles = np.stack([random.choice(p, len(p), p=w / w.sum()) for p, w in zip(particles, weights, strict=True)])
     built = pf.StateSpaceModel(f, 1, Q=0.25, R=2.25, x0=[0.0], P0=1)
     single, mixed = (
-        np.abs(pf.filter(built, np.stack(z, 1), components=k).mean[..., 0] - np.transpose(truth)).mean() for k in (1, 6)
+        np.abs(pf.filter(built, np.stack(z, 1), engine=engine, components=k).mean[..., 0] - np.transpose(truth)).mean()
+        for k in (1, 6)
     )
-    assert mixed < 0.1 and mixed < 0.6 * single
+    assert mixed < 0.1 and mixed < 0.25 * single
 
 
-def test_a_mixture_of_angles_stays_at_the_cut():
+def test_a_mixture_of_angles_stays_at_the_cut(engine):
     built = pf.StateSpaceModel(
         lambda x: x + 0.3 * torch.sin(2 * x),
         1,
@@ -176,7 +187,9 @@ def test_a_mixture_of_angles_stays_at_the_cut():
         measurement_angles=[0],
     )
     shifted = pf.StateSpaceModel(built.f, 1, Q=0.01, R=0.1, x0=[0.0], P0=0.1)
-    track, reference = pf.smooth(built, np.pi + 0.2 * Z, components=3), pf.smooth(shifted, 0.2 * Z, components=3)
+    track, reference = (
+        pf.smooth(*given, engine=engine, components=3) for given in ((built, np.pi + 0.2 * Z), (shifted, 0.2 * Z))
+    )
     close(np.sin(track.mean), -np.sin(reference.mean), 1e-5, 1e-6)
     close(track.cov, reference.cov, 1e-5)
 
@@ -190,7 +203,7 @@ def test_online_and_resumed_runs_equal_the_whole(how):
         kf.update(reading)
     close(kf.x, whole.mean[2])
     close(pf.filter(built, Z[3:], start=kf.belief, **how).mean, whole.mean[3:])
-    assert kf.engine == "torch"
+    assert kf.engine == how["engine"]
 
 
 @pytest.mark.parametrize("how", WAYS[:3])
@@ -228,17 +241,14 @@ def test_a_long_run_shows_progress_only_on_a_terminal(engine, monkeypatch):
         def isatty(self):
             return True
 
-    monkeypatch.setattr("ptpe_filter.estimation.job._PATIENCE", 0)
-    monkeypatch.setattr("ptpe_filter.estimation.native_engine._LONG", 0)
+    monkeypatch.setattr("ptpe_filter.filters.job.PATIENCE", 0)
     for stream in (Terminal(), io.StringIO()):
         monkeypatch.setattr("sys.stderr", stream)
         pf.filter(linear(), Z, engine=engine)
         assert ("Filtering" in stream.getvalue()) == stream.isatty()
 
 
-@pytest.mark.parametrize(
-    "how", [{"gate": 3.0}, {"iterations": 0}, {"components": 2.5}, {"components": 2, "engine": "native"}]
-)
+@pytest.mark.parametrize("how", [{"gate": 3.0}, {"iterations": 0}, {"components": 2.5}, {"engine": "fast"}])
 def test_bad_options_are_named(how):
     with pytest.raises((ValueError, TypeError), match=next(iter(how))):
         pf.filter(linear(), Z, **how)

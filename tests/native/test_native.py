@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import ptpe_filter as pf
-from ptpe_filter.estimation import native_engine
+from ptpe_filter.filters import native_run
 from ptpe_filter.native import kernels, structs
 from ptpe_filter.program.pointwise import UNITS
 from tests.support import ROOT
@@ -35,7 +35,8 @@ def test_python_mirrors_the_header():
             n.upper() for n in names
         ]
     assert set(structs.UNITS) == set(UNITS)
-    mirrors = (structs.Op, structs.Stage, structs.Feed, structs.Job, structs.Plan)
+    mirrors = (structs.Op, structs.Filter, structs.Stage, structs.Feed, structs.Job)
+    mirrors += (structs.BeliefPlan, structs.StagePlan, structs.TransformPlan)
     assert kernels.core.sizes() == tuple(map(ctypes.sizeof, mirrors))
 
 
@@ -58,24 +59,28 @@ def test_wide_networks_by_monomials_agree_with_sums_over_pairs(size, order):
 def test_threads_give_the_same_results_and_the_first_fault(monkeypatch):
     model, z = small_model(), [np.random.randn(length, 1) for length in (900, 3, 0, 500, 700)]
     alone = pf.smooth(model, z)
-    monkeypatch.setattr(native_engine, "thread_count", lambda: 3)
+    monkeypatch.setattr(native_run, "thread_count", lambda: 3)
     assert np.array_equal(pf.smooth(model, z).cov, alone.cov, equal_nan=True)
     model.h = lambda x, u: x[..., :1] * u.sqrt()
     with pytest.raises(ValueError, match="step 0 in track 2"):
         pf.filter(model, np.zeros((6, 500, 1)), np.array([1, 1, -1, 1, 1, -1.0])[:, None, None])
 
 
-def test_a_long_run_can_be_interrupted(monkeypatch):
-    jobs = []
-    model, z = pf.StateSpaceModel(mlp(9, 500, 500, 9), np.eye(9), Q=1, R=1, x0=np.zeros(9), P0=1), np.zeros((1, 9))
-    pf.filter(model, z)
+@pytest.mark.parametrize(
+    ("threads", "options"), [(1, {}), (2, {}), (1, {"method": "monte-carlo"}), (1, {"components": 2})]
+)
+def test_a_long_run_stops_at_an_interrupt(monkeypatch, threads, options):
+    jobs, tracks, steps = [], 4, 100_000
+    model = pf.StateSpaceModel(mlp(9, 300, 300, 9), np.eye(9), Q=1, R=1, x0=np.zeros(9), P0=1)
+    pf.filter(model, np.zeros((1, 9)), **options)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
-    monkeypatch.setattr(structs, "Job", lambda *fields, make=structs.Job: jobs.append(make(*fields)) or jobs[-1])
-    threading.Timer(0.3, _thread.interrupt_main).start()
+    monkeypatch.setattr(native_run, "thread_count", lambda: threads)
+    monkeypatch.setattr(structs, "Job", lambda *a, make=structs.Job, **kw: jobs.append(make(*a, **kw)) or jobs[-1])
+    threading.Timer(0.5, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        pf.filter(model, torch.tensor(z).expand(100_000, 9))
+        pf.filter(model, torch.zeros(9, dtype=torch.float64).expand(tracks, steps, 9), **options)
     signal.signal(signal.SIGINT, before)
-    assert all(job.step < 99_000 for job in jobs)
+    assert jobs and all(job.step < steps for job in jobs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -144,9 +149,9 @@ def test_random_programs_under_the_sanitizers(tmp_path):
         "-p",
         "no:cacheprovider",
         "-k",
-        "every_build or online",
+        "every_build or online or options",
     ]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=tmp_path, env=os.environ | run, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout[-2000:] + done.stderr[:4000]
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout[-2000:] + done.stderr[:4000]

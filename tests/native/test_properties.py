@@ -176,3 +176,36 @@ def test_online_steps_equal_the_sequence(seed, method):
         kf.predict(control)
         kf.update(reading)
     close(kf.belief.cov, pf.filter(model, z[0], u[0], method=method).final.cov, 1e-12, 1e-14)
+
+
+@few
+@given(
+    seeds,
+    st.sampled_from(["ptpe", "ekf", "ukf"]),
+    st.sampled_from([{"iterations": 3}, {"components": 3}, {"components": 2, "iterations": 2}]),
+    st.sets(st.sampled_from(["recurrent sensor", "input noise", "bounds", "angles", "noise function"])),
+)
+def test_both_engines_run_the_options_alike(seed, method, options, features):
+    model, z, u = random_problem(seed)
+    if "recurrent sensor" in features:
+        plain = model.h
+        model.h = pf.Recurrent(
+            lambda x, u, hidden: (plain(x, u) + hidden.sin(), 0.5 * hidden + x[:, :1]), torch.zeros(1, 1)
+        )
+    if "input noise" in features:
+        model.f, model.input_noise = lambda x, u: 0.6 * x + (x * u[:, :1] + u[:, 1:]).sin(), [0.1, 0.02]
+    model.bounds = (-0.4, 0.5) if "bounds" in features else None
+    if "angles" in features:
+        model.state_angles = model.measurement_angles = [0]
+    if "noise function" in features:
+        model.R = lambda x: 0.5 + x[:, :1] ** 2
+    given = {"method": method, "gate": 0.99, "readings": True} | options
+    expected = pf.smooth(model, z, u, engine="torch", **given)
+    for build in core.kernels():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PTPE_FILTER_BUILD", build)
+            track = pf.smooth(model, z, u, engine="native", **given)
+            assert pf.smooth(model, torch.tensor(z).float(), u, engine="native", **given).mean.isfinite().all()
+        same_track(track, expected, 1e-4, 1e-5)
+        close(track.nis, expected.nis, 1e-4, 1e-5)
+        close(track.final.cov, expected.final.cov, 1e-4, 1e-5)

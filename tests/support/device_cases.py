@@ -62,8 +62,9 @@ def case(name):
             {"z": {"a": z, "b": u}},
         ),
         "ragged": lambda: ({}, {"z": [track[: STEPS - i] for i, track in enumerate(z)]}),
+        "several bounds": lambda: ({"bounds": ([-0.2, -0.3, -math.inf], [0.3, 0.2, math.inf])}, {}),
         "gate and bounds": lambda: (
-            {"bounds": ([-0.2, -0.3, -math.inf], [0.3, 0.2, math.inf])},
+            {"bounds": ([-0.2, -math.inf, -math.inf], [0.3, math.inf, math.inf])},
             {"gate": 0.7, "readings": True},
         ),
         "iterations": lambda: ({"h": mlp(nn.Softplus(), outputs=2)}, {"iterations": 2}),
@@ -81,4 +82,13 @@ def case(name):
 
 
 CASES = ["mlp", "mixtures and ramps", "other units", "lstm", "gru sensor", "inputs", "input noise", "angles"]
-CASES += ["noise functions", "singular", "sensors", "ragged", "gate and bounds", "iterations", "components"]
+CASES += [
+    "noise functions",
+    "singular",
+    "sensors",
+    "ragged",
+    "several bounds",
+    "gate and bounds",
+    "iterations",
+    "components",
+]

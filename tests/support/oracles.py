@@ -117,3 +117,22 @@ def grid_posterior(log_density, *axes):
     log = log_density(points)
     weights = np.exp(log - log.max())
     return np.average(points, 0, weights), np.atleast_2d(np.cov(points.T, aweights=weights, bias=True))
+
+
+def grid_smoother(f, log_likelihood, *, steps, Q, x0, P0):
+    """The smoothed means and deviations (steps,) of one state, by the forward-backward recursion on a fine grid.
+
+    `f(x)` and `log_likelihood(t, x)` take a tensor of the grid's points.
+    """
+    x = torch.linspace(-8, 8, 641, dtype=torch.float64)
+    moves = (-((x - f(x)[:, None]) ** 2) / (2 * Q)).softmax(1)
+    likelihoods = [log_likelihood(t, x).softmax(0) for t in range(steps)]
+    filtered, later, moments = [(-((x - x0) ** 2) / (2 * P0)).softmax(0)], torch.ones_like(x), []
+    for likelihood in likelihoods:
+        joint = filtered[-1] @ moves * likelihood
+        filtered.append(joint / joint.sum())
+    for density, likelihood in zip(filtered[:0:-1], likelihoods[::-1], strict=True):
+        smoothed = density * later / (density @ later)
+        moments.append((smoothed @ x, (smoothed @ (x - smoothed @ x) ** 2).sqrt()))
+        later = moves @ (likelihood * later / later.max())
+    return np.array(moments[::-1]).T

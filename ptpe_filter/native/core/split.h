@@ -1,7 +1,7 @@
 /* Split a component in three, where a function is too nonlinear for one Gaussian. filters/splitting.py explains the
  * method and its constants. */
 
-#define WIDEST_SPLIT R(0.85)
+#define WIDEST_SPLIT R(0.9)
 #define TOO_NONLINEAR R(0.01)
 #define SPLIT_PROBES 2
 #define POWER_STEPS 4
@@ -107,7 +107,7 @@ static real choose_split(splitter *p, step *s, const real *gaussian, const ptpe_
 }
 
 /* Narrow `component` by `spread` along `direction`, and write its two outer parts at `others`. With s = L direction, the
- * parts lie at 0 and at sqrt(3) spread s either way, and have the covariance P - spread^2 s s'. */
+ * parts lie at 0 and at sqrt(2) spread s either way, and have the covariance P - spread^2 s s'. */
 static void split_component(const splitter *p, const merger *m, real *component, real spread, real *others) {
     const int size = m->size;
     const ptrdiff_t length = component_length(m->filter, size);
@@ -124,8 +124,8 @@ static void split_component(const splitter *p, const merger *m, real *component,
     for (int side = 0; side < 2; side++) {
         real *part = others + side * length;
         copy_reals(part, component, length);
-        *part /= 6;
-        for (int i = 0; i < size; i++) part[1 + i] += (side ? spread : -spread) * R(1.7320508075688772935) * shift[i];
+        *part /= 4;
+        for (int i = 0; i < size; i++) part[1 + i] += (side ? spread : -spread) * R(1.4142135623730950488) * shift[i];
     }
-    *component *= R(2. / 3);
+    *component /= 2;
 }

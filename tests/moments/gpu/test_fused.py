@@ -16,6 +16,7 @@ import ptpe_filter as pf
 from ptpe_filter import linalg
 from ptpe_filter.filters.options import Options
 from ptpe_filter.fusion import dispatch
+from ptpe_filter.gaussian.covariance import CovGaussian
 from ptpe_filter.moments.ptpe import through_units
 from ptpe_filter.moments.residual import contract
 from ptpe_filter.program.ir import Level, Op
@@ -229,7 +230,7 @@ def small_model(kind, dtype=torch.float64):
 def test_whole_smoother_matches_the_square_root_engine(launches, monkeypatch, kind, dtype):
     model, z = small_model(kind, dtype)
     truth = plain(pf.smooth, model, z.cpu().double(), engine="torch")
-    monkeypatch.setattr(Options, "factored", lambda *_: False)  # the form that a GPU uses
+    monkeypatch.setattr(Options, "torch_form", lambda *_: CovGaussian)  # the form that a GPU uses
     found, tolerance = pf.smooth(model, z, engine="torch"), 2e-5 if dtype == torch.float32 else 1e-9
     for field in ("mean", "cov", "log_likelihood"):
         assert_close(getattr(found, field).cpu().double(), getattr(truth, field), rtol=tolerance, atol=tolerance)
