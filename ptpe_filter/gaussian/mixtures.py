@@ -69,11 +69,9 @@ class Mixture(NamedTuple):
         mixture, own = self, self.space.size
         if self.weights.shape[1] <= count:
             return self
-        # Each variance is widened by a sliver of the whole sum's, so that singular components can be compared.
-        variances = linalg.diagonal(self.leading(own).collapsed().cov.detach())
-        sliver = torch.diag_embed(torch.where(variances > 0, half_digits(variances) * variances, 1))
+        whole = self.leading(own).collapsed()
         while (held := mixture.weights.shape[1]) > count:
-            pair = _losses(mixture.leading(own), sliver).flatten(1).argmin(1, keepdim=True)
+            pair = _losses(mixture.leading(own), whole).flatten(1).argmin(1, keepdim=True)
             first, second, places = pair // held, pair % held, torch.arange(held, device=pair.device)
             others = ((places == first) | (places == second)).to(torch.int8).argsort(stable=True)[:, : held - 2]
             pooled = _pooled(mixture.picked(first), mixture.picked(second))
@@ -130,11 +128,28 @@ def _pooled(a: Mixture, b: Mixture) -> Mixture:
 
 
 @torch.no_grad()
-def _losses(mixture: Mixture, sliver: Tensor) -> Tensor:
-    """(B, K, K): ½ (w log det P) of each pair when pooled, less that of the two apart. Infinite up to the diagonal."""
+def _losses(mixture: Mixture, whole: CovGaussian) -> Tensor:
+    """(B, K, K): ½ w log det P of each pair when pooled, less that of the two apart. It is infinite up to the diagonal.
+
+    Each variance is widened by a sliver of that of the `whole` sum, so that singular components can be compared.
+    """
+    variances = linalg.diagonal(whole.cov)
+    sliver = torch.diag_embed(torch.where(variances > 0, half_digits(variances) * variances, 1))
     pairs = _pooled(map_tensors(mixture, lambda x: x[:, None]), map_tensors(mixture, lambda x: x[:, :, None]))
     root = torch.linalg.cholesky_ex(pairs.components.cov + sliver[:, None, None])[0]
     costs = pairs.weights * linalg.diagonal(root).log().sum(-1)
-    alone = linalg.diagonal(costs) / 2
-    losses = (costs - alone[:, None] - alone[..., None]).nan_to_num(1e30, 1e30, 1e30)
-    return losses + torch.full_like(losses, math.inf).tril()
+    alone, bias = linalg.diagonal(costs) / 2, _tie_bias(mixture, whole)
+    losses = (costs - alone[:, None] - alone[..., None]) * (1 + bias[:, None] + bias[..., None])
+    return losses.nan_to_num(1e30, 1e30, 1e30) + torch.full_like(losses, math.inf).tril()
+
+
+def _tie_bias(mixture: Mixture, whole: CovGaussian) -> Tensor:
+    """(B, K): a share of at most a thousandth, which grows with a component's place along an arbitrary direction.
+
+    The two outer parts of a split often lose exactly the same by merging with the middle one. This breaks the tie in
+    the same way on every engine, where rounding would not.
+    """
+    variances = linalg.diagonal(whole.cov)
+    direction = linalg.safe_inverse_sqrt(variances * torch.ones_like(variances).cumsum(-1))
+    place = (whole.space.minus(mixture.components.mean, whole.mean[:, None]) * direction[:, None]).sum(-1)
+    return 1e-3 * place / (1 + place.abs())

@@ -66,6 +66,7 @@ typedef struct {
     real *whole;     /* the moments of their sum */
     real *pooled;    /* those of one pair */
     real *costs;     /* (most_components, most_components), up to the diagonal: see `pair_cost` */
+    real *biases;    /* for each component: see `tie_bias` */
     factoring factoring;
 } merger;
 
@@ -74,7 +75,7 @@ static merger carve_merger(arena *a, const ptpe_filter *filter, int size) {
     merger m;
     m.filter = filter, m.size = size;
     m.summaries = carve_reals(a, slots, length), m.costs = carve_reals(a, slots, slots);
-    m.whole = carve_reals(a, 1, length), m.pooled = carve_reals(a, 1, length);
+    m.whole = carve_reals(a, 1, length), m.pooled = carve_reals(a, 1, length), m.biases = carve_reals(a, 1, slots);
     m.factoring = carve_factoring(a, 0, size, 2 * size + 1);
     return m;
 }
@@ -101,6 +102,18 @@ static real pair_cost(const merger *m, int a, int b) {
     return weight * cost;
 }
 
+/* The share by which component k's losses are raised, so that its place breaks a tie, and rounding does not. */
+static real tie_bias(const merger *m, int k) {
+    const int n = m->filter->state_size;
+    const real *mean = m->summaries + k * summary_length(n) + 1;
+    real place = 0;
+    for (int i = 0; i < n; i++) {
+        const real var = R(i + 1) * m->whole[n + i * n + i];
+        if (var > NEGLIGIBLE) place += difference(m->filter->angles, i, mean[i], m->whole[i]) / LIBM(sqrt)(var);
+    }
+    return R(1e-3) * place / (1 + LIBM(fabs)(place));
+}
+
 INLINE real *cost_of(const merger *m, int a, int b) {
     return m->costs + larger(a, b) * most_components(m->filter) + smaller(a, b);
 }
@@ -123,6 +136,7 @@ static int merge_components(const merger *m, real *components, int count) {
     if (count <= m->filter->components) return count;
     mixture_moments(m->filter, components, count, m->size, m->summaries, m->whole, m->whole + n);
     for (int a = 0; a < count; a++) {
+        m->biases[a] = tie_bias(m, a);
         for (int b = 0; b <= a; b++) *cost_of(m, a, b) = pair_cost(m, a, b);
     }
     while (count > m->filter->components) {
@@ -130,7 +144,8 @@ static int merge_components(const merger *m, real *components, int count) {
         real least = R(INFINITY);
         for (int b = 1; b < count; b++) {
             for (int a = 0; a < b; a++) {
-                const real loss = *cost_of(m, a, b) - R(0.5) * (*cost_of(m, a, a) + *cost_of(m, b, b));
+                const real apart = R(0.5) * (*cost_of(m, a, a) + *cost_of(m, b, b));
+                const real loss = (*cost_of(m, a, b) - apart) * (1 + m->biases[a] + m->biases[b]);
                 if (loss < least) least = loss, kept = a, gone = b;
             }
         }
@@ -141,6 +156,7 @@ static int merge_components(const merger *m, real *components, int count) {
         for (int a = 0; a < count; a++) *cost_of(m, a, gone) = *cost_of(m, a == gone ? count : a, count);
         if (count == m->filter->components) break;
         summarise(m->summaries + kept * brief, components + kept * length, m->size, n);
+        m->biases[gone] = m->biases[count], m->biases[kept] = tie_bias(m, kept);
         for (int a = 0; a < count; a++) *cost_of(m, a, kept) = pair_cost(m, a, kept);
     }
     return count;

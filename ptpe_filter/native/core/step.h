@@ -121,7 +121,6 @@ INLINE real noise_at(const step *s, int i, int j) {
 static void linearise_stage(step *s, const real *gaussian, const ptpe_data *data) {
     write_input(s, s->l.input, gaussian, data);
     linearise(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
-    find_noise(s, gaussian, data);
 }
 
 /* Linearise about the moments `about`, and restate the result for `gaussian`:
@@ -147,7 +146,6 @@ static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data
     }
     write_input(s, l->input, gaussian, data);
     multiply(from(l->output, 1, 0), as_is(from(l->input, 1, 0)), l->jacobian, f->latent, f->input_size, f->output_size, 0);
-    find_noise(s, about, data);
 }
 
 /* Innovate */
@@ -362,7 +360,7 @@ static void report_prediction(const step *s, const ptpe_data *data) {
 static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data, real *next) {
     real *report = (real *)data->report;
     select_outputs(s, (const real *)data->z);
-    if (!is_idle(s) || data->predicts) linearise_stage(s, gaussian, data);
+    if (!is_idle(s) || data->predicts) linearise_stage(s, gaussian, data), find_noise(s, gaussian, data);
     if (data->predicts) report_prediction(s, data);
     int failure = innovate(s, gaussian, data);
     if (failure) return failure;
@@ -382,6 +380,7 @@ static int advance_about(step *s, const real *gaussian, const ptpe_data *data, c
     if (!is_idle(s)) {
         if (about && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
         else linearise_stage(s, gaussian, data);
+        find_noise(s, about ? about : gaussian, data);
     }
     const int failure = innovate(s, gaussian, data);
     return failure ? failure : correct(s, gaussian, next);
