@@ -1,4 +1,4 @@
-"""What the two drop-in filters share: filterpy's attributes, and square-root steps that keep them up to date."""
+"""What the two drop-in filters share: filterpy's attributes, kept in step with the core's square-root Gaussian."""
 
 import copy
 import functools
@@ -6,84 +6,47 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
-import torch
+from torch import Tensor
 
+from ..arrays import Array, ArrayLike
 from ..dynamics import Recurrent
-from ..errors import require_integer, require_memory
-from ..estimation.algebra import _exactness
+from ..errors import FilterError, require_integer, require_memory
+from ..filters import supplied
+from ..filters.supplied import ArrayGaussian, ArrayLinearisation, ArrayStage, Noise, Update
 from ..moments.methods import Method, resolve_method
-from .callback import Call, Route, Routes
-from .factors import (
-    ROUNDING,
-    Covariance,
-    as_vector,
-    covariance,
-    factor,
-    finite,
-    inverse_lower,
-    is_finite,
-    lower_factor,
-    triangularise,
-)
-from .points import Hook, Hooks, Linearisation, Rule
+from .attributes import Attributes
+from .callback import Callback, Callbacks
+from .conversion import as_array, as_vector, finite, is_finite
+from .points import Hook, Hooks, SigmaPoints
 
-_EXACTNESS = _exactness(torch.empty(0, dtype=torch.float64))
-_SMALLEST_LOG = -700.0
-_NO_STATE = slice(0, 0)
+_SMALLEST_LOG = -700.0  # exp of this is still a normal number
+_SMALLEST_LIKELIHOOD = 1e-320
 
 
-class Belief(NamedTuple):
-    """Over x and then the hidden states. It is replaced at each step, never written to."""
+@dataclass(slots=True)
+class _Estimate:
+    """The Gaussian behind `x` and `P`. Its factor is more precise than P, and it holds any hidden states too."""
 
-    mean: np.ndarray
-    root: np.ndarray  # lower triangular
-    places: tuple[tuple[Recurrent, slice], ...] = ()  # where each recurrent network's state lies
-
-
-class Step(NamedTuple):
-    """A function that is ready to be linearised about a belief."""
-
-    name: str
-    belief: Belief
-    linearise: Callable[[np.ndarray, np.ndarray], Linearisation]  # given a mean and a factor of its inputs
-    hidden: slice = _NO_STATE
+    gaussian: ArrayGaussian | None = None  # after the last step
+    x: bytes = b""  # the contents of the two attributes then, to tell whether the user has changed them
+    P: bytes = b""
+    hidden_rows: tuple[tuple[Recurrent, range], ...] = ()  # where each network's hidden state lies
 
 
-class Conditional(NamedTuple):
-    """The joint Gaussian of a function's noisy output and the state, as factors."""
+class DropInFilter(Attributes):
+    """The state lives in plain attributes, as in filterpy. Each step first takes up whatever the user did to them."""
 
-    out: Linearisation
-    outputs: np.ndarray  # a factor of the covariance of all the outputs
-    mean: np.ndarray  # of the state
-    scale: np.ndarray  # the lower factor of the covariance of the outputs that were seen
-    slope: np.ndarray  # of the state against those, whitened
-    root: np.ndarray  # of the state, given those
+    __slots__ = ("_callbacks", "_estimate")
+    _callbacks: Callbacks
+    _estimate: _Estimate
 
-
-@functools.cache
-def _probe_offsets(size: int) -> np.ndarray:
-    return np.random.default_rng(0).uniform(0.3, 0.7, size) / math.sqrt(size)
-
-
-class Filter:
-    """The state lives in plain attributes, as in filterpy. Each step first takes up whatever the user did to them.
-
-    filterpy's `Saver` deep-copies `__dict__` at each step, so networks and captures are kept in slots.
-    """
-
-    __slots__ = ("__dict__", "__weakref__", "_belief", "_networks", "_published", "_routes")
-    _belief: Belief | None
-    _networks: dict[str, Any]
-    _published: bytes | None  # P, as it was when `_belief` held its factor
-    _routes: Routes
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         self = super().__new__(cls)
-        self._networks, self._routes, self._belief, self._published = {}, Routes(), None, None
+        self._callbacks, self._estimate = Callbacks(), _Estimate()
         return self
 
     def __init__(self, dim_x: int, dim_z: int, method: str | Method, shape: tuple[int, ...]) -> None:
@@ -92,71 +55,54 @@ class Filter:
         require_integer("dim_z", dim_z, 1, sys.maxsize)
         require_memory(96 * (int(dim_x) + int(dim_z)) ** 2, f"a filter with {dim_x:,} states and {dim_z:,} readings")
         resolve_method(method)
-        self.method, self._dim_x, self._dim_z = method, dim_x, dim_z
-        self.x: Any = np.zeros((dim_x, *shape))
-        self.P: Any = np.eye(dim_x)
-        self.Q: Any = np.eye(dim_x)
-        self.R: Any = np.eye(dim_z)
-        self.x_prior, self.x_post, self.P_prior, self.P_post = (
-            self.x.copy(),
-            self.x.copy(),
-            np.eye(dim_x),
-            np.eye(dim_x),
-        )
-        self.z: Any = np.full((dim_z, 1), None)
+        self.method, self._dim_x, self._dim_z = method, int(dim_x), int(dim_z)
+        self.x: Array = np.zeros((dim_x, *shape))
+        self.P: Array = np.eye(dim_x)
+        self.Q: Array = np.eye(dim_x)
+        self.R: Array = np.eye(dim_z)
+        self.x_prior, self.P_prior = self.x.copy(), self.P.copy()
+        self.x_post, self.P_post = self.x.copy(), self.P.copy()
+        self.z: Array = np.full((dim_z, 1), None)
         self.y, self.K = np.zeros((dim_z, *shape)), np.zeros((dim_x, dim_z))
         self.S, self.SI = np.zeros((dim_z, dim_z)), np.zeros((dim_z, dim_z))
         self._log_likelihood: float | None = 0.0
         self._mahalanobis: float | None = 0.0
 
-    # Attributes
+    def __getstate__(self) -> tuple[dict[str, Any], _Estimate]:
+        """Captures are left out, and made again when they are needed."""
+        return vars(self) | self._networks, replace(self._estimate)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        heavy = callable(value) and not isinstance(value, FunctionType | BuiltinFunctionType | np.ufunc)
-        if heavy and not hasattr(type(self), name):
-            vars(self).pop(name, None)
-            object.__setattr__(self, "_networks", self._networks | {name: value})
-            return
-        object.__setattr__(self, name, value)
-        if name in self._networks:
-            self._forget(name)
+    def __setstate__(self, state: tuple[dict[str, Any], _Estimate]) -> None:
+        attributes, self._estimate = state
+        for name, value in attributes.items():
+            Attributes.__setattr__(self, name, value)
 
-    def _forget(self, name: str) -> None:
-        self._networks = {key: item for key, item in self._networks.items() if key != name}
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_networks" or name not in self._networks:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self._networks[name]
-
-    def __delattr__(self, name: str) -> None:
-        self._forget(name) if name in self._networks else object.__delattr__(self, name)
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return dict(vars(self)), self._networks, self._belief, self._published
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        vars(self).update(state[0])
-        self._networks, self._belief, self._published = state[1:]
+    def __repr__(self) -> str:
+        names = ("method", "x", "P", "x_prior", "P_prior", "Q", "R", "K", "y", "S", "log_likelihood", "mahalanobis")
+        lines = [f"{name} = {getattr(self, name)}".replace("\n", "\n" + " " * (len(name) + 3)) for name in names]
+        return "\n".join([f"{type(self).__name__} object", *lines])
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        before = Filter.__getstate__(self)
+        before = replace(self._estimate)
         try:
-            yield
+            with self._attributes_restored_on_failure():
+                yield
         except BaseException:
-            Filter.__setstate__(self, before)
+            self._estimate = before
             raise
+
+    # Scores
 
     @property
     def log_likelihood(self) -> float:
-        """log p(z) of the last update. A missing reading gives 0."""
-        return self._scores()[0] if self._log_likelihood is None else self._log_likelihood
+        """log p(z) of the last update. A missing reading gives 0, and an impossible one −∞."""
+        return self._score_attributes().log_likelihood if self._log_likelihood is None else self._log_likelihood
 
     @property
     def mahalanobis(self) -> float:
         """The last innovation's length in standard deviations, √(yᵀ S⁻¹ y)."""
-        return self._scores()[1] if self._mahalanobis is None else self._mahalanobis
+        return math.sqrt(self._score_attributes().nis) if self._mahalanobis is None else self._mahalanobis
 
     @property
     def likelihood(self) -> float:
@@ -164,164 +110,141 @@ class Filter:
         log = self.log_likelihood
         if log >= _SMALLEST_LOG:
             return math.exp(min(log, -_SMALLEST_LOG))
-        return max(math.exp(_SMALLEST_LOG) * (_SMALLEST_LOG / log) ** 2, 1e-320)
+        return max(math.exp(_SMALLEST_LOG) * (_SMALLEST_LOG / log) ** 2, _SMALLEST_LIKELIHOOD)
 
-    def _scores(self) -> tuple[float, float]:
-        """For subclasses that set `y` and `S` themselves and then clear the cached values, as filterpy's do."""
-        y = as_vector(self.y, "y")
-        scale = lower_factor(self.S, "S", len(y))
-        return _scores(scale, inverse_lower(scale) @ y)
+    def _score_attributes(self) -> Update:
+        """For subclasses that set `y` and `S` themselves and then clear the cached scores, as filterpy's do.
 
-    def __repr__(self) -> str:
-        names = ("method", "x", "P", "x_prior", "P_prior", "Q", "R", "K", "y", "S", "log_likelihood", "mahalanobis")
-        lines = [f"{name} = {getattr(self, name)}".replace("\n", "\n" + " " * (len(name) + 3)) for name in names]
-        return "\n".join([f"{type(self).__name__} object", *lines])
+        It reads y as a sensor would that sees nothing but noise of covariance S.
+        """
+        y, nothing = as_vector(self.y, "y"), ArrayGaussian.zero(1)
+        stage = linear_stage("y", np.zeros(len(y)), np.zeros((len(y), 1)))
+        return supplied.update(nothing, stage, stage.about(nothing), noise_of(self.S, "S", len(y)), y)
 
-    # The belief
+    # Between the attributes and the Gaussian
 
-    def _current(self) -> Belief:
-        """From `x` and `P`. The last step's factor is more precise than P, and serves until P is changed."""
-        size, P, belief = self._dim_x, self.P, self._belief
-        x = finite(as_vector(self.x, "x", size), "x")
-        same = type(P) is np.ndarray and P.tobytes() == self._published
-        root = belief.root if belief and same else lower_factor(P, "P", size)
-        if belief is None or not belief.places:
-            return Belief(x, root)
-        if not same:  # keep the hidden state's distribution given x
-            own, root = root, belief.root.copy()
-            root[size:, :size] = root[size:, :size] @ inverse_lower(root[:size, :size]) @ own
-            root[:size, :size] = own
-        return Belief(np.concatenate([x, belief.mean[size:]]), root, belief.places)
+    def _gaussian(self) -> ArrayGaussian:
+        """The last step's Gaussian, with `x` and `P` where the user has changed them."""
+        last, x, P = self._estimate, self.x, self.P
+        gaussian = last.gaussian or ArrayGaussian.zero(self._dim_x)
+        if type(x) is not np.ndarray or x.tobytes() != last.x or not last.x:
+            gaussian = gaussian.with_mean(finite(as_vector(x, "x", self._dim_x), "x"))
+        if type(P) is not np.ndarray or P.tobytes() != last.P or not last.P:
+            gaussian = gaussian.with_state_cov(as_array(P, "P"), "P")
+        return gaussian
 
-    def _publish(self, belief: Belief, stage: str) -> None:
-        """Make `belief` the state, and the "prior" or the "post"."""
-        own = belief.root[: self._dim_x]
-        x, P = belief.mean[: self._dim_x], own @ own.T
-        if not (is_finite(belief.mean) and is_finite(P)):
-            raise ValueError("the step gave NaN or infinity: a hook returned one, or the state overflowed")
-        x = x.reshape(np.shape(self.x) or -1)
-        vars(self).update({"x": x.copy(), "P": P, f"x_{stage}": x.copy(), f"P_{stage}": P.copy()})
-        object.__setattr__(self, "_belief", belief)
-        object.__setattr__(self, "_published", P.tobytes())
+    def _shaped_as_x(self, mean: np.ndarray) -> np.ndarray:
+        """A copy of the model's own states."""
+        x = self.x
+        shape = x.shape if type(x) is np.ndarray else np.shape(x)
+        return mean[: self._dim_x].reshape(shape or -1).copy()
 
-    def _route(self, call: Call, belief: Belief, *, unless_numpy: bool = False) -> Route:
-        size = self._dim_x
-        x = belief.mean[:size]
-        probe = x + belief.root[:size, :size] @ _probe_offsets(size)
-        return self._routes.find(call, x, probe, unless_numpy=unless_numpy)
-
-    def _step(self, route: Route, belief: Belief, hooks: Hooks, rule: Rule | None = None) -> Step:
-        """A recurrent network's state joins the belief when it first runs."""
-        linearise = functools.partial(route.linearise, resolve_method(self.method), rule, hooks)
-        fn, place = route.call.fn, _NO_STATE
-        if isinstance(fn, Recurrent):
-            assert route.spare
-            start, count = route.spare.start, len(belief.mean)
-            place = next((at for net, at in belief.places if net is fn), slice(count, count + len(start)))
-            if place.start == count:
-                root = np.pad(belief.root, (0, len(start)))
-                belief = Belief(np.r_[belief.mean, start], root, (*belief.places, (fn, place)))
-        return Step(route.call.name, belief, linearise, place)
+    def _publish(self, gaussian: ArrayGaussian, x_name: str, P_name: str) -> None:
+        """Make `gaussian` the state. The two named attributes get copies of `x` and `P`."""
+        x, P = self._shaped_as_x(gaussian.mean), gaussian.state_cov()
+        attributes, last = self._attributes, self._estimate
+        attributes["x"], attributes["P"], attributes[x_name], attributes[P_name] = x, P, x.copy(), P.copy()
+        last.gaussian, last.x, last.P = gaussian, x.tobytes(), P.tobytes()
 
     # Steps
 
-    def _linearised(self, step: Step, root: np.ndarray) -> Linearisation:
-        size, hidden, mean = self._dim_x, step.hidden, step.belief.mean
-        if hidden is _NO_STATE:
-            out = step.linearise(mean[:size], root[:size, :size])
-        else:
-            inputs = np.r_[:size, hidden]
-            out = step.linearise(mean[inputs], root[inputs, : hidden.stop])
-        if not (is_finite(out.mean) and is_finite(out.gain) and (out.residual is None or is_finite(out.residual))):
-            raise ValueError(f"{step.name} returned NaN or infinity, or its moments overflowed")
-        return out
+    def _stage(
+        self, callback: Callback, gaussian: ArrayGaussian, hooks: Hooks, points: SigmaPoints | None = None
+    ) -> tuple[ArrayGaussian, ArrayStage]:
+        """The callback as a stage, and the Gaussian for it. A network's hidden state joins that when it first runs."""
+        linearise = functools.partial(callback.linearise, self._method(), points, hooks)
+        name, fn, last = callback.invocation.name, callback.invocation.fn, self._estimate
+        if not isinstance(fn, Recurrent):
+            return gaussian, ArrayStage(name, linearise)
+        rows = next((rows for net, rows in last.hidden_rows if net is fn), None)
+        if rows is None:
+            start = callback.initial_hidden
+            known = last.gaussian or ArrayGaussian.zero(self._dim_x)
+            rows = range(known.size, known.size + len(start))
+            last.gaussian, last.hidden_rows = known.with_known(start), (*last.hidden_rows, (fn, rows))
+        if last.gaussian and gaussian.size < last.gaussian.size:
+            gaussian = gaussian.with_known(last.gaussian.mean[gaussian.size :])
+        return gaussian, ArrayStage(name, linearise, rows)
 
-    def _joint(self, step: Step, noise: Covariance, readings: int) -> tuple[Linearisation, np.ndarray, np.ndarray]:
-        """The means of the readings, if any, and of the new state, and their slopes against white noise."""
-        (mean, root, _), hidden, size = step.belief, step.hidden, len(noise.matrix)
-        out, count, added = self._linearised(step, root), len(mean), noise.root
-        if hidden is not _NO_STATE:
-            total = np.pad(noise.matrix, (0, hidden.stop - hidden.start))
-            added = factor(total if out.residual is None else total + out.residual)
-        elif out.residual is not None:
-            added = factor(noise.matrix + out.residual)
-        width = out.gain.shape[1]
-        rows, centres = np.zeros((readings + count, count + added.shape[1])), np.empty(readings + count)
-        rows[readings:, :count], centres[readings:] = root, mean
-        rows[:size, :width], rows[:size, count:], centres[:size] = out.gain[:size], added[:size], out.mean[:size]
-        if hidden is not _NO_STATE:
-            at = slice(readings + hidden.start, readings + hidden.stop)
-            rows[at, :width], rows[at, count:], centres[at] = out.gain[size:], added[size:], out.mean[size:]
-        return out, centres, rows
+    def _method(self) -> Method:
+        method = self.method
+        return _named_method(method) if type(method) is str else resolve_method(method)
 
-    def _predicted(self, step: Step) -> Belief:
-        _, mean, rows = self._joint(step, covariance(self.Q, "Q", self._dim_x), 0)
-        return Belief(mean, triangularise(rows), step.belief.places)
+    def _predicted(self, prior: ArrayGaussian, stage: ArrayStage) -> ArrayGaussian:
+        return supplied.predict(prior, stage, noise_of(self.Q, "Q", self._dim_x).cov)
 
-    def _conditional(self, step: Step, noise: Covariance, seen: np.ndarray | None = None) -> Conditional:
-        """`seen` marks the outputs to condition on, if not all."""
-        size = count = len(noise.matrix)
-        out, centres, rows = self._joint(step, noise, size)
-        outputs, floor = rows[:size], None
-        if noise.root.shape[1] < size:  # an exact reading of what is already known must change nothing
-            apart = self._linearised(step, np.diag(np.linalg.norm(step.belief.root, axis=1))).gain[:size]
-            floor = _EXACTNESS * np.linalg.norm(rows, axis=1)
-            floor[:size] += _EXACTNESS * np.linalg.norm(apart, axis=1)
-            floor[:size] += 0 if out.outputs is None else ROUNDING * np.abs(centres[:size])
-        if seen is not None:
-            keep, count = np.r_[seen, np.ones(len(rows) - size, bool)], int(seen.sum())
-            rows, floor = rows[keep], None if floor is None else floor[keep]
-        root = triangularise(rows, count, floor)
-        return Conditional(
-            out, outputs, centres[size:], root[:count, :count], root[count:, :count], root[count:, count:]
-        )
+    def _update(
+        self,
+        prior: ArrayGaussian,
+        stage: ArrayStage,
+        z: ArrayLike,
+        reading: np.ndarray,
+        R: ArrayLike,
+        hooks: Hooks,
+        state_add: Hook = None,
+    ) -> ArrayLinearisation:
+        """Update, and set every attribute that filterpy's update does. `reading` is `z` as a vector."""
+        noise = noise_of(self.R if R is None else R, "R", len(reading))
+        update, y = update_with_hooks(prior, stage, reading, noise, hooks, state_add)
+        z = z.copy() if type(z) is np.ndarray else z.detach().clone() if isinstance(z, Tensor) else copy.deepcopy(z)
+        self._publish(update.posterior, "x_post", "P_post")
+        attributes = self._attributes
+        attributes["z"], attributes["y"] = z, y if attributes["x"].ndim == 1 else y[:, None]
+        attributes["_log_likelihood"], attributes["_mahalanobis"] = update.log_likelihood, math.sqrt(update.nis)
+        self._defer("K", update.gain)
+        self._defer("S", update.innovation_cov)
+        self._defer("SI", update.innovation_precision)
+        return update.out
 
-    def _correct(
-        self, step: Step, z: Any, reading: np.ndarray, R: Any, hooks: Hooks, state_add: Hook = None
-    ) -> Linearisation:
-        """The update. `reading` is `z` as a vector, with NaN where it is missing."""
-        size, states = len(reading), self._dim_x
-        seen = None if is_finite(reading) else ~np.isnan(finite(reading, "z", missing=True))
-        joint = self._conditional(step, covariance(self.R if R is None else R, "R", size), seen)
-        expected = joint.out.mean[:size]
-        if seen is None:
-            whiten, y = inverse_lower(joint.scale), hooks.subtract(reading, expected)
-        else:
-            whiten, y = np.zeros((len(joint.scale), size)), hooks.subtract(np.where(seen, reading, expected), expected)
-            if len(whiten):
-                whiten[:, seen] = inverse_lower(joint.scale)
-        white = whiten @ y
-        change = joint.slope @ white
-        mean = joint.mean + change
-        if state_add is not None and state_add is not np.add:
-            moved = state_add(joint.mean[:states].copy(), change[:states])
-            mean[:states] = as_vector(moved, "the result of state_add", states)
-        log_likelihood, mahalanobis = _scores(joint.scale, white)
-        self._publish(Belief(mean, joint.root, step.belief.places), "post")
-        vars(self).update(
-            z=z.copy() if type(z) is np.ndarray else z.detach().clone() if torch.is_tensor(z) else copy.deepcopy(z),
-            y=y if self.x.ndim == 1 else y[:, None],
-            K=joint.slope[:states] @ whiten,
-            S=joint.outputs @ joint.outputs.T,
-            SI=whiten.T @ whiten,
-            _log_likelihood=log_likelihood,
-            _mahalanobis=mahalanobis,
-        )
-        return joint.out
-
-    def _skip(self) -> None:
+    def _skip_update(self) -> None:
         """An update without a reading."""
-        self._publish(self._current(), "post")
-        self.z, self.y, self.K = np.full((self._dim_z, 1), None), np.zeros_like(self.y), np.zeros_like(self.K)
+        self._publish(self._gaussian(), "x_post", "P_post")
+        self.z, self.y = np.full((self._dim_z, 1), None), np.zeros_like(self.y)
+        self.K = np.zeros((self._dim_x, self.y.size)) if "K" in self._deferred else np.zeros_like(self.K)
         self._log_likelihood = self._mahalanobis = 0.0
 
 
-def _scores(scale: np.ndarray, white: np.ndarray) -> tuple[float, float]:
-    """The log-likelihood and the Mahalanobis distance. A reading that was certain counts for nothing."""
-    square, pivots = float(white @ white), [pivot for pivot in scale.diagonal().tolist() if pivot > 0]
-    return -0.5 * (square + len(pivots) * math.log(2 * math.pi)) - sum(map(math.log, pivots)), math.sqrt(square)
+_named_method: Callable[[str], Method] = functools.cache(resolve_method)
 
 
-def linear_step(name: str, belief: Belief, mean: np.ndarray, slope: np.ndarray) -> Step:
-    """Of a function whose value and Jacobian are already known."""
-    return Step(name, belief, lambda _, root: Linearisation(mean, slope @ root))
+def noise_of(value: ArrayLike, name: str, size: int) -> Noise:
+    return supplied.checked_noise(as_array(value, name), size, name)
+
+
+def linear_stage(name: str, value: np.ndarray, jacobian: np.ndarray) -> ArrayStage:
+    """Of a function whose value and Jacobian at the mean are already known."""
+    return ArrayStage(name, lambda _, basis: ArrayLinearisation(value, jacobian.dot(basis)))
+
+
+def update_with_hooks(
+    prior: ArrayGaussian, stage: ArrayStage, reading: np.ndarray, noise: Noise, hooks: Hooks, state_add: Hook
+) -> tuple[Update, np.ndarray]:
+    """The core's update and the innovation y, which is 0 where the reading is NaN.
+
+    The core subtracts and adds plainly. So it is given the reading that lies y from the prediction, and the move that
+    it makes is then made again by `state_add`.
+    """
+    missing = None if is_finite(reading) else np.isnan(finite(reading, "z", missing=True))
+    out = stage.about(prior)
+    expected = out.mean[: len(reading)]
+    if hooks.subtracts_plainly or not is_finite(expected):  # the core will name a function that failed
+        y, reading = reading - expected, reading.copy()
+    else:
+        y = hooks.subtract(reading if missing is None else np.where(missing, expected, reading), expected)
+        reading = expected + from_function(y, "the residual function")
+    if missing is not None:
+        y, reading = np.where(missing, 0, y), np.where(missing, np.nan, reading)
+    update = supplied.update(prior, stage, out, noise, reading)
+    if state_add is not None and state_add is not np.add:
+        size = prior.state_size
+        moved = state_add(prior.mean[:size].copy(), update.posterior.mean[:size] - prior.mean[:size])
+        mean = from_function(as_vector(moved, "the result of state_add", size), "state_add")
+        update.posterior = update.posterior.with_mean(mean)
+    return update, y
+
+
+def from_function(result: np.ndarray, name: str) -> np.ndarray:
+    """A result that the core will not see, and so cannot check."""
+    if not is_finite(result):
+        raise FilterError(f"{name} returned NaN or infinity")
+    return result

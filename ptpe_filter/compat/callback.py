@@ -1,256 +1,287 @@
 """Decide how each call of a user's callback runs: from a capture, or by calling it as filterpy does."""
 
 import functools
+import math
+import sys
 import warnings
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Hashable
+from dataclasses import replace
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..errors import warn_fallback
-from ..moments.methods import UKF, ClosedForm, Method
-from .arguments import Arguments, fingerprint
-from .captured import Captured, Manner
-from .factors import as_array
-from .points import Hooks, Linearisation, Rule, core_rule, regress
+from ..filters.supplied import ArrayGaussian, ArrayLinearisation
+from ..moments.methods import UKF, ClosedForm, Method, PointMethod
+from .arguments import NO_ARGUMENTS, Arguments, Invocation, LeafKind, UserFunction, fingerprint
+from .captured import CapturedCallback, Convention
+from .points import Hooks, SigmaPoints, points_of_method, regress
 
-# Captures take milliseconds, so each callback has an allowance of them, which steady use slowly restores.
-_ALLOWANCE, _COST_OF_STALE, _EARNED_BY_CALL = 32.0, 4.0, 0.02
+# Captures take milliseconds, so each callback has a budget of them, which steady use slowly restores. One that goes
+# stale, or that holds a value which may never come again, costs more than one for a new index or flag.
+_BUDGET, _COST_OF_CAPTURE, _COST_OF_STALE, _EARNED_BY_CALL = 32.0, 1.0, 4.0, 0.02
 _MOST_KEPT = 64
 _FEW_INTEGERS = 3  # an integer that has had more values than this is data, unless it only works as an index
-_RESTLESS = (
+_CHANGES_TOO_OFTEN = (
     "what it depends on changes too often to capture it each time: pass changing values to it as numbers or arrays, "
     "through the arguments of predict or update"
 )
 
 
-class Call(NamedTuple):
-    """One use of a callback."""
+class Callback:
+    """A user's function, for one layout of its arguments. `prepare` it for each call, then evaluate or linearise."""
 
-    name: str
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    size: int  # of its output
-    column: bool = False  # whether filterpy would give it x as (n, 1)
+    def __init__(self, invocation: Invocation, arguments: Arguments, x: np.ndarray) -> None:
+        self.invocation = invocation  # the call in progress
+        self.captured: CapturedCallback | None = None  # for that call, if it has a Program
+        self.takes_arrays = False  # whether it works on NumPy arrays
+        self._gives_float32 = False  # on those
+        self._failure_on_arrays: Exception | None = None
+        self._on_tensors: CapturedCallback | None = None  # can call it on tensors, with or without a Program
+        self._obstacle = ""  # why it has no capture
+        self._is_uncapturable = self._has_warned = False
+        self._convention, self._refused = Convention(()), set[Convention]()
+        self._captures: dict[Hashable, CapturedCallback] = {}  # by the values that they hold as constants
+        self._values_seen: list[set[Hashable]] = [set() for _ in arguments.leaves]
+        self._budget = _BUDGET
+        if not isinstance(invocation.fn, nn.Module):
+            self._try_on_arrays(x)
 
-    def plainly(self, x: np.ndarray) -> Any:
-        """As filterpy calls it, on a copy of x."""
-        return self.fn((x[:, None] if self.column else x).copy(), *self.args, **self.kwargs)
-
-    def require_size(self, found: int) -> None:
-        if found != self.size:
-            raise ValueError(f"{self.name} must return {self.size} values, as many as in x or z, got {found}")
-
-    def vector(self, result: Any) -> np.ndarray:
-        try:
-            array = as_array(result, f"the result of {self.name}")
-        except ValueError:  # formulas on a column mix numbers with arrays of one number
-            array = np.concatenate([as_array(item, f"the result of {self.name}").ravel() for item in result])
-        self.require_size(array.size)
-        return array.flatten()
-
-
-class Route:
-    """How a callback runs for one layout of its arguments."""
-
-    def __init__(self, call: Call, arguments: Arguments, x: np.ndarray) -> None:
-        self.call = call
-        self.captured: Captured | None = None  # for the call in progress, if it has a Program
-        self.spare: Captured | None = None  # any that can call it on tensors
-        self.obstacle = ""
-        self._manner, self._refused = Manner(()), set[Manner]()
-        self._kept: dict[Hashable, Captured] = {}
-        self._seen: list[set[Hashable]] = [set() for _ in arguments.leaves]
-        self._allowance, self._warned, self._closed = _ALLOWANCE, False, False
-        self.numpy = self._coarse = False  # whether it works on NumPy arrays, and whether it then gives float32
-        self._numpy_failure: Exception | None = None
-        if not isinstance(call.fn, nn.Module):
-            self._try_numpy(x)
-
-    def _try_numpy(self, x: np.ndarray) -> None:
+    def _try_on_arrays(self, x: np.ndarray) -> None:
         try:
             with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                result = self.call.plainly(x)
+                result = self.invocation.on_array(x)
             if not isinstance(result, Tensor):
-                self.call.vector(result)
-                self.numpy, self._coarse = True, getattr(result, "dtype", None) == np.float32
+                self.invocation.as_output(result)
+                self.takes_arrays, self._gives_float32 = True, getattr(result, "dtype", None) == np.float32
         except Exception as error:
-            self._numpy_failure = error
+            self._failure_on_arrays = error
 
-    def prepare(self, arguments: Arguments, surroundings: Hashable, probe: np.ndarray) -> None:
-        """Find or make the capture for this call, and check it against the callback at `probe`."""
-        fn, self.captured = self.call.fn, None
-        if self._allowance > 0:
-            self._allowance = min(_ALLOWANCE, self._allowance + _EARNED_BY_CALL)
-        if self._kept and (kept := self._kept.get(key := self._key(arguments, surroundings))):
-            kept.load(fn, arguments)
-            if kept.is_current() and (kept.sealed or self._reproduces(kept, probe)):
-                self.captured = kept
+    # Finding the capture
+
+    def prepare(self, arguments: Arguments, bound: Hashable, gaussian: ArrayGaussian) -> None:
+        """Find or make the capture for this call. `bound` stands for the values in the function's closure."""
+        fn, self.captured = self.invocation.fn, None
+        if 0 < self._budget < _BUDGET:
+            self._budget += _EARNED_BY_CALL
+        if self._captures and (found := self._captures.get(key := self._constants(arguments, bound))):
+            found.load(fn, arguments)
+            if found.is_current() and (not found.needs_call or self._reproduces(found, _probe(gaussian))):
+                self.captured = found
                 return
-            del self._kept[key]
-            self._allowance -= _COST_OF_STALE
-        if self._allowance <= 0:
-            self.obstacle = _RESTLESS
-        elif not self._closed:
-            self._capture(arguments, surroundings, probe)
-        if self.spare and not self.captured:
-            self.spare.load(fn, arguments)
-            if not self.spare.is_current() and not self.spare.function.program:  # it may be in training mode now
-                self.spare = Captured(fn, self.call.name, arguments, self.spare.manner, probe)
+            del self._captures[key]
+            self._budget -= _COST_OF_STALE
+        if self._budget <= 0:
+            self._obstacle = _CHANGES_TOO_OFTEN
+        elif not self._is_uncapturable:
+            self._capture(arguments, bound, _probe(gaussian))
+        if (caller := self._on_tensors) and not self.captured:
+            caller.load(fn, arguments)
+            if not caller.function.program and not caller.is_current():  # it may be in training mode now
+                name = self.invocation.name
+                self._on_tensors = CapturedCallback(fn, name, arguments, caller.convention, _probe(gaussian))
 
-    def _key(self, arguments: Arguments, surroundings: Hashable) -> Hashable:
-        inputs = self._manner.inputs
-        return surroundings, *[fingerprint(leaf) for i, leaf in enumerate(arguments.leaves) if i not in inputs]
+    def _constants(self, arguments: Arguments, bound: Hashable) -> Hashable:
+        inputs = self._convention.inputs
+        if len(inputs) == len(arguments.leaves):
+            return bound
+        return bound, *[fingerprint(leaf) for i, leaf in enumerate(arguments.leaves) if i not in inputs]
 
-    def _reproduces(self, captured: Captured, probe: np.ndarray) -> bool:
-        row = np.r_[probe, captured.start + 0.125] if captured.hidden_size else probe
+    def _reproduces(self, captured: CapturedCallback, probe: np.ndarray) -> bool:
+        row = np.r_[probe, captured.initial_hidden + 0.125] if captured.hidden_size else probe
         try:
-            truth = self.call.vector(self.call.plainly(row)) if self.numpy else captured.call(row[None])[0]
+            truth = self.value_on_array(row) if self.takes_arrays else captured.call(row[None])[0]
         except Exception:  # the probe may lie outside its domain, so let the recorded operations decide
             truth = np.full(captured.function.size, np.nan)
         return len(truth) == captured.function.size and captured.reproduces(row, truth)
 
-    def _manners(self, arguments: Arguments) -> list[Manner]:
+    def _conventions(self, arguments: Arguments) -> list[Convention]:
         """From most to fewest inputs. A callback may need a number as a constant, to branch on it or to index by it."""
-        for seen, leaf in zip(self._seen, arguments.leaves, strict=True):
+        for seen, leaf in zip(self._values_seen, arguments.leaves, strict=True):
             if len(seen) <= _FEW_INTEGERS:
                 seen.add(fingerprint(leaf))
-        limits = {"f": 1, "i": _FEW_INTEGERS, "o": np.inf}
-        floats, integers = ({i for i, kind in enumerate(arguments.kinds) if kind == wanted} for wanted in "fi")
-        changing = {i for i, kind in enumerate(arguments.kinds) if len(self._seen[i]) > limits[kind]}
+        floats, integers = arguments.positions_of(LeafKind.FLOAT), arguments.positions_of(LeafKind.INTEGER)
+        changing = {i for i in floats | integers if len(self._values_seen[i]) > (1 if i in floats else _FEW_INTEGERS)}
         choices = [floats | changing, floats, changing, changing & floats, floats | integers, set()]
-        columns = (False, True) if self.call.column else (False,)
-        manners = [Manner(tuple(sorted(inputs)), column) for column in columns for inputs in choices]
-        if not {type(leaf) for leaf in arguments.leaves}.isdisjoint([np.ndarray]):
-            manners += [Manner((), column, True) for column in columns]
-        return [manner for manner in dict.fromkeys(manners) if manner not in self._refused]
+        columns = (False, True) if self.invocation.column else (False,)
+        conventions = [Convention(tuple(sorted(inputs)), column) for column in columns for inputs in choices]
+        if any(type(leaf) is np.ndarray for leaf in arguments.leaves):
+            conventions += [Convention((), column, keeps_arrays=True) for column in columns]
+        return [convention for convention in dict.fromkeys(conventions) if convention not in self._refused]
 
-    def _capture(self, arguments: Arguments, surroundings: Hashable, probe: np.ndarray) -> None:
-        call, refused, obstacles, failures = self.call, list[Manner](), list[str](), list[ValueError]()
-        for manner in self._manners(arguments):
+    def _capture(self, arguments: Arguments, bound: Hashable, probe: np.ndarray) -> None:
+        """Keep the first convention that gives a Program. Raises if nothing at all can call the function."""
+        name, size = self.invocation.name, self.invocation.size
+        refused, obstacles, failures = list[Convention](), list[str](), list[ValueError]()
+        for convention in self._conventions(arguments):
             try:
-                captured = Captured(call.fn, call.name, arguments, manner, probe)
+                captured = CapturedCallback(self.invocation.fn, name, arguments, convention, probe)
             except ValueError as error:
-                if error.__cause__ is None:  # not a function at all, so no manner of calling will do
+                if error.__cause__ is None:  # not a function at all, so no way of calling it will do
                     raise
                 failures.append(error)
             else:
-                if captured.size != call.size:
-                    failures.append(ValueError(f"{call.name} must return {call.size} values, got {captured.size}"))
-                elif captured.function.program and self._means_the_same(captured, probe):
-                    self._keep(captured, arguments, surroundings)
+                if captured.size != size:
+                    failures.append(ValueError(f"{name} must return {size} values, got {captured.size}"))
+                elif captured.function.program and self._agrees_with_arrays(captured, probe):
+                    self._keep(captured, arguments, bound)
                     self._refused.update(refused)
                     return
                 else:
                     obstacles.append(captured.function.obstacle or "it gives another result on tensors")
-                    self.spare = self.spare or captured
-            refused.append(manner)
-        if not (self.numpy or obstacles or self._closed):
-            if self._numpy_failure is None:
+                    self._on_tensors = self._on_tensors or captured
+            refused.append(convention)
+        if not (self.takes_arrays or obstacles):
+            if (on_arrays := self._failure_on_arrays) is None:
                 raise failures[0]
-            on_numpy = f"{type(self._numpy_failure).__name__}: {self._numpy_failure}"
-            raise ValueError(f"{failures[0]}. On NumPy arrays: {on_numpy}") from self._numpy_failure
-        self.obstacle, self._closed = next(iter(obstacles), "it needs NumPy arrays"), True
+            raise ValueError(f"{failures[0]}. On NumPy arrays: {type(on_arrays).__name__}: {on_arrays}") from on_arrays
+        self._obstacle, self._is_uncapturable = next(iter(obstacles), "it needs NumPy arrays"), True
 
-    def _means_the_same(self, captured: Captured, probe: np.ndarray) -> bool:
+    def _agrees_with_arrays(self, captured: CapturedCallback, probe: np.ndarray) -> bool:
         """Code that runs on both arrays and tensors can differ between them, as `x.std()` does."""
-        if not self.numpy:
+        if not self.takes_arrays:
             return True
-        truth = self.call.vector(self.call.plainly(probe))
-        return np.allclose(
-            captured.value(probe), truth, 1e-5, 1e-9 * np.abs(np.nan_to_num(truth)).max(), equal_nan=True
-        )
+        truth = self.value_on_array(probe)
+        scale = np.abs(np.nan_to_num(truth)).max()
+        return np.allclose(captured.value(probe), truth, rtol=1e-5, atol=1e-9 * scale, equal_nan=True)
 
-    def _keep(self, captured: Captured, arguments: Arguments, surroundings: Hashable) -> None:
-        if captured.manner != self._manner or len(self._kept) >= _MOST_KEPT:
-            self._kept.clear()
-        held = [i for i, kind in enumerate(arguments.kinds) if kind == "f" and i not in captured.manner.inputs]
-        drifting = any(len(self._seen[i]) > 1 for i in held)  # unlike an index, such a value may never come again
-        self._manner, self._allowance = captured.manner, self._allowance - (_COST_OF_STALE if drifting else 1)
-        self._kept[self._key(arguments, surroundings)] = self.captured = self.spare = captured
+    def _keep(self, captured: CapturedCallback, arguments: Arguments, bound: Hashable) -> None:
+        if captured.convention != self._convention or len(self._captures) >= _MOST_KEPT:
+            self._captures.clear()
+        held = arguments.positions_of(LeafKind.FLOAT) - set(captured.convention.inputs)
+        drifts = any(len(self._values_seen[i]) > 1 for i in held)
+        self._convention = captured.convention
+        self._budget -= _COST_OF_STALE if drifts else _COST_OF_CAPTURE
+        self._captures[self._constants(arguments, bound)] = self.captured = self._on_tensors = captured
+
+    # Running it
+
+    @property
+    def initial_hidden(self) -> np.ndarray:
+        """A recurrent network's hidden state before its first step."""
+        assert self._on_tensors
+        return self._on_tensors.initial_hidden
+
+    def value_on_array(self, x: np.ndarray) -> np.ndarray:
+        return self.invocation.as_output(self.invocation.on_array(x))
 
     def values(self, rows: np.ndarray) -> np.ndarray:
         """The outputs at `rows` (count, n + hidden size)."""
         if self.captured:
             return np.array([self.captured.value(row) for row in rows])
-        if self.numpy:
+        if self.takes_arrays:
             with torch.no_grad():
-                return np.array([self.call.vector(self.call.plainly(row)) for row in rows])
-        assert self.spare
-        outputs = self.spare.call(rows)
-        self.call.require_size(outputs.shape[1] - self.spare.hidden_size)
+                return np.array([self.value_on_array(row) for row in rows])
+        assert self._on_tensors
+        outputs = self._on_tensors.call(rows)
+        self.invocation.require_size(outputs.shape[1] - self._on_tensors.hidden_size)
         return outputs
 
     def linearise(
-        self, method: Method, rule: Rule | None, hooks: Hooks, mean: np.ndarray, root: np.ndarray
-    ) -> Linearisation:
-        """`rule` holds the user's own sigma points, if they apply."""
-        captured, closed_form, size = self.captured, isinstance(method, ClosedForm), self.call.size
-        if captured and not hooks.transform and (closed_form or captured.linear or not (rule or any(hooks[:2]))):
-            out = captured.linearise(method, mean, root)
+        self, method: Method, points: SigmaPoints | None, hooks: Hooks, mean: np.ndarray, basis: np.ndarray
+    ) -> ArrayLinearisation:
+        """About `mean` + `basis` ξ. `points` are the user's own, if they apply.
+
+        The core runs a capture, unless points have to follow the user's weights or hooks.
+        """
+        captured, is_closed_form = self.captured, isinstance(method, ClosedForm)
+        if captured is None or hooks.transform:
+            if is_closed_form and not hooks.transform:
+                self._warn(f"runs by sigma points, because {self._obstacle}")
+        elif is_closed_form or captured.is_linear or not (points or hooks.mean or hooks.residual):
+            out = captured.linearise(method, mean, basis)
             if hooks.mean:  # it also brings angles into the user's range
-                count = len(rule.Wm) if rule else 1
+                size, count = self.invocation.size, len(points.Wm) if points else 1
                 out.mean[:size] = hooks.average(np.tile(out.mean[:size], (count, 1)), np.eye(1, count)[0])
             return out
-        if closed_form and not hooks.transform:
-            self._warn(f"runs by sigma points, because {self.obstacle}")
-        if rule is None or rule.offsets.shape[1] != root.shape[1]:
-            rule = core_rule(UKF() if isinstance(method, ClosedForm) else method, root.shape[1])
-        coarse = not captured and (self._coarse if self.numpy else self.spare and self.spare.eps > 1e-10)
-        if coarse and np.abs(rule.Wm).max() > 1e3:
+        points = self._usable_points(method, points, basis.shape[1])
+        return regress(points, self.values(mean + points.offsets.dot(basis.T)), self.invocation.size, hooks)
+
+    def _usable_points(self, method: Method, points: SigmaPoints | None, latent: int) -> SigmaPoints:
+        if points is None or points.offsets.shape[1] != latent:
+            points = points_of_method(method if isinstance(method, PointMethod) else UKF(), latent)
+        if points.magnifies_rounding and self._is_coarse():
             self._warn("runs by sigma points with alpha = 1, because closer ones would magnify its float32 rounding")
-            rule = core_rule(UKF(), root.shape[1])
-        return regress(rule, self.values(mean + rule.offsets @ root.T), size, hooks)
+            return points_of_method(UKF(), latent)
+        return points
+
+    def _is_coarse(self) -> bool:
+        """Whether `values` come from arithmetic in less than float64."""
+        if self.captured or self.takes_arrays:
+            return not self.captured and self._gives_float32
+        return self._on_tensors is not None and self._on_tensors.eps > sys.float_info.epsilon
 
     def _warn(self, what: str) -> None:
-        if not self._warned:
-            warn_fallback(f"{self.call.name} {what}")
-            self._warned = True
+        if not self._has_warned:
+            warn_fallback(f"{self.invocation.name} {what}")
+            self._has_warned = True
 
 
-class Routes:
-    """The routes of one filter's callbacks. A lambda or method that is made anew at each step is still one callback."""
+class Callbacks:
+    """Those of one filter. A lambda or a bound method that is made anew at each step is still one callback."""
 
     def __init__(self) -> None:
-        self._routes: dict[Hashable, Route] = {}
+        self._callbacks: dict[Hashable, Callback] = {}
 
-    def find(self, call: Call, x: np.ndarray, probe: np.ndarray, *, unless_numpy: bool = False) -> Route:
-        """With `unless_numpy`, a callback that works on NumPy arrays is not captured."""
-        while type(call.fn) is functools.partial and not call.fn.args:
-            call = call._replace(fn=call.fn.func, kwargs=call.fn.keywords | call.kwargs)
-        if not callable(call.fn):
-            raise TypeError(f"{call.name} must be a module or a function, got {type(call.fn).__name__}")
-        arguments, (identity, surroundings) = Arguments.of(call.args, call.kwargs), _identify(call.fn)
-        key = identity, call.name, call.size, call.column, arguments.layout
-        route = self._routes.get(key) or Route(call, arguments, x)
-        route.call = call
-        if not (unless_numpy and route.numpy):
-            route.prepare(arguments, surroundings, probe)
-        if key not in self._routes and len(self._routes) >= _MOST_KEPT:
-            del self._routes[next(iter(self._routes))]
-        self._routes[key] = route
-        return route
+    def prepared(self, invocation: Invocation, gaussian: ArrayGaussian, *, prefers_arrays: bool = False) -> Callback:
+        """Ready for this call. With `prefers_arrays`, a callback that works on NumPy arrays is not captured."""
+        while type(fn := invocation.fn) is functools.partial and not fn.args:
+            invocation = replace(invocation, fn=fn.func, kwargs=fn.keywords | invocation.kwargs)
+        if not callable(fn):
+            raise TypeError(f"{invocation.name} must be a module or a function, got {type(fn).__name__}")
+        args, kwargs = invocation.args, invocation.kwargs
+        arguments, (code, bound) = Arguments.of(args, kwargs) if args or kwargs else NO_ARGUMENTS, _identify(fn)
+        key = code, invocation.name, invocation.size, invocation.column, arguments.layouts, *kwargs
+        known = self._callbacks.get(key)
+        callback = known or Callback(invocation, arguments, gaussian.mean[: gaussian.state_size])
+        callback.invocation = invocation
+        if not (prefers_arrays and callback.takes_arrays):
+            callback.prepare(arguments, bound, gaussian)
+        if known is None:
+            if len(self._callbacks) >= _MOST_KEPT:
+                del self._callbacks[next(iter(self._callbacks))]
+            self._callbacks[key] = callback
+        return callback
 
 
-def _identify(fn: Any) -> tuple[Any, Any]:
-    """Its code, and the objects that the code is bound to."""
+def _identify(fn: UserFunction) -> tuple[Hashable, Hashable]:
+    """What stands for its code, and what stands for the objects that the code is bound to."""
     if type(fn) is FunctionType:
-        bound = list(fn.__defaults__ or ())
+        code = fn.__code__, id(fn.__globals__)
+        if not (fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__):
+            return code, None
+        bound = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
         for cell in fn.__closure__ or ():
-            with suppress(ValueError):  # not assigned yet
+            try:  # noqa: SIM105, since `suppress` is slow
                 bound.append(cell.cell_contents)
+            except ValueError:  # not assigned yet
+                pass
         # A decorator's wrapper is told apart by what it wraps.
-        inner = [getattr(item, "__code__", id(item)) for item in bound if isinstance(item, nn.Module | FunctionType)]
-        return (fn.__code__, *inner), tuple(map(fingerprint, bound))
+        inner = [item.__code__ if type(item) is FunctionType else id(item) for item in bound if _is_inner(item)]
+        return (code, *inner), tuple(map(fingerprint, bound))
     if type(fn) is MethodType:
         return (fn.__func__, id(fn.__self__)), None
     if type(fn) is functools.partial:
-        identity, surroundings = _identify(fn.func)
-        return (identity,), (surroundings, *map(fingerprint, (*fn.args, *fn.keywords.values())))
-    return (id(fn), None) if isinstance(fn, nn.Module) or not hasattr(fn, "__dict__") else (type(fn), id(fn))
+        inner_code, inner_bound = _identify(fn.func)
+        return (inner_code,), (inner_bound, *fn.keywords, *map(fingerprint, (*fn.args, *fn.keywords.values())))
+    if isinstance(fn, nn.Module) or not hasattr(fn, "__dict__"):
+        return id(fn), None
+    return id(type(fn)), id(fn)
+
+
+def _is_inner(item: object) -> bool:
+    return isinstance(item, (nn.Module, FunctionType))
+
+
+def _probe(gaussian: ArrayGaussian) -> np.ndarray:
+    """A value of x within the belief, and off its mean, at which to try a callback."""
+    size = gaussian.state_size
+    return gaussian.mean[:size] + gaussian.chol[:size, :size].dot(_probe_offsets(size))
+
+
+@functools.cache
+def _probe_offsets(size: int) -> np.ndarray:
+    return np.random.default_rng(0).uniform(0.3, 0.7, size) / math.sqrt(size)

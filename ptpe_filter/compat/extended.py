@@ -1,19 +1,20 @@
 """filterpy's `ExtendedKalmanFilter`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from ..arrays import ArrayLike
+from ..arrays import Array, ArrayLike
 from ..capture.signature import is_required
 from ..dynamics import Recurrent
-from ..moments.methods import ClosedForm, Method, resolve_method
-from .arguments import parameters_of
-from .base import Belief, Filter, Step, linear_step
-from .callback import Call
-from .factors import as_array, as_matrix, as_vector, finite
-from .points import Hook, Hooks
+from ..filters.supplied import ArrayGaussian, ArrayStage
+from ..moments.methods import ClosedForm, Method
+from .arguments import Invocation, UserFunction, parameters_of
+from .base import DropInFilter, from_function, linear_stage
+from .conversion import as_array, as_matrix, as_vector, finite
+from .points import NO_HOOKS, Hook, Hooks
+
+FunctionOrMatrix = UserFunction | ArrayLike
 
 
 class _Absent(int):
@@ -23,7 +24,7 @@ class _Absent(int):
 _NO_INPUT = _Absent(0)
 
 
-class ExtendedKalmanFilter(Filter):
+class ExtendedKalmanFilter(DropInFilter):
     """filterpy's class of the same name, which also takes networks and needs no Jacobians.
 
     Args:
@@ -36,47 +37,62 @@ class ExtendedKalmanFilter(Filter):
     """
 
     def __init__(
-        self, dim_x: int, dim_z: int, dim_u: int = 0, *, fx: Any = None, hx: Any = None, method: str | Method = "ptpe"
+        self,
+        dim_x: int,
+        dim_z: int,
+        dim_u: int = 0,
+        *,
+        fx: FunctionOrMatrix = None,
+        hx: FunctionOrMatrix = None,
+        method: str | Method = "ptpe",
     ) -> None:
         super().__init__(dim_x, dim_z, method, (1,))
         self.dim_x, self.dim_z, self.dim_u, self.fx, self.hx = dim_x, dim_z, dim_u, fx, hx
-        self.F: Any = np.eye(dim_x)
-        self.B: Any = 0
+        self.F: FunctionOrMatrix = np.eye(dim_x)
+        self.B: Array = 0
         self._I = np.eye(dim_x)
 
     def predict_x(self, u: ArrayLike = _NO_INPUT) -> None:
         """Advance `x` alone. If a subclass overrides this, `predict` takes the new mean from it."""
-        step = self._dynamics(self._current(), u)
-        mean = self._linearised(step, step.belief.root).mean[: self._dim_x]
-        self.x = (mean + self._forcing(u)).reshape(np.shape(self.x) or -1)
+        gaussian, stage = self._dynamics(self._gaussian(), u)
+        mean, forcing = from_function(stage.about(gaussian).mean, stage.name)[: self._dim_x], self._forcing(u)
+        self.x = self._shaped_as_x(mean if forcing is None else mean + forcing)
 
     def predict(self, u: ArrayLike = _NO_INPUT) -> None:
         """x = F x + B u and P = F P Fᵀ + Q, or their like through `fx`."""
+        before = self._gaussian()
         if getattr(self.predict_x, "__func__", None) is ExtendedKalmanFilter.predict_x:
-            belief = self._predicted(self._dynamics(self._current(), u))
-            belief.mean[: self._dim_x] += self._forcing(u)
-            self._publish(belief, "prior")
+            prior = self._predicted(*self._dynamics(before, u))
+            if (forcing := self._forcing(u)) is not None:
+                prior = prior.with_mean(from_function(prior.mean[: self._dim_x] + forcing, "B u"))
+            self._publish(prior, "x_prior", "P_prior")
             return
         with self._all_or_nothing():
-            before = self._current()
-            self.x = before.mean[: self._dim_x].reshape(np.shape(self.x) or -1).copy()  # it may be edited in place
+            self.x = self._shaped_as_x(before.mean)  # a copy, which may be edited in place
             self.predict_x(u)
-            belief = self._predicted(self._dynamics(before, u))  # with the F that predict_x may have just set
-            belief.mean[: self._dim_x] = finite(as_vector(self.x, "x", self._dim_x), "x, after predict_x,")
-            self._publish(belief, "prior")
+            prior = self._predicted(*self._dynamics(before, u))  # with the F that predict_x may have just set
+            mean = finite(as_vector(self.x, "x", self._dim_x), "x, after predict_x,")
+            self._publish(prior.with_mean(mean), "x_prior", "P_prior")
 
-    def _dynamics(self, belief: Belief, u: Any) -> Step:
-        name, size = "F" if self.fx is None else "fx", self._dim_x
-        fn = getattr(self, name)
+    def _dynamics(self, gaussian: ArrayGaussian, u: ArrayLike) -> tuple[ArrayGaussian, ArrayStage]:
+        name, fn, size = "fx", self.fx, self._dim_x
+        if fn is None:
+            name, fn = "F", self.F
         if not callable(fn):
             matrix = as_array(fn, name)
             matrix = as_matrix(matrix if matrix.ndim else matrix * np.eye(size), name, size, size)
-            return linear_step(name, belief, matrix @ belief.mean[:size], matrix)
-        column = np.ndim(self.x) == 2
-        call = Call(name, fn, *self._input_for(fn, name, u, column), size, column)
-        return self._step(self._route(call, belief), belief, Hooks())
+            return gaussian, linear_stage(name, matrix.dot(gaussian.mean[:size]), matrix)
+        column = self._x_is_column()
+        invocation = Invocation(name, fn, *self._input_for(fn, name, u, column), size, column)
+        return self._stage(self._callbacks.prepared(invocation, gaussian), gaussian, NO_HOOKS)
 
-    def _input_for(self, fn: Any, name: str, u: Any, column: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _x_is_column(self) -> bool:
+        x = self.x
+        return (x.ndim if type(x) is np.ndarray else np.ndim(x)) == 2
+
+    def _input_for(
+        self, fn: UserFunction, name: str, u: ArrayLike, column: bool
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         """`u` goes to a parameter of that name, or else to the second one if that is required."""
         if isinstance(fn, Recurrent):
             parameter, found = fn.signature.u, None
@@ -96,24 +112,24 @@ class ExtendedKalmanFilter(Filter):
         by_position = found and parameter is found[0] and parameter.kind != parameter.KEYWORD_ONLY
         return ((u,), {}) if by_position else ((), {parameter.name: u})
 
-    def _forcing(self, u: Any) -> Any:
-        """B u."""
+    def _forcing(self, u: ArrayLike) -> np.ndarray | None:
+        """B u, or None where that is zero."""
         if u is None or u is _NO_INPUT or self.B is None or (type(self.B) is int and not self.B):
-            return 0.0
+            return None
         B, u = as_array(self.B, "B"), finite(as_vector(u, "u"), "u")
         if not B.any() or (len(u) == 1 and not u[0]):
-            return 0.0
+            return None
         return as_matrix(B if B.ndim else B * np.eye(self._dim_x), "B", self._dim_x, len(u)) @ u
 
     def update(
         self,
         z: ArrayLike,
         HJacobian: Hook = None,
-        Hx: Any = None,
+        Hx: FunctionOrMatrix = None,
         R: ArrayLike = None,
-        args: Any = (),
-        hx_args: Any = (),
-        residual: Callable[..., Any] = np.subtract,
+        args: object = (),
+        hx_args: object = (),
+        residual: Callable[..., ArrayLike] = np.subtract,
     ) -> None:
         """Condition the state on a reading.
 
@@ -128,35 +144,40 @@ class ExtendedKalmanFilter(Filter):
         """
         name, fn = ("hx", self.hx) if Hx is None else ("Hx", Hx)
         if z is None and not isinstance(fn, Recurrent):
-            self._skip()
+            self._skip_update()
             return
         if fn is None:
             raise TypeError("update needs a measurement function: pass Hx, or set the attribute hx")
         reading = np.full(self._dim_z, np.nan) if z is None else as_vector(z, "z")
-        belief, column, size = self._current(), np.ndim(self.x) == 2, len(reading)
-        x, hooks = belief.mean[: self._dim_x], Hooks(None, residual, None, column)
+        prior, column, size = self._gaussian(), self._x_is_column(), len(reading)
+        x, hooks = prior.mean[: self._dim_x], Hooks(None, residual, None, column)
         if not callable(fn):
             matrix = as_matrix(fn, name, size, len(x))
-            self._correct(linear_step(name, belief, matrix @ x, matrix), z, reading, R, hooks)
+            self._update(prior, linear_stage(name, matrix.dot(x), matrix), z, reading, R, hooks)
             return
-        jacobian = HJacobian is not None and isinstance(resolve_method(self.method), ClosedForm)
-        call = Call(name, fn, _as_tuple(hx_args), {}, size, column)
-        route = self._route(call, belief, unless_numpy=jacobian)
-        if jacobian and HJacobian and not isinstance(fn, Recurrent) and (route.numpy or not route.captured):
-            slope = Call("HJacobian", HJacobian, _as_tuple(args), {}, size, column).plainly(x)
-            expected = call.vector(call.plainly(x)) if route.numpy else route.values(x[None])[0]
-            step = linear_step(name, belief, expected, as_matrix(slope, "the result of HJacobian", size, len(x)))
+        has_jacobian = HJacobian is not None and isinstance(self._method(), ClosedForm)
+        invocation = Invocation(name, fn, _as_tuple(hx_args), {}, size, column)
+        callback = self._callbacks.prepared(invocation, prior, prefers_arrays=has_jacobian)
+        if (
+            HJacobian
+            and has_jacobian
+            and not isinstance(fn, Recurrent)
+            and (callback.takes_arrays or not callback.captured)
+        ):
+            jacobian = HJacobian((x[:, None] if column else x).copy(), *_as_tuple(args))
+            value = callback.value_on_array(x) if callback.takes_arrays else callback.values(x[None])[0]
+            stage = linear_stage(name, value, as_matrix(jacobian, "the result of HJacobian", size, len(x)))
         else:
-            step = self._step(route, belief, hooks)
-        self._correct(step, z, reading, R, hooks)
+            prior, stage = self._stage(callback, prior, hooks)
+        self._update(prior, stage, z, reading, R, hooks)
 
     def predict_update(
         self,
         z: ArrayLike,
         HJacobian: Hook = None,
-        Hx: Any = None,
-        args: Any = (),
-        hx_args: Any = (),
+        Hx: FunctionOrMatrix = None,
+        args: object = (),
+        hx_args: object = (),
         u: ArrayLike = _NO_INPUT,
     ) -> None:
         """`predict`, then `update`. If either fails, neither has happened."""
@@ -165,5 +186,5 @@ class ExtendedKalmanFilter(Filter):
             ExtendedKalmanFilter.update(self, z, HJacobian, Hx, None, args, hx_args)
 
 
-def _as_tuple(args: Any) -> tuple[Any, ...]:
+def _as_tuple(args: object) -> tuple[object, ...]:
     return args if isinstance(args, tuple) else (args,)

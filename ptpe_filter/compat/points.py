@@ -2,56 +2,63 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from ..moments.methods import UKF, MonteCarlo, points_of
-from .factors import as_array, as_vector
+from ..arrays import ArrayLike
+from ..filters.supplied import ArrayLinearisation
+from ..moments.methods import UKF, PointMethod, points_of
+from .conversion import as_array, as_vector
 
 Hook = Callable[..., Any] | None
 
 
-class Linearisation(NamedTuple):
-    """f(m + L ξ) ≈ mean + gain ξ + e, with e ~ N(0, residual)."""
+@runtime_checkable
+class FilterpyPoints(Protocol):
+    """What is used of filterpy's `MerweScaledSigmaPoints` and its kin."""
 
-    mean: np.ndarray
-    gain: np.ndarray
-    residual: np.ndarray | None = None
-    outputs: np.ndarray | None = None  # at the sigma points, if there were any
+    Wm: ArrayLike
+    Wc: ArrayLike
+
+    def sigma_points(self, x: np.ndarray, P: np.ndarray, /) -> ArrayLike: ...
 
 
-class Rule(NamedTuple):
-    """The points (count, n) of a unit Gaussian, and their weights for the mean and the covariance."""
+class SigmaPoints:
+    """The points `offsets` (count, n) of a unit Gaussian, and their weights for the mean and for the covariance."""
 
-    offsets: np.ndarray
-    Wm: np.ndarray
-    Wc: np.ndarray
+    def __init__(self, offsets: np.ndarray, Wm: np.ndarray, Wc: np.ndarray) -> None:
+        self.offsets, self.Wm, self.Wc = offsets, Wm, Wc
+        self.has_negative_weights = bool((Wc < 0).any())
+        self.magnifies_rounding = bool(np.abs(Wm).max() > 1e3)  # beyond what float32 can bear
 
 
 @functools.lru_cache(maxsize=32)
-def core_rule(method: UKF | MonteCarlo, size: int) -> Rule:
+def points_of_method(method: PointMethod, size: int) -> SigmaPoints:
+    """The core's points, with the mean as the first."""
     offsets, weight, centre = points_of(method, size)
     first, rest = 1 - weight * len(offsets), np.full(len(offsets), weight)
-    return Rule(np.vstack([np.zeros(size), offsets]), np.r_[first, rest], np.r_[first + 1 + centre, rest])
+    return SigmaPoints(np.vstack([np.zeros(size), offsets]), np.r_[first, rest], np.r_[first + 1 + centre, rest])
 
 
-def rule_of(points: Any, size: int) -> Rule:
-    """From one of filterpy's sigma-point objects, a `UKF` or None."""
+def checked_points(points: FilterpyPoints | UKF | None, size: int) -> SigmaPoints:
+    """From the UKF's argument `points`."""
     if points is None or isinstance(points, UKF):
-        return core_rule(points or UKF(), size)
-    if not all(hasattr(points, name) for name in ("sigma_points", "Wm", "Wc")):
+        return points_of_method(points or UKF(), size)
+    if not isinstance(points, FilterpyPoints):
         raise TypeError(f"points must be a sigma-point object, a ptpe_filter.UKF or None, got {type(points).__name__}")
-    if getattr(points, "n", size) != size:
-        raise ValueError(f"points were made for {points.n} states, and dim_x is {size}")
+    if (made_for := getattr(points, "n", size)) != size:
+        raise ValueError(f"points were made for {made_for} states, and dim_x is {size}")
     offsets = as_array(points.sigma_points(np.zeros(size), np.eye(size)), "points")
-    rule = Rule(offsets, as_vector(points.Wm, "Wm", len(offsets)), as_vector(points.Wc, "Wc", len(offsets)))
-    if not np.allclose(offsets.T * rule.Wc @ offsets, np.eye(size), atol=1e-6):
+    Wm, Wc = as_vector(points.Wm, "Wm", len(offsets)), as_vector(points.Wc, "Wc", len(offsets))
+    if not np.allclose(offsets.T * Wc @ offsets, np.eye(size), atol=1e-6):
         raise ValueError("points must reproduce the covariance that they are drawn from")
-    return rule
+    return SigmaPoints(offsets, Wm, Wc)
 
 
-class Hooks(NamedTuple):
+@dataclass(slots=True)
+class Hooks:
     """How to average and subtract a function's outputs, where they hold angles or the like."""
 
     mean: Hook = None
@@ -59,37 +66,50 @@ class Hooks(NamedTuple):
     transform: Hook = None  # stands in for filterpy's `unscented_transform`
     column: bool = False  # whether `residual` takes columns
 
+    @property
+    def subtracts_plainly(self) -> bool:
+        return self.residual is None or self.residual is np.subtract
+
     def subtract(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """a − b, for a vector or rows `a`."""
-        if self.residual is None or self.residual is np.subtract:
+        if self.residual is None or self.subtracts_plainly:
             return a - b
         if a.ndim > 1:
             return np.array([self.subtract(row, b) for row in a])
         shape = (-1, 1) if self.column else (-1,)
         difference = self.residual(a.reshape(shape).copy(), b.reshape(shape).copy())
-        return as_vector(difference, "the residual function's result", len(a))
+        return as_vector(difference, "the residual function's result", len(a)).copy()
 
     def average(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Of the rows of `outputs`."""
         if self.mean is None:
-            return outputs[0] + weights @ self.subtract(outputs, outputs[0])
-        return as_vector(self.mean(outputs.copy(), weights.copy()), "the mean function's result", outputs.shape[1])
+            return outputs[0] + weights.dot(self.subtract(outputs, outputs[0]))
+        mean = self.mean(outputs.copy(), weights.copy())
+        return as_vector(mean, "the mean function's result", outputs.shape[1]).copy()
 
 
-def regress(rule: Rule, outputs: np.ndarray, size: int, hooks: Hooks) -> Linearisation:
-    """From the outputs (count, m) at the rule's points. Hooks see the first `size`; the rest are hidden state."""
-    own, hidden = outputs[:, :size], outputs[:, size:]
+NO_HOOKS = Hooks()
+
+
+def regress(points: SigmaPoints, outputs: np.ndarray, size: int, hooks: Hooks) -> ArrayLinearisation:
+    """From a function's `outputs` (count, ·) at the points ξ. Hooks see the first `size`; the rest are hidden state.
+
+    With d the difference of an output from their mean, G = Σ Wc d ξᵀ and Ω = Σ Wc (d − G ξ)(d − G ξ)ᵀ.
+    """
+    own, hidden, Wm, Wc = outputs[:, :size], outputs[:, size:], points.Wm, points.Wc
     if hooks.transform:
-        centre, cov = hooks.transform(own.copy(), rule.Wm, rule.Wc, np.zeros((size, size)), hooks.mean, hooks.residual)
-        mean = as_vector(centre, "the mean from UT", size)
+        centre, cov = hooks.transform(own.copy(), Wm, Wc, np.zeros((size, size)), hooks.mean, hooks.residual)
+        mean = as_vector(centre, "the mean from UT", size).copy()
     else:
-        mean = hooks.average(own, rule.Wm)
+        mean = hooks.average(own, Wm)
     changes = hooks.subtract(own, mean)
     if hidden.size:
-        mean = np.r_[mean, Hooks().average(hidden, rule.Wm)]
+        mean = np.r_[mean, NO_HOOKS.average(hidden, Wm)]
         changes = np.hstack([changes, hidden - mean[size:]])
-    gain = changes.T * rule.Wc @ rule.offsets
-    left = changes - rule.offsets @ gain.T
-    residual = left.T * rule.Wc @ left
+    gain = (changes.T * Wc).dot(points.offsets)
+    unexplained = changes - points.offsets.dot(gain.T)
+    residual = (unexplained.T * Wc).dot(unexplained)
     if hooks.transform:
         residual[:size, :size] = cov - gain[:size] @ gain[:size].T
-    return Linearisation(mean, gain, residual, own)
+    may_be_indefinite = points.has_negative_weights or hooks.transform is not None
+    return ArrayLinearisation(mean, gain, residual, by_points=True, may_be_indefinite=may_be_indefinite, values=own)

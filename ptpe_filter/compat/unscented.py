@@ -1,8 +1,9 @@
 """filterpy's `UnscentedKalmanFilter`."""
 
+import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import scipy.linalg
@@ -11,15 +12,20 @@ from torch import nn
 from ..arrays import ArrayLike
 from ..capture.signature import is_required
 from ..dynamics import Recurrent
-from ..moments.methods import ClosedForm, Method, resolve_method
-from .arguments import parameters_of
-from .base import Belief, Filter, Step
-from .callback import Call
-from .factors import as_array, as_vector, covariance, finite, inverse_lower, lower_factor, triangularise
-from .points import Hook, Hooks, Rule, regress, rule_of
+from ..filters import supplied
+from ..filters.supplied import ArrayGaussian, ArrayLinearisation, ArrayStage
+from ..moments.methods import UKF, ClosedForm, Method
+from .arguments import Invocation, UserFunction, parameters_of
+from .base import DropInFilter, linear_stage, noise_of, update_with_hooks
+from .conversion import as_array, as_vector, finite
+from .points import FilterpyPoints, Hook, Hooks, SigmaPoints, checked_points, regress
 
 
-class UnscentedKalmanFilter(Filter):
+class Saver(Protocol):
+    def save(self) -> object: ...
+
+
+class UnscentedKalmanFilter(DropInFilter):
     """filterpy's class of the same name, which runs PyTorch callbacks in closed form and others by sigma points.
 
     Args:
@@ -38,17 +44,17 @@ class UnscentedKalmanFilter(Filter):
         method: "ptpe", "ekf", "ukf" (with `points`), "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
     """
 
-    __slots__ = ("_rule",)
-    _rule: tuple[Any, Rule]
+    __slots__ = ("_checked_points",)
+    _checked_points: tuple[object, SigmaPoints]  # `points_fn` as it was last seen, and its points
 
     def __init__(
         self,
         dim_x: int,
         dim_z: int,
-        dt: Any,
-        hx: Any,
-        fx: Any,
-        points: Any = None,
+        dt: ArrayLike,
+        hx: UserFunction | None,
+        fx: UserFunction | None,
+        points: FilterpyPoints | UKF | None = None,
         sqrt_fn: Hook = None,
         x_mean_fn: Hook = None,
         z_mean_fn: Hook = None,
@@ -66,41 +72,41 @@ class UnscentedKalmanFilter(Filter):
         count = len(self._points().Wm)
         self.sigmas_f, self.sigmas_h = np.zeros((count, dim_x)), np.zeros((count, dim_z))
 
-    def _points(self) -> Rule:
-        points, rule = getattr(self, "_rule", (self, None))
-        if rule is None or points is not self.points_fn:
-            rule = rule_of(self.points_fn, self._dim_x)
-            self._rule = self.points_fn, rule
-            self.Wm, self.Wc, self._num_sigmas = rule.Wm.copy(), rule.Wc.copy(), len(rule.Wm)
-        return rule
+    def _points(self) -> SigmaPoints:
+        source, points = getattr(self, "_checked_points", (None, None))
+        if points is None or source is not self.points_fn:
+            points = checked_points(self.points_fn, self._dim_x)
+            self._checked_points = self.points_fn, points
+            self.Wm, self.Wc, self._num_sigmas = points.Wm.copy(), points.Wc.copy(), len(points.Wm)
+        return points
 
-    def _sigmas(self, belief: Belief) -> np.ndarray:
-        size = self._dim_x
-        return belief.mean[:size] + self._points().offsets @ belief.root[:size, :size].T
-
-    def _through(self, call: Call, belief: Belief, hooks: Hooks) -> Step:
+    def _stage_of(
+        self, invocation: Invocation, gaussian: ArrayGaussian, hooks: Hooks, points: SigmaPoints
+    ) -> tuple[ArrayGaussian, ArrayStage]:
         """The user's points serve for "ukf", and wherever a closed form is wanted and not to be had."""
-        named = isinstance(self.method, str) and self.method.lower() == "ukf"
-        rule = self._points() if named or isinstance(resolve_method(self.method), ClosedForm) else None
-        return self._step(self._route(call, belief), belief, hooks, rule)
+        applies = isinstance(self._method(), ClosedForm) or str(self.method).lower() == "ukf"
+        return self._stage(self._callbacks.prepared(invocation, gaussian), gaussian, hooks, points if applies else None)
 
-    def _dynamics(self, dt: Any, fx: Any, fx_args: dict[str, Any]) -> Call:
-        fx, dt = self.fx if fx is None else fx, self._dt if dt is None else dt
-        dt = float(dt) if type(dt) is int and isinstance(fx, nn.Module) else dt
-        fx_args = _for_network(fx, fx_args)
-        if isinstance(fx, Recurrent):
-            return Call("fx", fx, (), fx_args | {"dt": dt} if fx.signature.dt else fx_args, self._dim_x)
-        found = parameters_of(fx) if callable(fx) else []
-        if found and found[0].name not in fx_args and found[0].kind != inspect.Parameter.KEYWORD_ONLY:
-            second = found[0]
-            if second.name == "dt" or not isinstance(fx, nn.Module) or (is_required(second) and second.name != "u"):
-                return Call("fx", fx, (dt,), fx_args, self._dim_x)
-        if any(parameter.name == "dt" for parameter in found):
-            return Call("fx", fx, (), fx_args | {"dt": dt}, self._dim_x)
-        takes_anything = hasattr(fx, "__code__") and fx.__code__.co_flags & inspect.CO_VARARGS and not found
-        return Call("fx", fx, (dt,) if takes_anything else (), fx_args, self._dim_x)
+    def _dynamics(self, dt: ArrayLike, fx: UserFunction | None, fx_args: dict[str, object]) -> Invocation:
+        """`fx` gets `dt` in the way that its signature asks for, if at all."""
+        fn: Any = self.fx if fx is None else fx
+        dt, size, is_module = self._dt if dt is None else dt, self._dim_x, isinstance(fn, nn.Module)
+        if is_module:
+            dt, fx_args = float(dt) if type(dt) is int else dt, _for_module(fx_args)
+            if isinstance(fn, Recurrent):
+                return Invocation("fx", fn, (), fx_args | {"dt": dt} if fn.signature.dt else fx_args, size)
+        found = parameters_of(fn) if callable(fn) else []
+        if not found:
+            takes_anything = not is_module and hasattr(fn, "__code__") and fn.__code__.co_flags & inspect.CO_VARARGS
+            return Invocation("fx", fn, (dt,) if takes_anything else (), fx_args, size)
+        second, name = found[0], found[0].name
+        is_free = name not in fx_args and second.kind != inspect.Parameter.KEYWORD_ONLY
+        if is_free and (name == "dt" or not is_module or (is_required(second) and name != "u")):
+            return Invocation("fx", fn, (dt,), fx_args, size)
+        takes_dt = any(parameter.name == "dt" for parameter in found)
+        return Invocation("fx", fn, (), fx_args | {"dt": dt} if takes_dt else fx_args, size)
 
-    def predict(self, dt: Any = None, UT: Hook = None, fx: Any = None, **fx_args: Any) -> None:
+    def predict(self, dt: ArrayLike = None, UT: Hook = None, fx: UserFunction | None = None, **fx_args: object) -> None:
         """Advance the state by one step.
 
         Args:
@@ -109,19 +115,20 @@ class UnscentedKalmanFilter(Filter):
             fx: In place of the constructor's, for this step.
             fx_args: Passed to `fx`. They may change at every call.
         """
-        hooks = Hooks(self.x_mean, self.residual_x, UT)
+        hooks, points, before = Hooks(self.x_mean, self.residual_x, UT), self._points(), self._gaussian()
         if type(self).compute_process_sigmas is UnscentedKalmanFilter.compute_process_sigmas:
-            step = self._through(self._dynamics(dt, fx, fx_args), self._current(), hooks)
+            before, stage = self._stage_of(self._dynamics(dt, fx, fx_args), before, hooks, points)
         else:
-            before = self._current()
             self.compute_process_sigmas(self._dt if dt is None else dt, fx, **fx_args)
-            out = regress(self._points(), as_array(self.sigmas_f, "sigmas_f"), self._dim_x, hooks)
-            step = Step("compute_process_sigmas", before, lambda *_: out)
-        belief = self._predicted(step)
-        self._publish(belief, "prior")
-        vars(self)["sigmas_f"] = self._sigmas(belief)
+            out = regress(points, as_array(self.sigmas_f, "sigmas_f"), self._dim_x, hooks)
+            stage = ArrayStage("compute_process_sigmas", lambda *_: out)
+        prior = self._predicted(before, stage)
+        self._publish(prior, "x_prior", "P_prior")
+        self._defer("sigmas_f", functools.partial(_state_sigmas, points, prior))
 
-    def update(self, z: ArrayLike, R: ArrayLike = None, UT: Hook = None, hx: Any = None, **hx_args: Any) -> None:
+    def update(
+        self, z: ArrayLike, R: ArrayLike = None, UT: Hook = None, hx: UserFunction | None = None, **hx_args: object
+    ) -> None:
         """Condition the state on a reading.
 
         Args:
@@ -131,25 +138,22 @@ class UnscentedKalmanFilter(Filter):
             hx: In place of the constructor's, for this reading.
             hx_args: Passed to `hx`. They may change at every call.
         """
-        hx = self.hx if hx is None else hx
-        if z is None and not isinstance(hx, Recurrent):
-            self._skip()
+        fn: Any = self.hx if hx is None else hx
+        if z is None and not isinstance(fn, Recurrent):
+            self._skip_update()
             return
         reading = np.full(self._dim_z, np.nan) if z is None else as_vector(z, "z")
-        hooks, size = Hooks(self.z_mean, self.residual_z, UT), len(reading)
-        step = self._through(Call("hx", hx, (), _for_network(hx, hx_args), size), self._current(), hooks)
-        offsets = self._points().offsets
-        out = self._correct(step, z, reading, R, hooks, self.state_add)
-        by_own_points = out.outputs is not None and len(out.outputs) == len(offsets)
-        vars(self)["sigmas_h"] = (
-            out.outputs if by_own_points else out.mean[:size] + offsets @ out.gain[:size, : self._dim_x].T
-        )
+        hooks, points, size = Hooks(self.z_mean, self.residual_z, UT), self._points(), len(reading)
+        invocation = Invocation("hx", fn, (), _for_module(hx_args) if isinstance(fn, nn.Module) else hx_args, size)
+        prior, stage = self._stage_of(invocation, self._gaussian(), hooks, points)
+        out = self._update(prior, stage, z, reading, R, hooks, self.state_add)
+        self._defer("sigmas_h", functools.partial(_reading_sigmas, points, out, size))
 
-    def compute_process_sigmas(self, dt: Any, fx: Any = None, **fx_args: Any) -> None:
+    def compute_process_sigmas(self, dt: ArrayLike, fx: UserFunction | None = None, **fx_args: object) -> None:
         """Set `sigmas_f` to the current sigma points, passed through `fx`. `predict` uses an override of this."""
-        call, belief = self._dynamics(dt, fx, fx_args), self._current()
-        _refuse_recurrent(call.fn, "compute_process_sigmas")
-        self.sigmas_f = self._route(call, belief).values(self._sigmas(belief))
+        invocation, gaussian = self._dynamics(dt, fx, fx_args), self._gaussian()
+        _refuse_recurrent(invocation.fn, "compute_process_sigmas")
+        self.sigmas_f = self._callbacks.prepared(invocation, gaussian).values(_state_sigmas(self._points(), gaussian))
 
     def cross_variance(self, x: ArrayLike, z: ArrayLike, sigmas_f: ArrayLike, sigmas_h: ArrayLike) -> np.ndarray:
         """The covariance (n, m) of the points `sigmas_f` about `x` with the points `sigmas_h` about `z`."""
@@ -158,7 +162,14 @@ class UnscentedKalmanFilter(Filter):
         return states.T * self.Wc @ readings
 
     def batch_filter(
-        self, zs: Any, Rs: Any = None, dts: Any = None, UT: Hook = None, saver: Any = None, *, us: Any = None
+        self,
+        zs: ArrayLike,
+        Rs: ArrayLike = None,
+        dts: ArrayLike = None,
+        UT: Hook = None,
+        saver: Saver | None = None,
+        *,
+        us: ArrayLike = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Predict and update for each reading in turn. If a step fails, the filter is left as it was before the first.
 
@@ -188,7 +199,14 @@ class UnscentedKalmanFilter(Filter):
         return means, covariances
 
     def rts_smoother(
-        self, Xs: ArrayLike, Ps: ArrayLike, Qs: Any = None, dts: Any = None, UT: Hook = None, *, us: Any = None
+        self,
+        Xs: ArrayLike,
+        Ps: ArrayLike,
+        Qs: ArrayLike = None,
+        dts: ArrayLike = None,
+        UT: Hook = None,
+        *,
+        us: ArrayLike = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Smooth the results of `batch_filter`. As there, `Qs[t]`, `dts[t]` and `us[t]` lead to `Xs[t]`.
 
@@ -205,28 +223,46 @@ class UnscentedKalmanFilter(Filter):
             )
         Qs, dts, us = _each(Qs, "Qs", count), _each(dts, "dts", count), _each(us, "us", count)
         means, gains = given.reshape(count, size).copy(), np.zeros_like(covariances)
-        roots = [lower_factor(cov, f"Ps[{t}]", size) for t, cov in enumerate(covariances)]
-        hooks = Hooks(self.x_mean, self.residual_x, UT)
+        filtered = [
+            ArrayGaussian.zero(size).with_mean(means[t]).with_state_cov(covariances[t], f"Ps[{t}]")
+            for t in range(count)
+        ]
+        hooks, smoothed = Hooks(self.x_mean, self.residual_x, UT), filtered[-1] if count else ArrayGaussian.zero(size)
         for t in reversed(range(1, count)):
-            call = self._dynamics(dts[t], None, {} if us[t] is None else {"u": us[t]})
-            step = self._through(call, Belief(means[t - 1], roots[t - 1]), hooks)
-            joint = self._conditional(step, covariance(self.Q if Qs[t] is None else Qs[t], "Q", size))
-            gain = gains[t - 1] = joint.slope @ inverse_lower(joint.scale)
-            moved = self.state_add(joint.mean, gain @ hooks.subtract(means[t], joint.out.mean))
-            means[t - 1] = as_vector(moved, "the result of state_add", size)
-            root = roots[t - 1] = triangularise(np.hstack([joint.root, gain @ roots[t]]))
-            covariances[t - 1] = root @ root.T
+            invocation = self._dynamics(dts[t], None, {} if us[t] is None else {"u": us[t]})
+            earlier, stage = self._stage_of(invocation, filtered[t - 1], hooks, self._points())
+            noise = noise_of(self.Q if Qs[t] is None else Qs[t], "Q", size)
+            # The later state is a reading of the earlier one. Its own uncertainty then comes back through the gain.
+            update, _ = update_with_hooks(earlier, stage, smoothed.mean, noise, hooks, self.state_add)
+            given_later, gains[t - 1] = update.posterior, update.gain()
+            back = linear_stage("the smoother", given_later.mean, gains[t - 1])
+            smoothed = supplied.predict(smoothed, back, given_later.state_cov())
+            means[t - 1], covariances[t - 1] = smoothed.mean, smoothed.state_cov()
         return means.reshape(given.shape), covariances, gains
 
 
-def _for_network(fn: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _state_sigmas(points: SigmaPoints, gaussian: ArrayGaussian) -> np.ndarray:
+    size = gaussian.state_size
+    return gaussian.mean[:size] + points.offsets @ gaussian.chol[:size, :size].T
+
+
+def _reading_sigmas(points: SigmaPoints, out: ArrayLinearisation, size: int) -> np.ndarray:
+    """The function's values at the points, or those of its linearisation where it was not evaluated there."""
+    count, state_size = points.offsets.shape
+    if out.values is not None and len(out.values) == count:
+        return out.values
+    return out.mean[:size] + points.offsets @ out.gain[:size, :state_size].T
+
+
+def _for_module(keywords: dict[str, object]) -> dict[str, object]:
     """A module gets `u` as a vector of floats, as it does everywhere else in this package."""
-    if isinstance(fn, nn.Module) and isinstance(keywords.get("u"), int | float | np.number | list):
+    if "u" in keywords and isinstance(keywords["u"], int | float | np.number | list):
         return keywords | {"u": np.atleast_1d(as_array(keywords["u"], "u"))}
     return keywords
 
 
-def _each(values: Any, name: str, count: int) -> Sequence[Any]:
+def _each(values: ArrayLike, name: str, count: int) -> Sequence[ArrayLike]:
+    """One entry for each step. None or a number serves for all."""
     if values is None or np.isscalar(values):
         return [values] * count
     if len(values) != count:
@@ -234,6 +270,6 @@ def _each(values: Any, name: str, count: int) -> Sequence[Any]:
     return list(values.to_numpy() if hasattr(values, "to_numpy") else values)
 
 
-def _refuse_recurrent(fx: Any, name: str) -> None:
+def _refuse_recurrent(fx: object, name: str) -> None:
     if isinstance(fx, Recurrent):
         raise ValueError(f"{name} has no place for the hidden state of a Recurrent fx: use ptpe_filter.smooth")

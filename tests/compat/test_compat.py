@@ -23,7 +23,8 @@ from torch import nn
 import ptpe_filter as pf
 from ptpe_filter.compat import ExtendedKalmanFilter as EKF
 from ptpe_filter.compat import UnscentedKalmanFilter as UKF
-from ptpe_filter.compat import callback, captured
+from ptpe_filter.compat import callback, captured, dependencies
+from ptpe_filter.filters import supplied
 
 F, H, B = np.array([[1.0, 1], [0, 1]]), np.array([[1.0, 0]]), np.array([[0.5], [1.0]])
 Z = np.random.default_rng(0).normal(size=(8, 1)).cumsum(0)
@@ -89,11 +90,18 @@ def assert_same(ours, theirs, names=RESULTS + SCORES, tolerance=1e-9):
         assert_allclose(getattr(ours, name), getattr(theirs, name), tolerance, tolerance, err_msg=name)
 
 
+def use_core(monkeypatch, core):
+    for module in (captured, dependencies, supplied):
+        monkeypatch.setattr(module, "core", core)
+
+
 @pytest.fixture
 def captures(monkeypatch):
     """Every capture that is tried."""
     tried = []
-    monkeypatch.setattr(callback, "Captured", lambda *args: (tried.append(args), captured.Captured(*args))[1])
+    monkeypatch.setattr(
+        callback, "CapturedCallback", lambda *args: (tried.append(args), captured.CapturedCallback(*args))[1]
+    )
     return tried
 
 
@@ -313,7 +321,7 @@ def test_networks_give_the_cores_results(method):
 
 def test_closed_form_is_the_default_with_or_without_the_c_core(monkeypatch):
     for core in (captured.core, None):
-        monkeypatch.setattr(captured, "core", core)
+        use_core(monkeypatch, core)
         kf = UKF(1, 1, 2.0, None, lambda x, dt: torch.exp(x) * dt, fp.JulierSigmaPoints(1, 2.0))
         kf.predict()
         assert_allclose([kf.x[0], kf.P[0, 0]], [2 * math.exp(0.5), 4 * math.e * (math.e - 1) + 1])
@@ -564,3 +572,105 @@ def test_results_do_not_depend_on_units(seed, exponents):
         plain.predict_update(reading), scaled.predict_update(reading)
     assert_allclose(scaled.P / np.outer(unit, unit), plain.P, atol=1e-9)
     assert_allclose([*scaled.x / unit, scaled.log_likelihood], [*plain.x, plain.log_likelihood], atol=1e-9)
+
+
+# The core behind the attributes
+
+
+with_and_without_core = pytest.mark.parametrize("core", [supplied.core, None], ids=["compiled", "torch"])
+
+
+@every_route
+def test_results_are_the_same_without_the_c_core(kind, monkeypatch):
+    def run():
+        kf = drop_in(kind, F, np.array([[1.0, 0], [1, 3]]))
+        for z, R in (([1.0, 2], 1), ([np.nan, 1], [1, 2]), ([0.5, 0], [0, 1]), ([None, None], 1)):
+            kf.predict()
+            kf.P *= 1.5
+            kf.update(z, R=R)
+            yield copy.copy(kf)
+
+    compiled = list(run())
+    use_core(monkeypatch, None)
+    for ours, theirs in zip(run(), compiled, strict=True):
+        assert_same(ours, theirs)
+
+
+@with_and_without_core
+@every_route
+def test_an_impossible_reading_loses_in_an_imm(kind, core, monkeypatch):
+    use_core(monkeypatch, core)
+    certain, unsure = drop_in(kind), drop_in(kind)
+    certain.P, certain.Q, certain.R = np.zeros((2, 2)), 0, 0
+    bank = fp.IMMEstimator([certain, unsure], [0.5, 0.5], np.eye(2))
+    bank.predict()
+    bank.update(1.0)
+    assert (certain.log_likelihood, certain.mahalanobis) == (-np.inf, np.inf) and certain.likelihood > 0
+    assert_array_equal(np.c_[certain.x, certain.K], 0)
+    assert_allclose(np.r_[bank.mu, bank.x], np.r_[0, 1, unsure.x], atol=1e-300)
+
+    bank = fp.IMMEstimator([certain, copy.copy(certain)], [0.25, 0.75], np.eye(2))
+    bank.update(1.0)
+    assert_allclose(bank.mu, [0.25, 0.75], 1e-3)
+
+
+@with_and_without_core
+def test_failed_steps_are_filter_errors(core, monkeypatch):
+    use_core(monkeypatch, core)
+    same, broken = nn.Identity(), lambda a, b: a * np.nan
+    for options in ({"hx": lambda x: torch.log(x - 9)}, {"residual_z": broken}, {"state_add": broken}):
+        kf = UKF(1, 1, 1.0, **{"hx": same, "fx": same} | options)
+        with pytest.raises(pf.FilterError, match="returned NaN"):
+            kf.update(1.0)
+        assert (kf.x, kf.P) == (0, 1)
+
+
+def test_deferred_results_behave_as_plain_attributes():
+    kf, R = drop_in("modules"), np.ones((1, 1))
+    kf.update(z := np.ones(1), R=R)
+    R *= 5
+    z[0] = np.nan
+    kf.P *= 7
+    kf.predict()
+    assert_allclose(kf.K, [[0.5], [0]])  # of the update, whatever has happened since
+    kf.K *= 2
+    kf.S = "mine"
+    del kf.SI
+    assert (kf.K[0, 0], kf.S, hasattr(kf, "SI")) == (pytest.approx(1), "mine", False)
+
+    kf.update(1.0)
+    assert {"K", "S", "SI", "sigmas_f", "sigmas_h"} <= vars(kf).keys()
+    kf.update(1.0)
+    saver = Saver(kf, save_current=True)
+    kf.K[:] = 0
+    assert saver.K[0][0, 0] > 0 and len(saver.K) == 1
+
+
+def test_a_failed_batch_leaves_the_deferred_results_as_they_were():
+    kf = drop_in("modules")
+    kf.update(1.0)
+    with pytest.raises(ValueError, match="z must be finite"):
+        kf.batch_filter([1.0, np.inf])
+    assert_allclose(np.c_[kf.x, kf.K], [[0.5, 0.5], [0, 0]])
+
+
+@pytest.mark.parametrize(("P", "R", "K"), [(1e16, 1.0, [0.5, 0.5]), (1.0, 0.0, [1, 0])])
+def test_the_gain_of_twin_sensors_is_the_one_that_moved_x(P, R, K):
+    kf = drop_in("matrices", np.eye(1), np.ones((2, 1)))
+    kf.P, kf.R = P, R
+    kf.update([3.0, 3.0])
+    assert_allclose(kf.K, [K], atol=1e-7)
+    assert_allclose(kf.K @ kf.y, kf.x)
+
+
+@quiet
+def test_negative_weights_give_filterpys_numbers_while_the_noise_covers_them():
+    points, square = fp.JulierSigmaPoints(4, -1.0), lambda x: np.array([np.dot(x, x)])
+    ours, theirs = (make(4, 1, 1.0, square, lambda x, dt: x, points) for make in (UKF, fp.UnscentedKalmanFilter))
+    for kf in (ours, theirs):
+        kf.x, kf.R = np.arange(4.0), np.array([[9.0]])  # Ω is −4
+        kf.predict()
+        kf.P = np.eye(4)
+        kf.sigmas_f = points.sigma_points(kf.x, kf.P)
+        kf.update(np.array([15.0]))
+    assert_same(ours, theirs)

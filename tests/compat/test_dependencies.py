@@ -1,0 +1,279 @@
+"""A captured callback is called only when it has to be, and no change to what it reads is ever missed."""
+
+import functools
+import math
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch import nn
+
+from ptpe_filter.compat import ExtendedKalmanFilter
+from ptpe_filter.compat.captured import CapturedCallback
+from ptpe_filter.compat.dependencies import dependencies_of
+
+GAIN = 2.0
+CASES = {}
+
+
+def case(watched):
+    """A function that gives a callback of 2 x, and an edit that makes it 3 x."""
+    return lambda make: CASES.setdefault(make.__name__, (make, watched))
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = 2.0
+
+    def forward(self, x):
+        return x * self.gain
+
+
+def layer():
+    net = nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    nn.init.constant_(net.weight, 2)
+    return net
+
+
+@case(watched=True)
+def weight(_):
+    net = layer()
+    return net, lambda: net.weight.data.fill_(3)
+
+
+@case(watched=True)
+def attribute(_):
+    net = Scale()
+    return nn.Sequential(net), lambda: setattr(net, "gain", 3.0)
+
+
+@case(watched=True)
+def hook_added_later(_):
+    net = layer()
+    return net, lambda: net.register_forward_hook(lambda module, x, y: 1.5 * y)
+
+
+@case(watched=True)
+def layer_added_later(_):
+    net, more = nn.Sequential(layer()), Scale()
+    more.gain = 1.5
+    return net, lambda: net.append(more)
+
+
+@case(watched=True)
+def forward_of_the_instance(_):
+    net = Scale()
+    return net, lambda: setattr(net, "forward", lambda x: 3 * x)
+
+
+@case(watched=True)
+def forward_of_the_class(monkeypatch):
+    return Scale(), lambda: monkeypatch.setattr(Scale, "forward", lambda self, x: 3 * x)
+
+
+def with_class_attribute():
+    class Net(nn.Module):
+        _gain = 2.0
+
+        @property
+        def gain(self):
+            return self._gain
+
+        def forward(self, x):
+            return self.scaled(x)
+
+        def scaled(self, x):
+            return x * self.gain
+
+    return Net()
+
+
+@case(watched=True)
+def class_attribute(_):
+    net = with_class_attribute()
+    return net, lambda: setattr(type(net), "_gain", 3.0)
+
+
+@case(watched=True)
+def hidden_class_attribute(_):
+    net = with_class_attribute()
+    return net, lambda: setattr(net, "_gain", 3.0)
+
+
+@case(watched=True)
+def inherited_attribute(_):
+    class Child(Scale):
+        def forward(self, x):
+            return super().forward(x)
+
+    net = Child()
+    return net, lambda: setattr(net, "gain", 3.0)
+
+
+def read_gain():
+    return GAIN
+
+
+@case(watched=True)
+def global_of_a_helper(monkeypatch):
+    return lambda x: torch.clone(x) * read_gain(), lambda: monkeypatch.setattr(sys.modules[__name__], "GAIN", 3.0)
+
+
+@case(watched=True)
+def closure_of_a_helper(_):
+    gain = 2.0
+
+    def read():
+        return gain
+
+    def edit():
+        nonlocal gain
+        gain = 3.0
+
+    return lambda x: torch.clone(x) * read(), edit
+
+
+@case(watched=True)
+def default_of_a_helper(_):
+    def read(gain=2.0):
+        return gain
+
+    return lambda x: torch.clone(x) * read(), lambda: setattr(read, "__defaults__", (3.0,))
+
+
+@case(watched=True)
+def nested_containers(_):
+    table = {"gains": [2.0]}
+    return lambda x: torch.clone(x) * table["gains"][0], lambda: table["gains"].insert(0, 3.0)
+
+
+@case(watched=True)
+def array_entry(_):
+    world = SimpleNamespace(gains=np.array([4.0]))
+    return lambda x: torch.clone(x) * math.sqrt(world.gains[0]), lambda: world.gains.fill(9)
+
+
+@case(watched=True)
+def dataclass_field(_):
+    @dataclass
+    class Robot:
+        gain: float = 2.0
+
+        def move(self, x):
+            return torch.clone(x) * self.gain
+
+    robot = Robot()
+    return robot.move, lambda: setattr(robot, "gain", 3.0)
+
+
+@case(watched=True)
+def operator_of_an_object(_):
+    class Gain:
+        def __init__(self):
+            self.value = 2.0
+
+        def __call__(self, x):
+            return torch.clone(x) * self.value
+
+    gain = Gain()
+    return functools.partial(lambda f, x: f(x), gain), lambda: setattr(gain, "value", 3.0)
+
+
+@case(watched=False)
+def computed_name(_):
+    net, name = Scale(), "gain"
+    return lambda x: torch.clone(x) * getattr(net, name), lambda: setattr(net, "gain", 3.0)
+
+
+@case(watched=False)
+def other_python_module(monkeypatch):
+    module = sys.modules[__name__]
+    return lambda x: torch.clone(x) * module.GAIN, lambda: monkeypatch.setattr(module, "GAIN", 3.0)
+
+
+@case(watched=False)
+def constructor(monkeypatch):
+    class Fresh(Scale):
+        def __init__(self):
+            super().__init__()
+            self.gain = GAIN
+
+    return lambda x: Fresh()(torch.clone(x)), lambda: monkeypatch.setattr(sys.modules[__name__], "GAIN", 3.0)
+
+
+@case(watched=False)
+def subclass_of_a_list(_):
+    class Gains(list):
+        pass
+
+    gains = Gains([2.0])
+    return lambda x: torch.clone(x) * gains[0], lambda: gains.insert(0, 3.0)
+
+
+@case(watched=False)
+def slots(_):
+    @dataclass(slots=True)
+    class Settings:
+        gain: float
+
+    settings = Settings(2.0)
+    return lambda x: torch.clone(x) * settings.gain, lambda: setattr(settings, "gain", 3.0)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Every call that is made to check a capture."""
+    made, reproduces = [], CapturedCallback.reproduces
+    monkeypatch.setattr(CapturedCallback, "reproduces", lambda *args: (made.append(args), reproduces(*args))[1])
+    return made
+
+
+def moved(kf):
+    kf.x = [1.0]
+    kf.predict()
+    return kf.x[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_change_takes_effect_at_the_next_step(name, calls, monkeypatch):
+    make, watched = CASES[name]
+    fx, edit = make(monkeypatch)
+    kf = ExtendedKalmanFilter(1, 1, fx=fx)
+    assert_allclose([moved(kf) for _ in range(5)], 2)
+    assert len(calls) == (1 if watched else 4)
+    edit()
+    assert_allclose([moved(kf) for _ in range(3)], 3)
+
+
+def test_a_callback_that_counts_its_calls_goes_on_being_called():
+    count = [0]
+
+    def fx(x):
+        count[0] += 1
+        return torch.clone(x)
+
+    kf = ExtendedKalmanFilter(1, 1, fx=fx)
+    for _ in range(12):
+        before = count[0]
+        kf.predict()
+        assert count[0] > before
+
+
+def test_an_object_among_the_arguments_is_watched():
+    kf, sensor = ExtendedKalmanFilter(1, 1), SimpleNamespace(offset=0.0)
+    for sensor.offset in (0.0, 0.0, 0.0, 0.0, 5.0):
+        kf.x = [0.0]
+        kf.update(0.0, Hx=lambda x, sensor: torch.clone(x) + sensor.offset, hx_args=sensor)
+        assert_allclose(kf.y, [-sensor.offset])
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x + np.random.rand(), lambda x: x + torch.load("offset"), lambda x: x + eval("GAIN"), open]
+)
+def test_code_that_reads_the_outside_world_is_not_watched(fn):
+    assert dependencies_of([fn], []) is None
