@@ -239,34 +239,39 @@ class Update:
 
     def innovation_cov(self) -> np.ndarray:
         """S = G Gᵀ + Ω + R, of shape (m, m)."""
-        size, (out, noise) = len(self.z), _with_residual_as_noise(self.out, self.noise, self.term_sizes)
-        added = [noise] if out.residual is None else [noise, out.residual]
-        added = list(map(_without_negative_part, added)) if self.out.may_be_indefinite else added
-        return sum((cov[:size, :size] for cov in added), out.gain[:size] @ out.gain[:size].T)
+        out, noise = _join_noises(self.out, self.noise, self.term_sizes)
+        size, usable = len(noise), _without_negative_part if self.out.may_be_indefinite else np.asarray
+        gain = out.gain[:size]
+        cov = gain.dot(gain.T) + usable(noise)
+        return cov if out.residual is None else cov + usable(out.residual)[:size, :size]
 
     def gain(self) -> np.ndarray:
         """The Kalman gain K (n, m). A reading that is missing, or adds nothing to the others, has a zero column."""
         slope, whitening = self._regression
-        return slope @ whitening
+        return slope.dot(whitening)
 
     def innovation_precision(self) -> np.ndarray:
         """The inverse (m, m) of S, over the readings that count."""
         _, whitening = self._regression
-        return whitening.T @ whitening
+        return whitening.T.dot(whitening)
 
     @functools.cached_property
     def _regression(self) -> tuple[np.ndarray, np.ndarray]:
         """The slope (n, m) of x against the whitened innovation, and the matrix (m, m) that whitens one."""
-        prior, size, seen = self.prior, len(self.z), ~np.isnan(self.z)
-        cov, gain = self.innovation_cov(), self.out.gain[:size]
-        if not seen.all():
-            cov, gain = np.where(np.outer(seen, seen), cov, np.eye(size)), np.where(seen[:, None], gain, 0)
+        prior, size, missing = self.prior, len(self.z), np.isnan(self.z)
+        cov, gain, is_partial = self.innovation_cov(), self.out.gain[:size], True in missing.tolist()
+        if is_partial:
+            cov, gain = np.where(missing | missing[:, None], np.eye(size), cov), np.where(missing[:, None], 0, gain)
         chol, failed = lapack.dpotrf(cov, lower=True)
-        cancelled = 0 if self.term_sizes is None else self.term_sizes + _HALF_DIGITS * np.abs(self.out.mean[:size])
-        if failed or not (chol.diagonal() > _SAFE_PIVOT * (np.sqrt(cov.diagonal()) + cancelled)).all():
+        scales = np.sqrt(np.abs(cov.diagonal()))
+        if self.term_sizes is not None:  # all that an exact reading's variance may have cancelled from
+            scales += self.term_sizes + _HALF_DIGITS * np.abs(self.out.mean[:size])
+        if failed or False in (chol.diagonal() > _SAFE_PIVOT * scales).tolist():
             return self._regression_in_torch()
-        whitening = lapack.dtrtri(chol, lower=True)[0] * seen
-        return prior.chol[: prior.state_size, : gain.shape[1]] @ (whitening @ gain).T, whitening
+        whitening = lapack.dtrtri(chol, lower=True)[0]
+        if is_partial:
+            whitening[missing] = 0
+        return prior.chol[: prior.state_size, : gain.shape[1]].dot(whitening.dot(gain).T), whitening
 
     def _regression_in_torch(self) -> tuple[np.ndarray, np.ndarray]:
         """By the step's own rules for which readings count, and without forming S.
@@ -274,7 +279,7 @@ class Update:
         The whitening is linear, so its columns are what `innovate` makes of each unit innovation in turn.
         """
         prior, size = self.prior, len(self.z)
-        out, noise = _with_residual_as_noise(self.out, self.noise, self.term_sizes)
+        out, noise = _join_noises(self.out, self.noise, self.term_sizes)
         stage = _stage_in_torch(prior, self.hidden, out, noise, self.term_sizes, copies=size)
         units = 1 + np.nan_to_num(np.abs(out.mean[:size]), posinf=0)  # too large to be lost beside the prediction
         readings = np.where(np.isnan(self.z), np.nan, out.mean[:size] + np.diag(units))
@@ -282,18 +287,22 @@ class Update:
         return found.slope[0, : prior.state_size].numpy(), found.white.numpy().T / units
 
 
-def _with_residual_as_noise(
+def _join_noises(
     out: ArrayLinearisation, noise: np.ndarray, term_sizes: np.ndarray | None
 ) -> tuple[ArrayLinearisation, np.ndarray]:
-    """A step factors Ω and the noise apart, and drops the negative part of each. Less is lost from their sum, so an Ω
-    that may be indefinite joins the noise: unless it also covers a hidden state, or would hide that a reading is exact.
+    """A step factors Ω and the noise apart, and drops the negative part of each. Less is lost from their sum.
+
+    So an Ω that may be indefinite joins the noise. Where a reading is exact the noise joins Ω instead, since it is by a
+    singular noise that the step knows of that.
     """
     residual = out.residual
-    if residual is None or not out.may_be_indefinite or term_sizes is not None or residual.shape != noise.shape:
+    if residual is None or not out.may_be_indefinite or residual.shape != noise.shape:
         return out, noise
     if not math.isfinite(residual.sum()):  # the step will report it
         return out, noise
-    return ArrayLinearisation(out.mean, out.gain, None, out.by_points), noise + residual
+    if term_sizes is None:
+        return ArrayLinearisation(out.mean, out.gain, None, out.by_points), noise + residual
+    return ArrayLinearisation(out.mean, out.gain, noise + residual, out.by_points), np.zeros_like(noise)
 
 
 def _without_negative_part(cov: np.ndarray) -> np.ndarray:
@@ -312,7 +321,7 @@ def _advance(
 ) -> tuple[ArrayGaussian, float, float]:
     """The next Gaussian, the log-likelihood and the NIS. Without `z` it is a predict."""
     if out.may_be_indefinite:
-        out, noise = _with_residual_as_noise(out, noise, term_sizes)
+        out, noise = _join_noises(out, noise, term_sizes)
     if core is None:
         return _advance_in_torch(gaussian, stage, out, noise, z, term_sizes)
     plan = _stage_plan(gaussian.size, gaussian.state_size, len(noise), stage.hidden, z is not None, out.by_points)
