@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +18,7 @@ from ..errors import FilterError, require_integer, require_memory
 from ..filters import supplied
 from ..filters.supplied import ArrayGaussian, ArrayLinearisation, ArrayStage, Noise, Update
 from ..moments.methods import Method, resolve_method
+from .arguments import UserFunction
 from .attributes import Attributes
 from .callback import Callback, Callbacks
 from .conversion import as_array, as_vector, finite, is_finite
@@ -35,6 +36,9 @@ class _Estimate:
     x: bytes = b""  # the contents of the two attributes then, to tell whether the user has changed them
     P: bytes = b""
     hidden_rows: tuple[tuple[Recurrent, range], ...] = ()  # where each network's hidden state lies
+
+
+_Pickled = tuple[dict[str, object], dict[str, UserFunction], _Estimate]
 
 
 class DropInFilter(Attributes):
@@ -68,14 +72,13 @@ class DropInFilter(Attributes):
         self._log_likelihood: float | None = 0.0
         self._mahalanobis: float | None = 0.0
 
-    def __getstate__(self) -> tuple[dict[str, Any], _Estimate]:
+    def __getstate__(self) -> _Pickled:
         """Captures are left out, and made again when they are needed."""
-        return vars(self) | self._networks, replace(self._estimate)
+        return dict(vars(self)), dict(self._networks), replace(self._estimate)
 
-    def __setstate__(self, state: tuple[dict[str, Any], _Estimate]) -> None:
-        attributes, self._estimate = state
-        for name, value in attributes.items():
-            Attributes.__setattr__(self, name, value)
+    def __setstate__(self, state: _Pickled) -> None:
+        attributes, self._networks, self._estimate = state
+        self._attributes.update(attributes)
 
     def __repr__(self) -> str:
         names = ("method", "x", "P", "x_prior", "P_prior", "Q", "R", "K", "y", "S", "log_likelihood", "mahalanobis")
@@ -126,6 +129,8 @@ class DropInFilter(Attributes):
     def _gaussian(self) -> ArrayGaussian:
         """The last step's Gaussian, with `x` and `P` where the user has changed them."""
         last, x, P = self._estimate, self.x, self.P
+        if last.gaussian and last.gaussian.state_size != self._dim_x:  # a program has resized its filter
+            last = self._estimate = _Estimate()
         gaussian = last.gaussian or ArrayGaussian.zero(self._dim_x)
         if type(x) is not np.ndarray or x.tobytes() != last.x or not last.x:
             gaussian = gaussian.with_mean(finite(as_vector(x, "x", self._dim_x), "x"))
@@ -162,7 +167,7 @@ class DropInFilter(Attributes):
             known = last.gaussian or ArrayGaussian.zero(self._dim_x)
             rows = range(known.size, known.size + len(start))
             last.gaussian, last.hidden_rows = known.with_known(start), (*last.hidden_rows, (fn, rows))
-        if last.gaussian and gaussian.size < last.gaussian.size:
+        if last.gaussian and gaussian.size < last.gaussian.size:  # it joined just now, or within `predict_x`
             gaussian = gaussian.with_known(last.gaussian.mean[gaussian.size :])
         return gaussian, ArrayStage(name, linearise, rows)
 

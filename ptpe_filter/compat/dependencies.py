@@ -86,7 +86,7 @@ class _Search:
 
     def run(self, roots: Iterable[object], weights: Iterable[Tensor]) -> None:
         for weight in weights:
-            _require_plain(weight)
+            self._watch_layout(weight)
             self._visited[id(weight)] = weight
         for table in _HOOK_TABLES:
             self._require_empty(vars(nn.modules.module)[f"_global{table}"])
@@ -106,6 +106,15 @@ class _Search:
     def _watch_identity(self, read: Callable[[], object]) -> None:
         found = read()
         self._watch(lambda: read() is found)
+
+    def _watch_layout(self, tensor: Tensor) -> None:
+        """How it reads its memory, which `data = data.T` changes. Only in the CPU's dense memory is every edit seen."""
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and not vars(tensor)
+        if not (is_plain and tensor.is_cpu and tensor.layout == torch.strided):
+            raise _Unwatchable
+        self._watch(tensor.numel)
+        if tensor.ndim > 1:
+            self._watch(tensor.stride)
 
     def _follow(self, table: Mapping[Any, object], key: object) -> None:
         """Watch an entry, and search what it holds."""
@@ -139,7 +148,7 @@ class _Search:
         if len(self._visited) > _MOST_OBJECTS:
             raise _Unwatchable
         if isinstance(item, Tensor):
-            _require_plain(item)
+            self._watch_layout(item)
             self.snapshots.append(snapshot(item))
         elif kind is np.ndarray and not item.dtype.hasobject:
             self._watch(lambda: (item.shape, item.tobytes()))
@@ -256,17 +265,6 @@ class _Search:
             if name in _UNSAFE_NAMES or name.startswith("__"):
                 raise _Unwatchable
             self._names.add(name)
-
-
-def _require_plain(tensor: Tensor) -> None:
-    """Only in the CPU's dense memory can every edit be seen."""
-    if (
-        type(tensor) not in (Tensor, nn.Parameter)
-        or vars(tensor)
-        or not tensor.is_cpu
-        or tensor.layout != torch.strided
-    ):
-        raise _Unwatchable
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -625,6 +625,14 @@ def test_failed_steps_are_filter_errors(core, monkeypatch):
         assert (kf.x, kf.P) == (0, 1)
 
 
+def test_a_program_may_resize_its_filter():
+    kf = UKF(1, 1, 1.0, None, nn.Identity())
+    kf.predict()
+    kf._dim_x, kf.points_fn, kf.x, kf.P, kf.Q = 2, pf.UKF(), np.ones(2), np.eye(2), 2
+    kf.predict()
+    assert_allclose(np.c_[kf.x, kf.P], [[1, 3, 0], [1, 0, 3]])
+
+
 def test_deferred_results_behave_as_plain_attributes():
     kf, R = drop_in("modules"), np.ones((1, 1))
     kf.update(z := np.ones(1), R=R)

@@ -250,6 +250,18 @@ def test_a_change_takes_effect_at_the_next_step(name, calls, monkeypatch):
     assert_allclose([moved(kf) for _ in range(3)], 3)
 
 
+def test_a_weight_that_is_transposed_in_its_own_memory_takes_effect():
+    net = nn.Linear(2, 2, bias=False)
+    net.weight.data = torch.tensor([[1.0, 2], [3, 4]])
+    kf = ExtendedKalmanFilter(2, 1, fx=net)
+    for column in ([1, 3], [1, 2]):
+        for _ in range(3):
+            kf.x = [1.0, 0.0]
+            kf.predict()
+            assert_allclose(kf.x, column)
+        net.weight.data = net.weight.data.T
+
+
 def test_a_callback_that_counts_its_calls_goes_on_being_called():
     count = [0]
 
