@@ -15,6 +15,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The CUDA tests and the GPU benchmark. They need a CUDA build of PyTorch.
 gpu: setup

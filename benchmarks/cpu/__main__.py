@@ -1,11 +1,11 @@
-"""Measure speed, growth and accuracy, and rebuild docs/benchmarks.md: python benchmarks/cpu [NAME ...]"""
+"""Measure speed, the cost of options, growth and accuracy, and rebuild docs/benchmarks.md: python benchmarks/cpu [NAME ...]"""
 
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
-PARTS = ("speed", "growth", "accuracy")
+PARTS = ("speed", "calls", "growth", "accuracy")
 
 if __name__ == "__main__":
     from parts import run_parts

@@ -132,6 +132,7 @@ class Function:
         """What the constants were computed from. Weights that the tape did not read count by their address."""
         return [
             *map(snapshot, self._leaves),
+            *((leaf.stride, leaf.stride(), b"") for leaf in self._leaves if _can_turn(leaf)),
             *self._bindings,
             *((weight.data_ptr, weight.data_ptr(), b"") for weight in self._unread_weights),
         ]
@@ -170,3 +171,8 @@ class Function:
         if out.shape[-1] != self.size:
             raise ValueError(f"{self.name} returned {out.shape[-1]} values, and {self.size} before")
         return out.unflatten(0, rows.shape[:-1])
+
+
+def _can_turn(weight: Tensor) -> bool:
+    """Whether `weight.data = weight.data.mT` would keep its shape, its address and its bytes."""
+    return weight.layout == torch.strided and weight.ndim > 1 and weight.shape[-1] == weight.shape[-2] > 1

@@ -155,7 +155,7 @@ class Owners:
         return found
 
 
-Snapshot = tuple[Callable[[], int], int, bytes]
+Snapshot = tuple[Callable[[], object], object, bytes]
 
 
 def snapshot(tensor: Tensor) -> Snapshot:

@@ -124,7 +124,7 @@ def _pooled(a: Mixture, b: Mixture) -> Mixture:
     between = (share * (1 - share) * apart)[..., None] * apart[..., None, :]
     cov = torch.lerp(first.cov, second.cov, share[..., None]) + between
     lineage = None if a.lineage is None or b.lineage is None else torch.lerp(a.lineage, b.lineage, share)
-    return Mixture(total, CovGaussian(first.mean + share * apart, cov, a.space), lineage)
+    return Mixture(total, CovGaussian(a.space.plus(first.mean, share * apart), cov, a.space), lineage)
 
 
 @torch.no_grad()

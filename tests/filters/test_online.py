@@ -191,3 +191,20 @@ def test_new_bounds_take_effect_at_the_next_step(engine):
     model.bounds = (0, 1)
     kf.predict()
     close(kf.x, [1])
+
+
+def test_a_weight_that_is_transposed_in_place_takes_effect(engine):
+    net = torch.nn.Linear(2, 2, bias=False).double()
+    net.weight.data = torch.tensor([[1.0, 1], [0, 1]], dtype=torch.float64)
+    kf = pf.KalmanFilter(pf.StateSpaceModel(net, EYE, Q=0, R=1, x0=[1, 1], P0=0), engine=engine)
+    kf.predict()
+    net.weight.data = net.weight.data.T
+    kf.predict()
+    close(kf.x, [2, 3])
+
+
+@pytest.mark.parametrize("options", [{}, {"components": 2}])
+def test_a_covariance_that_overflows_is_a_failure(engine, options):
+    kf = pf.KalmanFilter(pf.StateSpaceModel(1e200 * EYE, EYE, Q=1, R=1, x0=[0, 0], P0=1), engine=engine, **options)
+    with pytest.raises(pf.FilterError, match="overflowed"):
+        kf.predict()

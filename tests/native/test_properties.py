@@ -194,7 +194,8 @@ def test_both_engines_run_the_options_alike(seed, method, options, features):
         )
     if "input noise" in features:
         model.f, model.input_noise = lambda x, u: 0.6 * x + (x * u[:, :1] + u[:, 1:]).sin(), [0.1, 0.02]
-    model.bounds = (-0.4, 0.5) if "bounds" in features else None
+    if "bounds" in features:  # no two alike, or states would rest on the kink of a maximum
+        model.bounds = np.linspace((-0.41, 0.33), (-0.73, 0.61), len(model.x0)).T
     if "angles" in features:
         model.state_angles = model.measurement_angles = [0]
     if "noise function" in features:

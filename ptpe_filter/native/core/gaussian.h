@@ -54,7 +54,7 @@ static void pool_gaussians(const ptpe_filter *filter, const factoring *w, real *
     clear(between, size);
     for (int i = 0; i < size; i++) {
         const real apart = state_difference(filter, i, b[i], a[i]);
-        a[i] += share * apart, between[i] = spread * apart;
+        a[i] = state_difference(filter, i, a[i] + share * apart, 0), between[i] = spread * apart;
     }
     triangularise(w->root, w->columns, 2 * size + 1, size, 0, NULL, &w->space);
     write_lower(a + size, w->root, 0, size);

@@ -185,7 +185,8 @@ static void triangularise(real **root, matrix columns, int count, int rows, int 
         }
         real norm = LIBM(sqrt)(square);
         root[i] = NULL;
-        if (norm <= (floors ? floors[i] : 0) || (i >= readings && square <= ROUNDING * ROUNDING * s->left[i])) continue;
+        const int is_rounding = norm <= (floors ? floors[i] : 0) || (i >= readings && square <= ROUNDING * ROUNDING * s->left[i]);
+        if (is_rounding && 0 * square == 0) continue; /* an overflow stays in the result, where it is noticed */
         real entry = s->entries[pivot], sign = entry < 0 ? -1 : 1, head = entry + sign * norm;
         real scale = 1 / (norm * sign * head), *column = s->busy[pivot];
         s->entries[pivot] = head;

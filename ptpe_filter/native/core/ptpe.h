@@ -72,7 +72,8 @@ typedef struct {
 /* A Program, and the method that linearises it: by points if there are any, else PTPE, whose order 0 is the EKF.
  *
  * Without operations, the caller has linearised the function. The known input then holds the mean (output_size), the
- * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in step.h defines it. */
+ * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in step.h defines it.
+ * A `point_count` of 1 then says that the caller used points, whose differences lose digits. */
 typedef struct {
     const ptpe_op *ops;
     const int32_t *indices;
