@@ -27,7 +27,7 @@ class TorchEngine:
         self.layout, self.filter = layout, filter_for(layout.options, layout.kind)
 
     def init(self, belief: Distribution) -> Distribution:
-        return self.filter.init(belief)
+        return _laid_out_afresh(self.filter.init(belief))
 
     def distribution(self, belief: Distribution) -> Distribution:
         return belief
@@ -55,6 +55,11 @@ class TorchEngine:
         return self.layout.kind.give(unflatten(flat.clone(), self.layout.batch))
 
 
+def _laid_out_afresh(belief: Distribution) -> Distribution:
+    """A product's rounding depends on its operands' strides and alignment, which must survive saving and loading."""
+    return map_tensors(belief, lambda x: x.clone(memory_format=torch.contiguous_format))
+
+
 class TorchStep:
     """A `Step` that serves one call, since it cannot see its weights change. Its data is a `Feed`."""
 
@@ -76,7 +81,7 @@ class TorchStep:
             track = int(outcome.failure.nonzero()[0])
             cause = Failure(int(outcome.failure[track])).cause(self.stage.stage, self.engine.layout.options.method)
             raise StageFailed(cause, 0, track)
-        return outcome.belief, outcome.report
+        return _laid_out_afresh(outcome.belief), outcome.report
 
     def reported(self, report: Report, field: str) -> Array:
         value = getattr(report, field)
