@@ -24,11 +24,12 @@ class FilterError(ValueError):
     Attributes:
         step: The index along time, or None for a single call such as `kf.update`.
         track: The index of the track along the leading axes, which is () where there are none.
+        cause: What went wrong, without the step and the track.
     """
 
-    def __init__(self, message: str, step: int | None = None, track: tuple[int, ...] = ()) -> None:
+    def __init__(self, message: str, step: int | None = None, track: tuple[int, ...] = (), cause: str = "") -> None:
         super().__init__(message)
-        self.step, self.track = step, track
+        self.step, self.track, self.cause = step, track, cause or message
 
 
 def filter_error(cause: str, step: int | None, track: int, batch: tuple[int, ...]) -> FilterError:
@@ -36,7 +37,7 @@ def filter_error(cause: str, step: int | None, track: int, batch: tuple[int, ...
     index = tuple(int(i) for i in np.unravel_index(track, batch)) if batch else ()
     when = "" if step is None else f" at step {step}"
     where = f" in track {index[0] if len(index) == 1 else index}" if index else ""
-    return FilterError(cause + when + where, step, index)
+    return FilterError(cause + when + where, step, index, cause)
 
 
 class ModelTooLargeError(MemoryError, ValueError):
