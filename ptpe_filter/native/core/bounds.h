@@ -122,7 +122,7 @@ static void constrain_gaussian(const projection *p, real *gaussian, int size) {
 }
 
 /* Likewise, for the mean and covariance of the model's own states. */
-static void constrain_moments(const projection *p, real *mean, const real *cov) {
+INLINE void constrain_moments(const projection *p, real *mean, const real *cov) {
     const int n = p->filter->state_size;
     if (is_outside(p->filter, mean)) copy_reals(p->rows, cov, (ptrdiff_t)n * n), project_mean(p, mean, n);
     wrap_angles(p->filter->angles, mean, n);

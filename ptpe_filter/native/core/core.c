@@ -2,7 +2,7 @@
  *
  * PTPE_FLOAT            1 for float, 0 for double
  * PTPE_VECTOR_BYTES     the width of a vector, or 0 for plain C99 without vectors
- * PTPE_KERNEL           the name of the table of entry points
+ * PTPE_KERNEL           the name of the table of entry points. Without it, the core is only the calls of filter.h.
  * PTPE_WITH_ITERATIONS  0 leaves iterated updates out of `advance`, to save room
  * PTPE_WITH_MIXTURES    0 leaves mixtures out, likewise
  */
@@ -35,8 +35,6 @@
 
 #include "linearise.h"
 
-#include "transform.h"
-
 /* Beliefs, and one step of each kind of filter */
 #include "gaussian.h"
 
@@ -53,6 +51,11 @@
 #include "mixture.h"
 
 #include "filter.h"
+
+#ifdef PTPE_KERNEL
+
+/* The moments of a function alone */
+#include "transform.h"
 
 /* Whole tracks */
 #include "smoother.h"
@@ -75,3 +78,5 @@ const ptpe_kernel PTPE_KERNEL = {
     .linearise = linearise_each,
     .propagate = propagate_each,
 };
+
+#endif

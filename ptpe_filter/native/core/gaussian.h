@@ -31,7 +31,7 @@ static void write_moments(real *moments, const real *gaussian, int size, int n) 
 }
 
 /* The Gaussian of the first n variables. */
-static void write_marginal(real *marginal, const real *gaussian, int size, int n) {
+INLINE void write_marginal(real *marginal, const real *gaussian, int size, int n) {
     copy_corner(marginal, n, gaussian, size, n + 1, n);
 }
 
