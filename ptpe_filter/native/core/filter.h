@@ -33,6 +33,11 @@ static size_t stage_work(const ptpe_filter *filter, const ptpe_stage *stage) {
 static int advance(const ptpe_filter *filter, const ptpe_stage *stage, const void *belief, const ptpe_data *data,
                    void *next, void *work) {
     arena a = {(char *)work, 0};
+    if (!PTPE_WITH_MIXTURES) { /* then the stack holds no mixer */
+        iterated_step u;
+        carve_iterated_step(&u, &a, filter, stage, filter->size);
+        return advance_iterated(&u, (const real *)belief, data, (real *)next);
+    }
     runner r;
     carve_runner(&r, &a, filter, stage, filter->size);
     return run_stage(&r, (const real *)belief, data, (real *)next);
