@@ -142,14 +142,6 @@ def test_a_bell_whose_width_changes_sign_is_no_longer_capped(engine):
     close(transform([2.0], 0).mean, [np.exp(4)])
 
 
-def test_a_saved_bell_in_the_spelling_of_format_1_regains_its_tail(tmp_path, engine):
-    def bell(x):
-        return functional.elu(-(x**2), 2.0**40) / 2.0**40 + 1
-
-    pf.save(pf.StateSpaceModel(bell, 1, Q=0, R=1, x0=[8.0], P0=0), path := tmp_path / "bell.safetensors")
-    close(pf.filter(pf.load(path), [[np.nan]], engine=engine).mean, [[np.exp(-64)]], 1e-12, 0)
-
-
 def test_the_moments_of_a_maximum_do_not_jump_where_one_side_starts_to_dwarf_the_other(engine):
     means = np.stack([np.linspace(0.01, 0.2, 4001), np.full(4001, -1.2)], -1)
     out = pf.propagate(lambda x: torch.maximum(x[:1] ** 3 + x[:1], x[1:] ** 3).tanh(), means, 0.1, engine=engine)

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from operator import methodcaller
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch import nn
 
 import ptpe_filter as pf
 from ptpe_filter.io.files import sizes
+from ptpe_filter.model.state_space import definition_of
+from tests.io.checkpoint_cases import state_of
 from tests.support import FIXTURES
 from tests.support import model_zoo as zoo
 from tests.support.operation_cases import CASES, MEAN
@@ -118,7 +121,7 @@ def test_a_checkpoint_keeps_its_gate_its_mixture_and_its_past(name, options, pat
         zoo.step(kf, case, t)
     far, late = ({"odometer": z} if name == "sensors" else np.full(case.z.shape[1], z) for z in (9.0, 0.1))
     kf.update(far)
-    kf.predict(None if case.u is None else case.u[3], dt=0.1)
+    kf.predict(None if case.u is None else case.u[3], dt=None if case.dt is None else 0.1)
     resumed = reloaded(kf, path)
     np.testing.assert_equal(resumed.rejected, kf.rejected)
     for each in (kf, resumed):
@@ -130,6 +133,32 @@ def test_a_checkpoint_keeps_its_gate_its_mixture_and_its_past(name, options, pat
     assert_array_equal(resumed.x, kf.x)
     if "lag" in options:
         assert_same_track(resumed.smoothed(), kf.smoothed())
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+@pytest.mark.parametrize("options", [{"iterations": 3}, {"components": 3}, {"components": 2, "iterations": 2}])
+@pytest.mark.parametrize("name", ["recurrent", "sensors", "batch", "pendulum"])
+def test_a_filter_that_is_saved_after_every_call_ends_with_the_same_bits(name, options, engine, path):
+    case = zoo.case(name)
+    kf, resumed = (pf.KalmanFilter(case.model, engine=engine, gate=0.99, lag=2, **options) for _ in range(2))
+    for t in range(3):
+        u, dt = (None if x is None else x[t] for x in (case.u, case.dt))
+        z = {sensor: rows[t] for sensor, rows in case.z.items()} if name == "sensors" else case.z[t]
+        for call in (methodcaller("predict", u, dt=dt), methodcaller("update", z, delay=t // 2)):
+            call(kf), call(resumed)
+            resumed = reloaded(resumed, path)
+            np.testing.assert_equal(state_of(resumed), state_of(kf))
+    assert resumed.engine == engine
+    assert_same_track(resumed.smoothed(), kf.smoothed())
+
+
+def test_the_report_of_an_impossible_or_missing_reading_is_kept(path):
+    kf = pf.KalmanFilter(zoo.model(np.eye(2), np.eye(2), R=0, P0=0))
+    assert reloaded(kf, path).innovation is None
+    kf.update([5.0, np.nan])
+    resumed = reloaded(kf, path)
+    assert resumed.log_likelihood == -np.inf and resumed.nis == np.inf
+    assert_array_equal(resumed.innovation, [4.7, np.nan])
 
 
 def test_a_past_update_with_its_own_h(path):
@@ -146,12 +175,16 @@ def test_a_past_update_with_its_own_h(path):
 
 
 def test_each_covariance_keeps_its_form(path):
+    def forms(model):
+        definition = definition_of(model)
+        return [*definition.forms.values(), *(equation.noise_form for equation in definition.equations)]
+
     model = zoo.model(
         lambda x, u: x + u, {"a": np.eye(2), "b": np.eye(2), "c": np.eye(2)}, P0=np.eye(2), input_noise=0.1
     )
     model.R = {"a": 0.1, "b": [0.1, 0.1], "c": 0.1 * np.eye(2)}
-    assert reloaded(model, path, u=[0, 0])._forms == model._forms
-    assert set(model._forms.values()) == {"scalar", "diagonal", "full"}
+    assert forms(reloaded(model, path, u=[0, 0])) == forms(model)
+    assert set(forms(model)) == {"scalar", "diagonal", "full"}
     model.Q[0, 1] = model.Q[1, 0] = 0.01
     assert torch.equal(reloaded(model, path, u=[0, 0]).Q, model.Q)
 
@@ -202,13 +235,13 @@ def test_optional_inputs_stay_optional(path):
     for u in (None, zoo.noise(2)):
         for dt in (None, zoo.times()):
             assert_same_track(pf.filter(loaded, z, u, dt=dt), pf.filter(model, z, u, dt=dt))
-    assert sizes(loaded) == (2, 0, {None: 2}, 2, False, True, False)
+    assert sizes(loaded) == (2, 0, {"": 2}, False, 2, False, True, False)
 
 
 def test_required_inputs_stay_required(path):
     case = zoo.case("noisy_input")
     loaded = reloaded(case.model, path, u=case.u)
-    assert sizes(loaded) == (2, 0, {None: 2}, 2, True, True, True)
+    assert sizes(loaded) == (2, 0, {"": 2}, False, 2, True, True, True)
     with pytest.raises(ValueError, match="f takes u"):
         pf.filter(loaded, case.z, dt=0.1)
     with pytest.raises(ValueError, match="f takes dt"):
@@ -311,9 +344,10 @@ def test_the_file_holds_the_weights_of_the_moment_and_the_model_is_untouched(pat
     model, z = zoo.model(net, np.eye(2)), zoo.readings(2)
     pf.filter(model, z)
     net.weight.data *= 0.5
-    captures, state = dict(model._captures), copy.deepcopy(model.state_dict())
+    captures, state = list(definition_of(model).captures.latest_first()), copy.deepcopy(model.state_dict())
     loaded = reloaded(model, path)
-    assert model._captures == captures and all(torch.equal(state[k], v) for k, v in model.state_dict().items())
+    assert list(definition_of(model).captures.latest_first()) == captures
+    assert all(torch.equal(state[k], v) for k, v in model.state_dict().items())
     assert_same_track(pf.filter(loaded, z), pf.filter(model, z))
 
 
@@ -348,4 +382,4 @@ def test_a_model_loaded_in_inference_mode_runs_outside_it(path):
         loaded = reloaded(case.model, path)
     loaded.Q = torch.tensor(0.02, requires_grad=True)
     case.run(loaded, differentiable=True).log_likelihood.backward()
-    assert loaded._raw("Q").grad != 0
+    assert definition_of(loaded).dynamics.noise.grad != 0

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import ptpe_filter as pf
+from ptpe_filter.filters.online import checkpoint_of
 from ptpe_filter.io.files import container, schema, sizes
 from ptpe_filter.native import structs
 from tests.support import model_zoo as zoo
@@ -83,7 +84,7 @@ def test_edits_by_other_tools_are_named(path):
 
 def test_a_newer_file_asks_for_an_upgrade(path):
     newer = {"ptpe_filter": json.dumps({"version": schema.VERSION + 1, "something": "else"})}
-    with pytest.raises(ValueError, match=r"newer format, version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"newer format, version 3.*upgrade"):
         load(safetensors.numpy.save({"w": np.zeros(2, np.float16)}, newer), path)
 
 
@@ -224,7 +225,11 @@ def mutate(description, arrays, random):
 
 
 @fuzz(250)
-@given(st.sampled_from(SEEDS), st.sampled_from([{}, {}, {"lag": 2, "gate": 0.9}]), st.randoms(use_true_random=True))
+@given(
+    st.sampled_from(SEEDS),
+    st.sampled_from([{}, {}, {"lag": 2, "gate": 0.9}, {"lag": 1, "components": 2}]),
+    st.randoms(use_true_random=True),
+)
 def test_any_edit_with_a_correct_checksum_is_refused_or_runs(path, name, running, random):
     description, arrays = parts(name, **running)
     for _ in range(random.choice([1, 1, 2])):
@@ -239,8 +244,8 @@ def test_any_edit_with_a_correct_checksum_is_refused_or_runs(path, name, running
         model = kf.model if kf else loaded
         found, kf = sizes(model), kf or pf.KalmanFilter(model, random.choice(["ptpe", "ukf"]), "native")
         z = {sensor: np.full(size, 0.1) for sensor, size in found.readings.items()}
-        kf.predict(np.full(found.u, 0.3) if found.u else None, dt=0.1)
-        kf.update(z.get(None, z), delay=min(1, kf._lag))
+        kf.predict(np.full(found.u, 0.3) if found.u else None, dt=0.1 if found.takes_dt else None)
+        kf.update(z if found.has_named_sensors else z[""], delay=min(1, checkpoint_of(kf).lag))
         assert np.isfinite(kf.x.tolist()).all()
 
 

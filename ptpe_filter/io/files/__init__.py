@@ -2,20 +2,21 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import torch
 
-from ...arrays import ArrayLike
+from ...arrays import ArrayLike, Kind
+from ...filters.online import Checkpoint, KalmanFilter, checkpoint_of, resumed
+from ...model.inputs import Inputs
 from ...model.state_space import StateSpaceModel
-from ...filters.online import KalmanFilter
 from ..atomic import atomic_write
 from . import container, schema
-from .checkpoints import FilterReader, FilterWriter, last_inputs
-from .container import Tensors
-from .models import Reader, Writer
-from .survey import Survey, example_inputs
+from .checkpoints import FilterReader, FilterWriter
+from .models import ModelReader, ModelWriter, Sizes
+from .tensors import Tensors
+from .variants import VariantFinder
 
 __all__ = ["load", "save"]
 
@@ -37,7 +38,8 @@ def save(
         raise TypeError(f"model must be a StateSpaceModel or a KalmanFilter, got {type(model).__name__}")
     target = as_path(path, "path")
     try:
-        description, tensors, _ = _describe(model, u, dt)
+        description, tensors = _describe(model, Inputs.example(u, dt))
+        _restore(description, tensors)  # so that whatever is written can be loaded
     except MemoryError:
         raise
     except ValueError as fault:
@@ -55,70 +57,47 @@ def load(path: str | os.PathLike[str]) -> Any:
     source = as_path(path, "path")
     try:
         with torch.inference_mode(False):
-            description, tensors = container.read(source)
-            reader = Reader(description.model, tensors)
-            model = reader.restore()
-            if description.filter is None:
-                return model
-            return FilterReader(description.filter, model, tensors).restore(reader.whole_size)
+            restored = _restore(*container.read(source))
+            return resumed(restored) if isinstance(restored, Checkpoint) else restored
     except MemoryError:
         raise
     except (ValueError, TypeError) as fault:
         raise ValueError(f"{source} cannot be loaded: {fault}") from None
 
 
-class Sizes(NamedTuple):
-    """What a model takes and gives."""
-
-    states: int
-    hidden: int  # of all recurrent functions together
-    readings: dict[str | None, int]  # by sensor name, or under None
-    u: int  # 0 if it reads none
-    needs_u: bool
-    takes_dt: bool
-    needs_dt: bool
-
-
-def sizes(model: StateSpaceModel, *, u: ArrayLike = None) -> Sizes:
+def sizes(model: StateSpaceModel) -> Sizes:
     """Of a loaded model, or of any other that can be saved."""
-    description, _, reader = _describe(model, u, None)
-    stages = (description.model.dynamics, *description.model.sensors)
-    functions = [fn for stage in stages for fn in (stage.function, stage.noise) if isinstance(fn, schema.Function)]
-
-    def needs(role: str) -> bool:
-        return any(all(role in program.given for program in fn.programs) for fn in functions)
-
-    return Sizes(
-        states=reader.size,
-        hidden=reader.whole_size - reader.size,
-        readings=reader.reading_sizes,
-        u=next((len(fn.example_u) for fn in functions if fn.example_u), 0),
-        needs_u=needs("u"),
-        takes_dt=any("dt" in program.given for fn in functions for program in fn.programs),
-        needs_dt=needs("dt"),
-    )
+    description, tensors = _describe(model, Inputs())
+    return ModelReader(description.model, tensors).restore()[1]
 
 
-def as_path(path: Any, name: str) -> Path:
+def as_path(path: object, name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a path, got {type(path).__name__}")
     return Path(path).expanduser()
 
 
-def _describe(saved: StateSpaceModel | KalmanFilter, u: Any, dt: Any) -> tuple[schema.Description, Tensors, Reader]:
-    """The description is read back here, so that whatever is written can be loaded."""
-    tensors, asked = Tensors(), example_inputs(u, dt)
-    if isinstance(saved, KalmanFilter):
-        survey = Survey(saved.model, asked, example_inputs(*last_inputs(saved)))
+def _describe(source: StateSpaceModel | KalmanFilter, examples: Inputs) -> tuple[schema.Description, Tensors]:
+    """The description as it will be read, within the limits that its types set."""
+    tensors = Tensors()
+    if isinstance(source, KalmanFilter):
+        checkpoint = checkpoint_of(source)
+        last = Inputs.of_step(checkpoint.u, checkpoint.dt, Kind(True), checkpoint.belief.batch).first_row()
         # Constants in the filter's own precision, to resume with the very same numbers.
-        model = Writer(survey, tensors, saved._kind.dtype).describe()
-        description = schema.Description(model, FilterWriter(tensors).describe(saved))
+        writer = ModelWriter(VariantFinder(checkpoint.model, examples, last), tensors, checkpoint.kind.dtype)
+        description = schema.Description(writer.describe(), FilterWriter(tensors).describe(checkpoint))
     else:
-        description = schema.Description(Writer(Survey(saved, asked), tensors, torch.float64).describe())
+        description = schema.Description(
+            ModelWriter(VariantFinder(source, examples), tensors, torch.float64).describe()
+        )
     try:
-        description = msgspec.json.decode(msgspec.json.encode(description), type=schema.Description)
+        return msgspec.json.decode(msgspec.json.encode(description), type=schema.Description), tensors
     except msgspec.ValidationError as fault:
         raise ValueError(f"it is beyond what a file can hold: {fault}") from None
-    reader = Reader(description.model, tensors)
-    reader.restore()
-    return description, tensors, reader
+
+
+def _restore(description: schema.Description, tensors: Tensors) -> StateSpaceModel | Checkpoint:
+    model, found = ModelReader(description.model, tensors).restore()
+    if description.filter is None:
+        return model
+    return FilterReader(description.filter, tensors, model, found.hidden).restore()

@@ -1,158 +1,201 @@
-"""A running filter's own state to and from its description."""
+"""A running filter's state, apart from its model, to and from its description."""
 
 import dataclasses
+import os
 import typing
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ...arrays import Kind, as_tensor, require_finite
-from ...estimation import arguments
-from ...estimation.belief import Belief, unpack
-from ...estimation.lag import Moment
-from ...estimation.mixtures import Mixture
-from ...model.state_space import StateSpaceModel
-from ...filters.online import KalmanFilter
-from ...estimation.stages import Inputs
-from ...estimation.steps import Call
-from ...estimation.torch_step import State
+from ...arrays import ArrayLike, as_tensor, require_finite, require_within
+from ...errors import require_integer
+from ...filters.job import Report
+from ...filters.online import Checkpoint
+from ...filters.options import Options
+from ...filters.stepper import Call
+from ...gaussian.covariance import CovGaussian
+from ...gaussian.distributions import Distribution, pack, unpack
+from ...gaussian.mixtures import Mixture
+from ...gaussian.square_root import SqrtGaussian
+from ...model.inputs import Inputs
+from ...model.state_space import StateSpaceModel, definition_of
 from ...moments.methods import Method
 from . import schema
-from .container import Tensors
-from .programs import require
+from .schema import require
+from .tensors import Tensors
 
 _METHODS = {kind.__name__: kind for kind in typing.get_args(Method)}
-_ARRAYS = ("h", "u", "dt", "z", "noise")  # of a call
-
-
-def last_inputs(kf: KalmanFilter) -> Inputs:
-    """u (..., k) and dt (...) of the last predict."""
-    u = None if kf._u is None else arguments.step_vector(kf._u, "u", Kind(True), kf._batch)
-    return Inputs(u, None if kf._dt is None else as_tensor(kf._dt, "dt"))
+_CALL_ARRAYS = ("u", "dt", "z", "noise", "h")  # fields of both `Call` and `schema.Call`
+_WEIGHT_SLACK = 1e-3  # in the sum of a mixture's weights, far above what float32 leaves
 
 
 class FilterWriter:
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = tensors
+    """Describes a checkpoint, and puts its arrays among `tensors`."""
 
-    def describe(self, kf: KalmanFilter) -> schema.Filter:
-        options, rejected = kf._options, kf._rejected
-        if type(options.method) not in _METHODS.values():
-            raise ValueError(f"its method is of a class of its own, {type(options.method).__name__}")
-        settings = dataclasses.asdict(options.method)
-        moments = tuple(self._moment(moment, f"past.{i}") for i, moment in enumerate(kf._moments))
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def describe(self, checkpoint: Checkpoint) -> schema.Filter:
+        options, reports = checkpoint.options, checkpoint.reports
         return schema.Filter(
-            method=schema.Method(type(options.method).__name__, {k: np.array(v).item() for k, v in settings.items()}),
-            engine=kf._steps._wanted,  # type: ignore[arg-type]
-            belief=self._belief(kf._state, "belief"),
-            factored=kf._factored,
-            log_likelihood=self._put("log_likelihood", kf._log_likelihood),
-            rejected={sensor: self._put(f"rejected.{i}", flag) for i, (sensor, flag) in enumerate(rejected.items())}
-            if isinstance(rejected, dict)
-            else self._put("rejected", rejected),
+            method=_described_method(options.method),
+            engine=options.engine,  # type: ignore[arg-type]
             gate=options.gate and float(options.gate),
             iterations=int(options.iterations),
             components=int(options.components),
-            lag=int(kf._lag),
+            lag=int(checkpoint.lag),
             differentiable=bool(options.differentiable),
-            u=self._put("u", last_inputs(kf).u),
-            dt=self._put("dt", kf._dt),
-            past=schema.Past(moments, self._belief(kf._riding, "riding")) if moments else None,
+            belief=self._belief(checkpoint.belief, "belief"),
+            u=self._put("u", checkpoint.u),
+            dt=self._put("dt", checkpoint.dt),
+            reports=None
+            if reports is None
+            else {sensor: self._report(report, f"report.{i}") for i, (sensor, report) in enumerate(reports.items())},
+            past=tuple(self._moment(*moment, f"past.{i}") for i, moment in enumerate(checkpoint.past)),
         )
 
-    def _put(self, name: str, value: Any) -> Any:
-        return None if value is None else self.tensors.put(f"filter.{name}", as_tensor(value, name))
+    def _put(self, key: str, value: ArrayLike) -> schema.Name | None:
+        return None if value is None else self._tensors.put(f"filter.{key}", as_tensor(value, key))
 
-    def _belief(self, state: State, name: str) -> schema.Belief:
-        parts = state.mixture and tuple(self._put(f"{name}.{key}", x) for key, x in state.mixture._asdict().items())
-        return schema.Belief(self._put(name, state.packed), parts)
+    def _belief(self, belief: Distribution, key: str) -> schema.Belief:
+        weights, gaussian = (belief.weights, belief.components) if isinstance(belief, Mixture) else (None, belief)
+        packed = self._tensors.put(f"filter.{key}", pack(gaussian))
+        return schema.Belief(packed, isinstance(gaussian, SqrtGaussian), self._put(f"{key}.weights", weights))
 
-    def _moment(self, moment: Moment, name: str) -> schema.Moment:
-        if any(callable(call.h) or isinstance(call.h, str) for call in moment.calls):
+    def _report(self, report: Report, key: str) -> schema.Report:
+        return schema.Report(
+            log_likelihood=self._put(f"{key}.log_likelihood", report.log_likelihood),
+            nis=self._put(f"{key}.nis", report.nis),
+            rejected=self._put(f"{key}.rejected", report.rejected),
+            innovation=self._put(f"{key}.innovation", report.innovation),
+            innovation_cov=self._put(f"{key}.innovation_cov", report.z_cov),
+        )
+
+    def _moment(self, before: Distribution, calls: tuple[Call, ...], key: str) -> schema.Moment:
+        described = (self._call(call, f"{key}.{i}") for i, call in enumerate(calls))
+        return schema.Moment(self._belief(before, f"{key}.before"), tuple(described))
+
+    def _call(self, call: Call, key: str) -> schema.Call:
+        if callable(call.h) or isinstance(call.h, str | os.PathLike):
             raise ValueError("its lag remembers an update with a function as h=: give that to the model, as a sensor")
-        calls = tuple(
-            schema.Call(call.role, call.sensor, *(self._put(f"{name}.{i}.{k}", getattr(call, k)) for k in _ARRAYS))  # type: ignore[arg-type]
-            for i, call in enumerate(moment.calls)
-        )
-        joint, total = self._put(f"{name}.joint", moment.joint), self._put(f"{name}.total", moment.log_likelihood)
-        return schema.Moment(self._belief(moment.before, f"{name}.before"), calls, joint, total)
+        arrays = {field: self._put(f"{key}.{field}", getattr(call, field)) for field in _CALL_ARRAYS}
+        return schema.Call("h" if call.measures else "f", call.sensor, **arrays)
+
+
+def _described_method(method: Method) -> schema.Method:
+    if type(method) not in _METHODS.values():
+        raise ValueError(f"its method is of a class of its own, {type(method).__name__}")
+    settings = {name: np.array(value).item() for name, value in dataclasses.asdict(method).items()}
+    return schema.Method(type(method).__name__, settings)
 
 
 class FilterReader:
-    def __init__(self, saved: schema.Filter, model: StateSpaceModel, tensors: Tensors) -> None:
-        require(saved.method.name in _METHODS, f"this release has no method {saved.method.name!r}")
-        options = {key: getattr(saved, key) for key in ("gate", "iterations", "components", "lag", "differentiable")}
-        self.kf = KalmanFilter(model, _METHODS[saved.method.name](**saved.method.settings), saved.engine, **options)
-        self.saved, self.tensors = saved, tensors
-        self.shape = tuple(tensors.real(saved.belief.packed).shape)
-        self.batch = self.shape[:-2]
+    """Checks that a filter's description fits its model, whose functions have `hidden_size` hidden values in all."""
 
-    def restore(self, whole_size: int) -> KalmanFilter:
-        """`whole_size` counts the model's states and its hidden ones."""
-        saved, kf = self.saved, self.kf
-        size = kf._size if self.shape[-1:] == (kf._size,) else whole_size
-        state = self._belief(saved.belief, size)
-        if saved.u is not None:
-            kf._u = require_finite(
-                arguments.step_vector(self._array(saved.u), "u", Kind(True), self.batch), "u"
-            ).numpy()
-        if saved.dt is not None:
-            kf._dt = self._per_track(saved.dt, "dt")
-            arguments.time_steps(kf._dt, Kind(True))
-        kf.belief = Belief._of(state.packed, saved.factored, False, state.mixture)
-        if saved.past:
-            require(len(saved.past.moments) <= saved.lag + 1 > 1, f"it remembers more steps than lag={saved.lag} holds")
-            require(size == kf._packed.shape[-1], "its past steps lack the hidden state")
-            kf._riding = self._belief(saved.past.riding, 2 * size)
-            kf._moments = tuple(self._moment(moment, size) for moment in saved.past.moments)
-            if saved.factored != kf._factored:  # from a GPU, whose records have another form: make them again
-                moments = kf._moments
-                kf.belief = Belief._of(moments[0].before.packed, saved.factored, False, moments[0].before.mixture)
-                for call in (call for moment in moments for call in moment.calls):
-                    kf._take(call)
-        kf._log_likelihood = self._per_track(saved.log_likelihood, "log_likelihood")
-        if isinstance(saved.rejected, dict):
-            kf.model._require_sensors(saved.rejected, "rejected")
-            kf._rejected = {sensor: self._per_track(key, "rejected") != 0 for sensor, key in saved.rejected.items()}
-        else:
-            kf._rejected = self._per_track(saved.rejected, "rejected") != 0
-        return kf
+    def __init__(self, saved: schema.Filter, tensors: Tensors, model: StateSpaceModel, hidden_size: int) -> None:
+        self._saved, self._tensors, self._model, self._definition = saved, tensors, model, definition_of(model)
+        self._whole_size = self._definition.size + hidden_size
+        self._options = _restored_options(saved)
+        present, kind = tensors.real(saved.belief.packed), self._options.result_kind(self._definition.kind)
+        self._kind = kind if kind.numpy else kind._replace(dtype=present.dtype)
+        self._batch = tuple(present.shape[: -2 if saved.belief.weights is None else -3])
 
-    def _array(self, name: schema.Name | None) -> np.ndarray | None:
-        return None if name is None else self.tensors.real(name).numpy().copy()
+    def restore(self) -> Checkpoint:
+        saved = self._saved
+        belief, u, dt = self._belief(saved.belief), self._array(saved.u), self._array(saved.dt)
+        Inputs.of_step(u, dt, self._kind, self._batch)
+        require_integer("lag", saved.lag, 0, 1_000_000)
+        require(len(saved.past) <= (saved.lag and saved.lag + 1), f"it remembers more steps than lag={saved.lag} holds")
+        past = tuple(self._moment(moment, is_first=not i) for i, moment in enumerate(saved.past))
+        reports = None
+        if saved.reports is not None:
+            require(saved.reports or self._definition.has_named_sensors, "its last update has no report")
+            reports = {sensor: self._report(report, sensor) for sensor, report in saved.reports.items()}
+        return Checkpoint(self._model, self._options, saved.lag, self._kind, belief, u, dt, reports, past)
 
-    def _per_track(self, name: schema.Name, what: str) -> Any:
-        value = self.tensors.real(name)
-        arguments.require_within(value.shape, self.batch, what)
-        return value.clone() if value.ndim else float(value)
+    def _array(self, key: schema.Name | None) -> Tensor | None:
+        return None if key is None else self._tensors.real(key)
 
-    def _packed(self, name: schema.Name, leading: tuple[int, ...], size: int) -> Tensor:
-        packed, shape = require_finite(self.tensors.real(name), "a belief"), (*leading, size + 1, size)
-        require(packed.shape == shape, f"the belief {name!r} must have shape {shape}, got {tuple(packed.shape)}")
-        require(not (self.saved.factored and unpack(packed)[1].triu(1).any()), "a factor must be lower triangular")
-        return packed.to(self.kf._kind.dtype)
-
-    def _belief(self, saved: schema.Belief, size: int) -> State:
-        packed, count = self._packed(saved.packed, self.batch, size), self.saved.components
-        require((saved.mixture is None) == (count == 1), "a belief must be a mixture exactly if there are components")
-        if saved.mixture is None:
-            return State(packed)
-        weights = self.tensors.real(saved.mixture[0]).to(packed)
+    def _belief(self, saved: schema.Belief) -> Distribution:
+        """It may lack the hidden states, which join it once their sizes are known."""
+        count, states = self._saved.components, self._definition.size
+        require((saved.weights is None) == (count == 1), "a belief must be a mixture exactly if there are components")
+        weights = None if saved.weights is None else self._weights(saved.weights)
+        packed = require_finite(self._tensors.real(saved.packed).to(self._kind.dtype), "a belief")
+        size = states if packed.shape[-1:] == (states,) else self._whole_size
+        shape = (*(self._batch if weights is None else weights.shape), size + 1, size)
         require(
-            weights.shape in ((*self.batch, count), (*self.batch, 3 * count))
+            packed.shape == shape, f"the belief {saved.packed!r} must have shape {shape}, got {tuple(packed.shape)}"
+        )
+        gaussian = unpack(packed, SqrtGaussian if saved.factored else CovGaussian, self._definition.space)
+        if isinstance(gaussian, SqrtGaussian):
+            require(not gaussian.chol.triu(1).any(), "a factor must be lower triangular")
+        return gaussian if weights is None else Mixture(weights, gaussian)
+
+    def _weights(self, key: schema.Name) -> Tensor:
+        weights, count = self._tensors.real(key).to(self._kind.dtype), self._saved.components
+        require(
+            weights.shape in ((*self._batch, count), (*self._batch, 3 * count))
             and (weights >= 0).all()
-            and ((weights.sum(-1) - 1).abs() < 1e-3).all(),
+            and ((weights.sum(-1) - 1).abs() < _WEIGHT_SLACK).all(),
             f"a mixture must have {count} or {3 * count} weights for each track, which add up to 1",
         )
-        return State(packed, Mixture(weights, self._packed(saved.mixture[1], tuple(weights.shape), size)))
+        return weights
 
-    def _moment(self, saved: schema.Moment, size: int) -> Moment:
-        """The calls are checked as any others are, if they are ever run again."""
-        for call in saved.calls:
-            sensors = call.role == "h" and self.kf.model._sensors
-            require(call.sensor in (sensors or [None]), f"a past call is for the unknown sensor {call.sensor!r}")
-            require(call.h is None or (call.role == "h" and not sensors), "a past call cannot have an h of its own")
-        calls = (Call(c.role, c.sensor, *(self._array(getattr(c, key)) for key in _ARRAYS)) for c in saved.calls)
-        joint, total = self._packed(saved.joint, self.batch, 2 * size), self._per_track(saved.log_likelihood, "total")
-        return Moment(self._belief(saved.before, size), tuple(calls), joint, total)
+    def _report(self, saved: schema.Report, sensor: str) -> Report:
+        """Its numbers may be NaN or infinite, and its size may be that of an h that stood in for the model's."""
+        require(sensor in self._definition.sensors, f"its last update is of the unknown sensor {sensor!r}")
+        innovation, cov = self._array(saved.innovation), self._array(saved.innovation_cov)
+        require((innovation is None) == (cov is None), "an innovation and its covariance go together")
+        if innovation is not None and cov is not None:
+            shape = (*self._batch, innovation.shape[-1] if innovation.ndim else 1)
+            require(
+                innovation.shape == shape and cov.shape == (*shape, shape[-1]),
+                f"an innovation and its covariance must have the shapes {shape} and {(*shape, shape[-1])}, "
+                f"got {tuple(innovation.shape)} and {tuple(cov.shape)}",
+            )
+            innovation, cov = innovation.to(self._kind.dtype), cov.to(self._kind.dtype)
+        rejected = self._for_each_track(saved.rejected, "rejected")
+        return Report(
+            log_likelihood=self._for_each_track(saved.log_likelihood, "log_likelihood"),
+            nis=self._for_each_track(saved.nis, "nis"),
+            rejected=None if rejected is None else rejected != 0,
+            innovation=innovation,
+            z_cov=cov,
+        )
+
+    def _for_each_track(self, key: schema.Name | None, what: str) -> Tensor | None:
+        if (value := self._array(key)) is None:
+            return None
+        require_within(value.shape, self._batch, what)
+        return value.to(self._kind.dtype).expand(self._batch)
+
+    def _moment(self, saved: schema.Moment, *, is_first: bool) -> tuple[Distribution, tuple[Call, ...]]:
+        first, *others = calls = tuple(map(self._call, saved.calls))
+        require(
+            (is_first or not first.measures) and all(call.measures for call in others),
+            "each past step must be one predict and then its updates",
+        )
+        return self._belief(saved.before), calls
+
+    def _call(self, saved: schema.Call) -> Call:
+        """Its arrays are checked as those of any other call are, if it is ever run again."""
+        measures, definition = saved.role == "h", self._definition
+        known = definition.sensors if measures else [""]
+        require(saved.sensor in known, f"a past call is for the unknown sensor {saved.sensor!r}")
+        may_have_h = measures and not definition.has_named_sensors
+        require(saved.h is None or may_have_h, "a past call cannot have an h of its own")
+        return Call(measures, saved.sensor, **{field: self._array(getattr(saved, field)) for field in _CALL_ARRAYS})
+
+
+def _restored_options(saved: schema.Filter) -> Options:
+    require(saved.method.name in _METHODS, f"this release has no method {saved.method.name!r}")
+    return Options(
+        method=_METHODS[saved.method.name](**saved.method.settings),
+        engine=saved.engine,
+        gate=saved.gate,
+        iterations=saved.iterations,
+        components=saved.components,
+        readings=True,
+        differentiable=saved.differentiable,
+    )

@@ -1,18 +1,15 @@
 """The file itself: tensors and a description in safetensors form, under one checksum."""
 
-import hashlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 import safetensors.numpy
-import torch
-from torch import Tensor
 
 from ...errors import require_memory
+from . import version1
 from .schema import VERSION, Description
+from .tensors import Tensors, digest
 
 _KEY = "ptpe_filter"
 _DTYPES = ("F32", "F64", "I64")
@@ -27,56 +24,10 @@ class _Envelope(_Versioned, forbid_unknown_fields=True):
     description: msgspec.Raw
 
 
-class Tensors:
-    """A file's tensors by name. Equal ones are held once."""
-
-    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
-        self.arrays = dict(arrays or {})
-        self._names: dict[bytes, str] = {}
-        self._wide: dict[str, Tensor] = {}
-
-    def put(self, name: str, tensor: Tensor, *, narrow: bool = False) -> str:
-        """The name under which `tensor` is held. With `narrow`, it is held as float32 where that loses nothing."""
-        tensor = tensor.detach().cpu()
-        if tensor.is_floating_point() and (tensor.dtype != torch.float64 or (narrow and tensor.float().equal(tensor))):
-            tensor = tensor.float()
-        array = np.array(tensor.numpy(), order="C")
-        name = self._names.setdefault(_digest(b"", {"": array}), name)
-        self.arrays.setdefault(name, array)
-        return name
-
-    def _get(self, name: str, kind: str) -> Tensor:
-        if name not in self.arrays:
-            raise ValueError(f"the tensor {name!r} is missing")
-        if (array := self.arrays[name]).dtype.kind != kind or not array.size:
-            expected = {"f": "real numbers", "i": "integers"}[kind]
-            raise ValueError(f"the tensor {name!r} must hold {expected}, got {array.dtype} of shape {array.shape}")
-        return torch.from_numpy(array)
-
-    def real(self, name: str) -> Tensor:
-        return self._get(name, "f")
-
-    def wide(self, name: str) -> Tensor:
-        """As float64, and the same object each time."""
-        if name not in self._wide:
-            self._wide[name] = self.real(name).double()
-        return self._wide[name]
-
-    def integer(self, name: str) -> Tensor:
-        return self._get(name, "i")
-
-
-def _digest(text: bytes, arrays: Mapping[str, np.ndarray]) -> bytes:
-    total = hashlib.sha256(text)
-    for name, array in sorted(arrays.items()):
-        total.update(msgspec.json.encode([name, array.dtype.name, array.shape]))
-        total.update(array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).data)
-    return total.digest()
-
-
-def encode(description: Any, arrays: dict[str, np.ndarray]) -> bytes:
+def encode(description: Description, arrays: dict[str, np.ndarray]) -> bytes:
+    """A whole file, in today's format."""
     text = msgspec.json.encode(description)
-    envelope = _Envelope(VERSION, _digest(text, arrays).hex(), msgspec.Raw(text))
+    envelope = _Envelope(VERSION, digest(text, arrays).hex(), msgspec.Raw(text))
     return safetensors.numpy.save(arrays, {_KEY: msgspec.json.encode(envelope).decode()})
 
 
@@ -93,7 +44,7 @@ def _unreadable(path: Path, cause: Exception) -> str:
 
 
 def read(path: Path) -> tuple[Description, Tensors]:
-    """Raises ValueError with a reason that starts with "it"."""
+    """A file of any version, in today's terms. Raises ValueError with a reason that can follow the file's name."""
     size = path.stat().st_size
     if not path.is_file():
         raise ValueError("it is not a file")
@@ -111,10 +62,14 @@ def read(path: Path) -> tuple[Description, Tensors]:
         envelope = msgspec.json.decode(metadata[_KEY], type=_Envelope)
     except (safetensors.SafetensorError, msgspec.DecodeError, RecursionError) as error:
         raise ValueError(_unreadable(path, error)) from None
-    if _digest(bytes(envelope.description), arrays).hex() != envelope.sha256:
+    if digest(bytes(envelope.description), arrays).hex() != envelope.sha256:
         raise ValueError("it was edited or damaged after it was saved: its checksum does not match")
+    tensors = Tensors(arrays)
     try:
-        return msgspec.json.decode(envelope.description, type=Description), Tensors(arrays)
+        if envelope.version == 1:
+            old = msgspec.json.decode(envelope.description, type=version1.Description)
+            return version1.upgrade(old, tensors), tensors
+        return msgspec.json.decode(envelope.description, type=Description), tensors
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"its description is invalid: {error}") from None
 

@@ -1,6 +1,6 @@
 """A StateSpaceModel to and from its description."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,196 +10,241 @@ from ...arrays import covariance_matrix
 from ...capture.stored import StoredProgram
 from ...dynamics import Continuous, Recurrent
 from ...errors import require_memory
-from ...estimation.model import StateSpaceModel, angle_flags, check_matrix
-from ...estimation.stages import label
+from ...model.definition import Equation, Form, Part
+from ...model.inputs import Inputs
+from ...model.parts import angle_positions, check_matrix
+from ...model.state_space import StateSpaceModel
 from ...nests import leaves_of
 from . import programs, schema
-from .container import Tensors
 from .functions import StoredContinuous, StoredFunction
-from .programs import require
-from .survey import Survey, Ways, example_inputs, noise_of
+from .schema import require
+from .tensors import Tensors
+from .variants import VariantFinder, Variants
 
-_WAYS = ((), ("u",), ("dt",), ("u", "dt"))
+_INPUT_SETS = ((), ("u",), ("dt",), ("u", "dt"))
 
 
-class Writer:
-    def __init__(self, survey: Survey, tensors: Tensors, dtype: torch.dtype) -> None:
-        """The programs' constants are computed in `dtype`."""
-        self.survey, self.model, self.tensors = survey, survey.model, tensors
-        self.like = torch.empty(0, dtype=dtype, device="cpu")
+class ModelWriter:
+    """Describes a model, and puts its arrays among `tensors`. The programs' constants are computed in `dtype`."""
+
+    def __init__(self, finder: VariantFinder, tensors: Tensors, dtype: torch.dtype) -> None:
+        self._finder, self._tensors = finder, tensors
+        self._like = torch.empty(0, dtype=dtype, device="cpu")
 
     @torch.no_grad()
     def describe(self) -> schema.Model:
-        model, dynamics = self.model, self._stage("f", None, "")
-        sensors = [self._stage(*place, str(i)) for i, place in enumerate(self.survey.places[1:])]
-        on_input = model._raw("input_noise")
+        definition, put = self._finder.definition, self._tensors.put
+        dynamics = self._stage(definition.dynamics, "f", "Q")
+        sensors = [self._stage(equation, f"h{i}", f"R{i}") for i, equation in enumerate(definition.sensors.values())]
+        input_noise, bounds = definition.input_noise, definition.space.bounds
         return schema.Model(
-            x0=self.tensors.put("x0", model.x0),
-            P0=self._covariance("P0", None, model._size, "P0"),
-            results="numpy" if model._kind.numpy else "torch",
-            state_names=model.state_names,
+            x0=put("x0", definition.x0),
+            P0=put("P0", _in_form(definition.P0, definition.forms["P0"])),
+            results="numpy" if definition.kind.numpy else "torch",
+            state_names=definition.state_names,
             dynamics=dynamics,
             sensors=tuple(sensors),
-            continuous=isinstance(model._raw("f"), Continuous),
+            continuous=isinstance(definition.dynamics.function, Continuous),
             input_noise=None
-            if on_input is None
-            else self._covariance("input_noise", None, _u_size(dynamics.function), "input_noise"),
-            bounds=model.bounds and self.tensors.put("bounds", torch.from_numpy(np.array(model.bounds))),
+            if input_noise is None
+            else put("input_noise", _in_form(input_noise, definition.forms["input_noise"])),
+            bounds=None if bounds is None else put("bounds", torch.from_numpy(np.array(bounds))),
         )
 
-    def _stage(self, role: str, sensor: str | None, suffix: str) -> schema.Stage:
-        model, fn, noise_name = self.model, self.model._raw(role, sensor), noise_of(role)
-        ways = self.survey.ways(role, sensor)
-        width, hidden = ways.first.target.hidden_size, None
-        size = ways.first.size - width
+    def _stage(self, equation: Equation, key: str, noise_key: str) -> schema.Stage:
+        """The keys begin the names of its tensors."""
+        source, variants = equation.function, self._finder.variants(equation)
+        width, hidden = variants.function.fullest.target.hidden_size, None
         function = (
-            self.tensors.put(role + suffix, fn) if isinstance(fn, Tensor) else self._function(ways, role + suffix)
+            self._tensors.put(key, source) if isinstance(source, Tensor) else self._function(variants.function, key)
         )
-        if width:
-            parts = [part.to("cpu", torch.float64).flatten() for part in leaves_of(fn.hidden, Tensor)]
-            start = torch.cat(parts) if parts else self.like.new_zeros(width)
-            hidden = self.tensors.put(f"{role}{suffix}.hidden", start, narrow=True)
+        if isinstance(source, Recurrent) and width:
+            parts = [part.to("cpu", torch.float64).flatten() for part in leaves_of(source.hidden, Tensor)]
+            start = torch.cat(parts) if parts else self._like.new_zeros(width)
+            hidden = self._tensors.put(f"{key}.hidden", start, narrow=True)
         noise: schema.Name | schema.Function
-        if callable(model._raw(noise_name, sensor)):
-            noise = self._function(self.survey.ways(noise_name, sensor, ways.first), noise_name + suffix)
+        if variants.noise:
+            noise = self._function(variants.noise, noise_key)
         else:
-            noise = self._covariance(noise_name, sensor, size, noise_name + suffix)
-        angles = model.state_angles if role == "f" else model.measurement_angles
-        angles = angles.get(sensor, ()) if isinstance(angles, dict) else angles
-        return schema.Stage(function, noise, angles, hidden, sensor)
+            cov = equation.covariance(variants.function.fullest.size - width)
+            noise = self._tensors.put(noise_key, _in_form(cov, equation.noise_form))
+        return schema.Stage(function, noise, equation.angles, hidden, equation.sensor if equation.is_named else None)
 
-    def _function(self, ways: Ways, prefix: str) -> schema.Function:
+    def _function(self, variants: Variants, key: str) -> schema.Function:
         described = []
-        for way, function in ways.functions.items():
+        for given, function in variants.functions.items():
             assert function.program
-            constants, name = function.constants(self.like), ".".join((prefix, *way))
-            described.append(programs.describe(function.program, constants, way, self.tensors, name))  # type: ignore[arg-type]
-        u, dt = (() if x is None else tuple(x.tolist()) for x in ways.example)
-        return schema.Function(tuple(described), ways.takes, ways.first.target.hidden_size, u, dt[0] if dt else None)  # type: ignore[arg-type]
-
-    def _covariance(self, name: str, sensor: str | None, size: int, key: str) -> schema.Name:
-        """In the form in which it was given, unless it has been edited out of that form."""
-        value = self.model._covariance(name, sensor, size)
-        form = self.model._forms.get(label(name, sensor), "full")
-        if value.ndim == 2 and form != "full":
-            short = value[0, 0] if form == "scalar" else value.diagonal()
-            value = short if torch.equal(covariance_matrix(short, len(value), name), value) else value
-        return self.tensors.put(key, value)
+            constants, prefix = function.constants(self._like), ".".join((key, *given))
+            described.append(programs.describe(function.program, constants, given, self._tensors, prefix))
+        u, dt = variants.example.u, variants.example.dt
+        return schema.Function(
+            programs=tuple(described),
+            takes=variants.takes,
+            hidden_size=variants.fullest.target.hidden_size,
+            example_u=() if u is None else tuple(u.tolist()),
+            example_dt=None if dt is None else dt.item(),
+        )
 
 
-def _u_size(function: schema.Name | schema.Function) -> int:
-    return len(function.example_u) if isinstance(function, schema.Function) else 0
+def _in_form(cov: Tensor, form: Form) -> Tensor:
+    """As the scalar or the diagonal that it was given as, unless it has been edited out of that form."""
+    if cov.ndim != 2 or form == "full":
+        return cov
+    short = cov[0, 0] if form == "scalar" else cov.diagonal()
+    return short if torch.equal(covariance_matrix(short, len(cov), "a covariance"), cov) else cov
 
 
-class Reader:
+class Sizes(NamedTuple):
+    """What a model takes and gives."""
+
+    states: int
+    hidden: int  # of all recurrent functions together
+    readings: dict[str, int]  # by sensor. A model without named sensors has one, under "".
+    has_named_sensors: bool
+    u: int  # 0 if it reads none
+    needs_u: bool
+    takes_dt: bool
+    needs_dt: bool
+
+
+class _StageParts(NamedTuple):
+    function: Part
+    noise: Part
+    angles: tuple[int, ...]
+    size: int  # of what the function gives, without its hidden state
+
+
+class ModelReader:
     """Checks that a description's parts fit each other, and builds the model."""
 
     def __init__(self, saved: schema.Model, tensors: Tensors) -> None:
-        self.saved, self.tensors = saved, tensors
-        self.size = len(saved.state_names)
-        self.whole_size = self.size
-        self.reading_sizes: dict[str | None, int] = {}
+        self._saved, self._tensors, self._size = saved, tensors, len(saved.state_names)
+        self._hidden_size = sum(stage.hidden_size for stage in (saved.dynamics, *saved.sensors))
 
-    def restore(self) -> StateSpaceModel:
-        saved, x0 = self.saved, self.tensors.real(self.saved.x0)
-        require(x0.shape[-1:] == (self.size,), f"x0 has shape {tuple(x0.shape)}, for {self.size} state names")
-        names = [sensor.name for sensor in saved.sensors]
-        named = names != [None]
-        require(not named or len(set(names) - {None}) == len(names), f"the sensors need distinct names, got {names}")
+    def restore(self) -> tuple[StateSpaceModel, Sizes]:
+        saved, x0 = self._saved, self._tensors.real(self._saved.x0)
+        require(x0.shape[-1:] == (self._size,), f"x0 has shape {tuple(x0.shape)}, for {self._size} state names")
         require(saved.dynamics.name is None, "the dynamics cannot have a name")
-        on_input = None
+        names, named = [sensor.name for sensor in saved.sensors], saved.has_named_sensors
+        require(not named or len(set(names) - {None}) == len(names), f"the sensors need distinct names, got {names}")
+        input_noise = None
         if saved.input_noise is not None:
-            require(k := _u_size(saved.dynamics.function), "input_noise is set, so f must take u")
-            on_input = self._covariance(saved.input_noise, k, "input_noise")
-        f, Q = self._stage(saved.dynamics, "f")
-        parts = {sensor.name: (*self._stage(sensor, "h"), sensor.angles) for sensor in saved.sensors}
-        angles: Any
-        h, R, angles = ({name: part[i] for name, part in parts.items()} if named else parts[None][i] for i in range(3))
-        return StateSpaceModel(
-            f,
-            h,
-            Q=Q,
-            R=R,
+            require(saved.dynamics.u_size, "input_noise is set, so f must take u")
+            input_noise = self._covariance(saved.input_noise, saved.dynamics.u_size, "input_noise")
+        dynamics = self._stage(saved.dynamics, measures=False)
+        sensors = {sensor.name or "": self._stage(sensor, measures=True) for sensor in saved.sensors}
+        model = StateSpaceModel(
+            dynamics.function,
+            {name: sensor.function for name, sensor in sensors.items()} if named else sensors[""].function,
+            Q=dynamics.noise,
+            R={name: sensor.noise for name, sensor in sensors.items()} if named else sensors[""].noise,
             x0=x0.numpy() if saved.results == "numpy" else x0,
-            P0=self.tensors.real(saved.P0),
-            state_angles=saved.dynamics.angles,
-            measurement_angles=angles,
-            input_noise=on_input,
-            bounds=None if saved.bounds is None else tuple(torch.atleast_1d(self.tensors.real(saved.bounds))),
+            P0=self._tensors.real(saved.P0),
+            state_angles=dynamics.angles,
+            measurement_angles={name: each.angles for name, each in sensors.items()} if named else sensors[""].angles,
+            input_noise=input_noise,
+            bounds=None if saved.bounds is None else tuple(torch.atleast_1d(self._tensors.real(saved.bounds))),
             state_names=saved.state_names,
         )
+        return model, self._sizes({name: sensor.size for name, sensor in sensors.items()})
 
-    def _stage(self, stage: schema.Stage, role: str) -> tuple[Any, Any]:
-        name, noise_name = label(role, stage.name), label(noise_of(role), stage.name)
-        continuous = role == "f" and self.saved.continuous
-        width = stage.function.hidden_size if isinstance(stage.function, schema.Function) else 0
+    def _sizes(self, readings: dict[str, int]) -> Sizes:
+        functions = self._saved.functions
+        return Sizes(
+            states=self._size,
+            hidden=self._hidden_size,
+            readings=readings,
+            has_named_sensors=self._saved.has_named_sensors,
+            u=next((len(function.example_u) for function in functions if function.example_u), 0),
+            needs_u=any(function.needs("u") for function in functions),
+            takes_dt=any(function.reads("dt") for function in functions),
+            needs_dt=any(function.needs("dt") for function in functions),
+        )
+
+    def _stage(self, stage: schema.Stage, *, measures: bool) -> _StageParts:
+        sensor = "" if stage.name is None else f"[{stage.name!r}]"
+        name, noise_name = (f"h{sensor}", f"R{sensor}") if measures else ("f", "Q")
+        width = stage.hidden_size
         require((stage.hidden is None) == (not width), f"{name} needs an initial hidden state exactly if it has one")
-        if isinstance(stage.function, schema.Function):
-            fn, sizes = self._function(stage.function, name, continuous)
-            require(len(sizes) == 1, f"the programs of {name} give different sizes, {sorted(sizes)}")
-            size = sizes.pop() - width
-            require(size > 0, f"{name} gives no more values than its hidden state has")
-        else:
-            fn = self.tensors.real(stage.function)
-            require(fn.ndim <= 2, f"{name} must be one matrix, got shape {tuple(fn.shape)}")
-            check_matrix(fn, name, self.size, square=role == "f")
-            size = len(torch.atleast_2d(fn))
-        if role == "f":
-            require(size == self.size, f"f must return the state's {self.size} values, got {size}")
-        else:
-            self.reading_sizes[stage.name] = size
-        if continuous:
-            timed = isinstance(fn, StoredFunction) and all("dt" in way for way in fn.ways)
+        if not measures and self._saved.continuous:
+            timed = isinstance(stage.function, schema.Function) and stage.function.needs("dt")
             require(timed and not width, "continuous dynamics must be a function of dt without a hidden state")
-        self.whole_size += width
-        require_memory(64 * (self.whole_size + size) ** 2, f"a filter over {self.whole_size + size:,} variables")
+        function, size = self._map(stage, name, measures=measures)
+        require(measures or size == self._size, f"f must return the state's {self._size} values, got {size}")
+        variables = self._size + self._hidden_size + size
+        require_memory(64 * variables**2, f"a filter over {variables:,} variables")
         require(len(stage.angles) <= 2 * size, f"{name} has more angles than values")
-        angle_flags(stage.angles, size, "state_angles" if role == "f" else "measurement_angles")
+        angle_positions(stage.angles, size, "measurement_angles" if measures else "state_angles")
         if stage.hidden is not None:
-            hidden = self.tensors.wide(stage.hidden)
+            assert isinstance(function, StoredFunction)
+            hidden = self._tensors.wide(stage.hidden)
             require(hidden.shape == (width,), f"the hidden state of {name} must have shape ({width},)")
-            fn = Recurrent(fn, hidden[None])
+            function = Recurrent(function, hidden[None])
         if not isinstance(stage.noise, schema.Function):
-            return fn, self._covariance(stage.noise, size, noise_name)
+            return _StageParts(function, self._covariance(stage.noise, size, noise_name), stage.angles, size)
         require(stage.noise.hidden_size in (0, width), f"{noise_name} takes another hidden state than that of {name}")
-        noise, sizes = self._function(stage.noise, noise_name, False)
+        noise, sizes = self._function(stage.noise, noise_name), stage.noise.output_sizes
         require(
             sizes <= {1, size, size**2},
             f"{noise_name} must return a scalar or have shape ({size},) or ({size}, {size}), got {max(sizes)} values",
         )
-        return fn, noise
+        return _StageParts(function, noise, stage.angles, size)
+
+    def _map(self, stage: schema.Stage, name: str, *, measures: bool) -> tuple[Part, int]:
+        """The stage's matrix or function, and how many values it gives besides a hidden state."""
+        if not isinstance(stage.function, schema.Function):
+            matrix = self._tensors.real(stage.function)
+            require(matrix.ndim <= 2, f"{name} must be one matrix, got shape {tuple(matrix.shape)}")
+            check_matrix(matrix, name, self._size, square=not measures)
+            return matrix, len(torch.atleast_2d(matrix))
+        function = self._function(
+            stage.function,
+            name,
+            kind=StoredContinuous if not measures and self._saved.continuous else StoredFunction,
+            recurrent=stage.hidden_size > 0,
+            u_is_noisy=not measures and self._saved.input_noise is not None,
+        )
+        sizes = stage.function.output_sizes
+        require(len(sizes) == 1, f"the programs of {name} give different sizes, {sorted(sizes)}")
+        size = sizes.pop() - stage.hidden_size
+        require(size > 0, f"{name} gives no more values than its hidden state has")
+        return function, size
 
     def _covariance(self, key: schema.Name, size: int, name: str) -> Tensor:
-        value = self.tensors.real(key)
+        value = self._tensors.real(key)
         require_memory(8 * size * size, f"{name}, for {size:,} variables,")
         covariance_matrix(value, size, name)
         return value
 
-    def _function(self, saved: schema.Function, name: str, continuous: bool) -> tuple[Any, set[int]]:
-        """The module, and the sizes of its programs' outputs."""
-        ways = [program.given for program in saved.programs]
+    def _function(
+        self,
+        saved: schema.Function,
+        name: str,
+        *,
+        kind: type[StoredFunction] = StoredFunction,
+        recurrent: bool = False,
+        u_is_noisy: bool = False,
+    ) -> StoredFunction:
+        sets = [program.given for program in saved.programs]
         require(
-            saved.takes in _WAYS and len(set(ways)) == len(ways),
+            saved.takes in _INPUT_SETS and len(set(sets)) == len(sets),
             f"{name} must list its inputs as u and then dt, and have one program for each way of calling it",
         )
-        require(all(way in _WAYS and set(way) <= set(saved.takes) for way in ways), f"{name} cannot be given {ways}")
         require(
-            any("u" in way for way in ways) == bool(len(saved.example_u)),
-            f"{name} needs u's size exactly if it reads u",
+            all(given in _INPUT_SETS and set(given) <= set(saved.takes) for given in sets),
+            f"{name} cannot be given {sets}",
         )
-        noisy, stored = name == "f" and self.saved.input_noise is not None, {}
+        require(saved.reads("u") == bool(saved.example_u), f"{name} needs u's size exactly if it reads u")
+        stored = {}
         for program in saved.programs:
-            u_size = len(saved.example_u) * ("u" in program.given)
-            uncertain = self.size + saved.hidden_size + u_size * noisy
-            known = u_size * (not noisy) + ("dt" in program.given)
+            u_size = len(saved.example_u) if "u" in program.given else 0
+            noisy_size, dt_size = u_size if u_is_noisy else 0, program.given.count("dt")
+            uncertain, known = self._size + saved.hidden_size + noisy_size, u_size - noisy_size + dt_size
             try:
-                stored[program.given] = StoredProgram(*programs.restore(program, self.tensors, uncertain, known))
+                stored[program.given] = StoredProgram(*programs.restore(program, self._tensors, uncertain, known))
             except MemoryError:
                 raise
             except ValueError as fault:
                 raise ValueError(f"in {name}, {fault}") from None
-        sizes = {"x": self.size, "u": len(saved.example_u), "hidden": saved.hidden_size}
-        example = example_inputs(saved.example_u or None, saved.example_dt)
-        recurrent = bool(saved.hidden_size) and name[0] in "fh"
-        function = (StoredContinuous if continuous else StoredFunction)(stored, saved.takes, sizes, example, recurrent)  # type: ignore[arg-type]
-        return function, {module.program.output.size for module in stored.values()}
+        sizes = {"x": self._size, "u": len(saved.example_u), "hidden": saved.hidden_size}
+        return kind(stored, saved.takes, sizes, Inputs.example(saved.example_u or None, saved.example_dt), recurrent)

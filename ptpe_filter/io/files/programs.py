@@ -12,10 +12,10 @@ from ...program.ir import Level, Op, Program, Span, level_of
 from ...program.pointwise import UNITS
 from ...program.tables import DEGREE
 from . import schema
-from .container import Tensors
+from .schema import require
+from .tensors import Tensors
 
 _HIGHEST_POWER = 170  # whose factorial is the last finite one
-_FORMAT_1_ALPHA = 2.0**40  # of the ELU that stands for a capped exponential
 _BYTES_PER_VALUE = 8 * 600  # a capture tries a batch of up to 258 rows
 
 # The numbers of inputs, parameters and constants. A gather has any number of inputs, and a unit says for itself.
@@ -43,14 +43,15 @@ _PARAMETERS: dict[str, Callable[..., bool]] = {
 
 
 def describe(
-    program: Program, constants: Sequence[Tensor], given: Sequence[schema.Role], tensors: Tensors, prefix: str
+    program: Program, constants: Sequence[Tensor], given: schema.InputSet, tensors: Tensors, prefix: str
 ) -> schema.Program:
+    """The variant for the inputs `given`. Its constants go among `tensors`, under names that begin with `prefix`."""
     names = [tensors.put(f"{prefix}.{i}", constant, narrow=True) for i, constant in enumerate(constants)]
     ops = [
         schema.Op(op.kind, op.size, op.inputs, tuple(map(_number, op.params)), _at(names, op.constants), op.unit)
         for op in program.ops
     ]
-    return schema.Program(tuple(given), tuple(ops), program.output)
+    return schema.Program(given, tuple(ops), program.output)
 
 
 def _at(names: Sequence[str], positions: Sequence[int]) -> tuple[str, ...]:
@@ -59,11 +60,6 @@ def _at(names: Sequence[str], positions: Sequence[int]) -> tuple[str, ...]:
 
 def _number(value: float) -> schema.Number:
     return value if not math.isinf(value) else "inf" if value > 0 else "-inf"
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 def restore(
@@ -80,43 +76,22 @@ def restore(
         try:
             inputs = tuple(_span(span, ops) for span in entry.inputs)
             op = Op(entry.kind, entry.size, Level.KNOWN, inputs, tuple(map(float, entry.params)), (), entry.unit)
-            own = [(tensors.integer if op.kind == "gather" else tensors.wide)(name) for name in entry.constants]
-            weights += sum(constant.numel() for constant in own)
+            operands = [(tensors.integer if op.kind == "gather" else tensors.wide)(name) for name in entry.constants]
+            weights += sum(constant.numel() for constant in operands)
             values += sum(span.size for span in inputs)
             require(weights + values <= schema.MOST_READS, f"the program reads over {schema.MOST_READS:,} numbers")
-            _check_counts(op, len(own))
-            _check_sizes(op, own, known_size)
+            _check_counts(op, len(operands))
+            _check_sizes(op, operands, known_size)
             level = level_of(op.kind, op.unit, [ops[span.block].level for span in inputs])
         except ValueError as fault:
             raise ValueError(f"operation {number} ({entry.unit or entry.kind!r}): {fault}") from None
-        for name, constant in zip(entry.constants, own, strict=True):
+        for name, constant in zip(entry.constants, operands, strict=True):
             if name not in positions:
                 positions[name] = len(constants)
                 constants.append(constant)
         ops.append(replace(op, level=level, constants=tuple(positions[name] for name in entry.constants)))
     require_memory(24 * weights, f"a function that reads {weights:,} weights")
-    return Program(_with_capped_exponentials(ops, constants), _span(saved.output, ops), known_size), constants
-
-
-def _with_capped_exponentials(ops: Sequence[Op], constants: Sequence[Tensor]) -> tuple[Op, ...]:
-    """Format 1 spells exp(min(z, 0)) as elu(z, α) / α + 1, which rounds small values to zero. Read it as the unit."""
-
-    def first_input(op: Op, kind: str, second: float) -> Op | None:
-        """The whole operation that `op` reads first, if `op` is of `kind` and its other input is that constant."""
-        if op.kind != kind or op.params not in ((), (1,)):
-            return None
-        first, other = (ops[span.block] for span in op.inputs)
-        matches = other.kind == "constant" and first.size == op.size and (constants[other.constants[0]] == second).all()
-        return first if matches else None
-
-    def upgraded(op: Op) -> Op:
-        scaled = first_input(op, "add", 1)
-        elu = scaled and first_input(scaled, "product", 1 / _FORMAT_1_ALPHA)
-        if elu and elu.unit == "elu" and elu.params == (_FORMAT_1_ALPHA,):
-            return replace(elu, unit="capped_exp", params=())
-        return op
-
-    return tuple(map(upgraded, ops))
+    return Program(tuple(ops), _span(saved.output, ops), known_size), constants
 
 
 def _span(saved: schema.Span, earlier: Sequence[Op]) -> Span:

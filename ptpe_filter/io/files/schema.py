@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-VERSION = 1
+VERSION = 2
 
 MOST_OPS = 200_000  # in one program
 MOST_VALUES = 2**24  # in one program
@@ -13,11 +13,20 @@ MOST_READS = 2**29  # of weights and values in one program, counted at each use
 MOST_SENSORS = 1000
 
 Name = str
-Role = Literal["u", "dt"]
+Engine = Literal["auto", "native", "torch"]
+InputName = Literal["u", "dt"]
+InputSet = tuple[InputName, ...]  # in the order of INPUT_NAMES
+INPUT_NAMES: InputSet = ("u", "dt")
 Count = Annotated[int, Meta(ge=0, le=MOST_VALUES)]
 Size = Annotated[int, Meta(ge=1, le=MOST_VALUES)]
 Number = float | Literal["inf", "-inf"]
 Span = tuple[Count, Count, Size]
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse a description whose parts do not fit each other."""
+    if not condition:
+        raise ValueError(message)
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -34,19 +43,29 @@ class Op(Record):
 
 
 class Program(Record):
-    given: tuple[Role, ...]
+    given: InputSet
     ops: Annotated[tuple[Op, ...], Meta(min_length=1, max_length=MOST_OPS)]
     output: Span
 
 
 class Function(Record):
-    """One program for each way of calling it."""
+    """One program for each set of inputs that it can be given."""
 
     programs: Annotated[tuple[Program, ...], Meta(min_length=1, max_length=4)]
-    takes: tuple[Role, ...] = ()
+    takes: InputSet = ()
     hidden_size: Count = 0
     example_u: tuple[float, ...] = ()
     example_dt: Annotated[float, Meta(ge=0)] | None = None
+
+    def reads(self, name: InputName) -> bool:
+        return any(name in program.given for program in self.programs)
+
+    def needs(self, name: InputName) -> bool:
+        return all(name in program.given for program in self.programs)
+
+    @property
+    def output_sizes(self) -> set[int]:
+        return {size for _, _, size in (program.output for program in self.programs)}
 
 
 class Stage(Record):
@@ -56,7 +75,15 @@ class Stage(Record):
     noise: Name | Function
     angles: tuple[int, ...] = ()
     hidden: Name | None = None
-    name: str | None = None
+    name: str | None = None  # left out unless the model has named sensors
+
+    @property
+    def hidden_size(self) -> int:
+        return self.function.hidden_size if isinstance(self.function, Function) else 0
+
+    @property
+    def u_size(self) -> int:
+        return len(self.function.example_u) if isinstance(self.function, Function) else 0
 
 
 class Model(Record):
@@ -70,6 +97,16 @@ class Model(Record):
     input_noise: Name | None = None
     bounds: Name | None = None
 
+    @property
+    def has_named_sensors(self) -> bool:
+        return len(self.sensors) > 1 or self.sensors[0].name is not None
+
+    @property
+    def functions(self) -> list[Function]:
+        """Every part that is not a matrix or a covariance."""
+        parts = [part for stage in (self.dynamics, *self.sensors) for part in (stage.function, stage.noise)]
+        return [part for part in parts if isinstance(part, Function)]
+
 
 class Method(Record):
     name: str
@@ -77,15 +114,18 @@ class Method(Record):
 
 
 class Belief(Record):
-    packed: Name
-    mixture: tuple[Name, Name] | None = None  # the weights, and the packed components
+    """A Gaussian, or with `weights` (..., K) a mixture, whose `packed` then has the leading axes (..., K)."""
+
+    packed: Name  # (..., N + 1, N): the mean, and then the covariance or its factor
+    factored: bool
+    weights: Name | None = None
 
 
 class Call(Record):
     """A predict or an update, as it was given."""
 
     role: Literal["f", "h"]
-    sensor: str | None = None
+    sensor: str = ""
     h: Name | None = None
     u: Name | None = None
     dt: Name | None = None
@@ -94,26 +134,26 @@ class Call(Record):
 
 
 class Moment(Record):
+    """A step that a filter with a lag remembers."""
+
     before: Belief
-    calls: tuple[Call, ...]
-    joint: Name
-    log_likelihood: Name
+    calls: Annotated[tuple[Call, ...], Meta(min_length=1)]
 
 
-class Past(Record):
-    """What a filter with a lag remembers."""
+class Report(Record):
+    """What the last update said of one sensor's reading. One that began in a version-1 file has only some fields."""
 
-    moments: Annotated[tuple[Moment, ...], Meta(min_length=1)]
-    riding: Belief
+    log_likelihood: Name | None = None
+    nis: Name | None = None
+    rejected: Name | None = None
+    innovation: Name | None = None
+    innovation_cov: Name | None = None
 
 
 class Filter(Record):
     method: Method
-    engine: Literal["auto", "native", "torch"]
+    engine: Engine
     belief: Belief
-    factored: bool
-    log_likelihood: Name
-    rejected: Name | dict[str, Name]
     gate: float | None = None
     iterations: int = 1
     components: int = 1
@@ -121,7 +161,8 @@ class Filter(Record):
     differentiable: bool = False
     u: Name | None = None
     dt: Name | None = None
-    past: Past | None = None
+    reports: dict[str, Report] | None = None  # by sensor, once there has been an update
+    past: tuple[Moment, ...] = ()
 
 
 class Description(Record):
