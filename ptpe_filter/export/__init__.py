@@ -1,21 +1,20 @@
 """Write a filter as C99 that needs no heap and no library but libm."""
 
 import os
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..arrays import ArrayLike
-from ..model.state_space import StateSpaceModel
 from ..filters.options import Options
 from ..io.files import as_path
-from ..io.files.survey import Survey, example_inputs
+from ..model.inputs import Inputs
+from ..model.state_space import StateSpaceModel
 from ..moments.methods import Method, resolve_method
 from . import folder as folders
 from . import replay, sources
+from .footprint import Footprint
 from .plan import Plan
-from .sources import Footprint
 
 __all__ = ["export_c"]
 
@@ -30,6 +29,8 @@ def export_c(
     method: str | Method = "ptpe",
     name: str = "kalman",
     gate: float | None = None,
+    iterations: int = 1,
+    components: int = 1,
     z: ArrayLike = None,
     u: ArrayLike = None,
     dt: ArrayLike = None,
@@ -45,6 +46,8 @@ def export_c(
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
         name: The prefix of the C files and functions.
         gate: Reject a reading outside the region that holds this probability, such as 0.999.
+        iterations: Linearise up to this many times in each update, each time about the last posterior.
+        components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
         z: Readings (T, m) for `make check`, or a dict of them by sensor name. By default it makes some up.
         u: The inputs (T, k) that go with `z`. Without `z`, an example, if the size of `u` is not known yet.
         dt: The time step, or one for each step. A `dt` that has a default is taken in C once it has been given.
@@ -55,13 +58,13 @@ def export_c(
     target = as_path(folder, "folder")
     sources.require_name(name)
     real = _c_type(dtype)
-    options = Options(resolve_method(method), gate)
+    options = Options(resolve_method(method), gate=gate, iterations=iterations, components=components, readings=True)
     if z is not None and u is not None:
         u = replay.as_sequence(u)
-    survey = Survey(model, example_inputs(u, dt))
+    examples = Inputs.example(u, dt)
     try:
         with torch.no_grad():
-            plan = Plan(survey, options, _DTYPES[real])
+            plan = Plan(model, examples, options, _DTYPES[real])
             recorded = replay.record(plan, z, u, dt)
     except MemoryError:
         raise
@@ -72,10 +75,10 @@ def export_c(
     return footprint
 
 
-def _c_type(dtype: Any) -> str:
+def _c_type(dtype: object) -> str:
     """NumPy's and PyTorch's types and names serve as well."""
     for real, kind in _DTYPES.items():
-        same = np.dtype(real[0])
+        same = np.dtype(f"f{kind.itemsize}")
         if str(dtype) in (real, same.name, str(kind)) or dtype is same.type:
             return real
     raise ValueError(f"dtype must be 'double' or 'float', got {dtype!r}")

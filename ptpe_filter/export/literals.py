@@ -5,22 +5,23 @@ import hashlib
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 _TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "uint8": "uint8_t"}
 _LONGEST_NAME = 60
 
+Pointee = np.ndarray | ctypes.Array  # what a structure of the core can point to
 
-def number(value: Any) -> str:
+
+def number(value: float | np.number) -> str:
     """The shortest literal that reads back as the same number of the same precision."""
     if isinstance(value, int | np.integer):
         return str(int(value))
     if not math.isfinite(value):
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
-    return str(value) + "f" * isinstance(value, np.float32)
+    return f"{value!s}f" if isinstance(value, np.float32) else str(value)
 
 
 def numbers(array: np.ndarray) -> str:
@@ -46,17 +47,6 @@ def identifiers(names: Sequence[str]) -> list[str]:
     return [f"{i}_{word}".rstrip("_") for i, word in enumerate(words)]
 
 
-def _held(owner: Any) -> Iterator[Any]:
-    """The arrays that `owner` keeps alive, at any depth."""
-    if isinstance(owner, np.ndarray | ctypes.Array):
-        yield owner
-    elif isinstance(owner, list | tuple):
-        for item in owner:
-            yield from _held(item)
-    elif type(owner).__module__.startswith(__name__.partition(".")[0]) and hasattr(owner, "__dict__"):
-        yield from _held(list(vars(owner).values()))
-
-
 class Constants:
     """Definitions of C constants, written from the core's ctypes structures and whatever these point to."""
 
@@ -79,14 +69,15 @@ class Constants:
             return "NULL"
         return self._define(_TYPES[array.dtype.name], name, "[]", numbers(array), max(array.nbytes, array.itemsize))
 
-    def structure(self, name: str, struct: ctypes.Structure, owner: Any) -> str:
-        """An expression for the structure's address. `owner` holds the arrays that it points to."""
-        arrays = sorted(_held(owner), key=len)  # an empty array may share its address with another
+    def structure(self, name: str, struct: ctypes.Structure, pointees: Iterable[Pointee | None]) -> str:
+        """An expression for the structure's address. `pointees` must include every array that it points to."""
+        # An empty array may share its address with another, which then has to win.
+        arrays = sorted((array for array in pointees if array is not None), key=len)
         targets = {a.ctypes.data if isinstance(a, np.ndarray) else ctypes.addressof(a): a for a in arrays}
         text = _wrapped(self._initialiser(name, struct, targets))
         return "&" + self._define(_type_of(struct), name, "", text.lstrip(), ctypes.sizeof(struct))
 
-    def _initialiser(self, name: str, struct: ctypes.Structure, targets: dict[int, Any]) -> str:
+    def _initialiser(self, name: str, struct: ctypes.Structure, targets: dict[int, Pointee]) -> str:
         """By field name, so that it holds for any order and padding. Fields that are zero are left out."""
         parts = []
         for field, kind, *_ in struct._fields_:
@@ -102,7 +93,7 @@ class Constants:
             parts.append(f".{field}={text}")
         return "{" + ", ".join(parts) + "}"
 
-    def _target(self, name: str, target: Any) -> str:
+    def _target(self, name: str, target: Pointee) -> str:
         if isinstance(target, np.ndarray):
             return self.array(name, target)
         rows = "".join(_wrapped(self._initialiser(name, item, {})) + ",\n" for item in target)

@@ -1,25 +1,27 @@
 """Record a sequence of steps in Python, for the exported filter to repeat."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import copy
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike, Kind
-from ..errors import user_frame
-from ..estimation import arguments, sequences
-from ..filters.online import KalmanFilter
-from ..estimation.stages import Inputs, label
-from .plan import Plan, Step
+from ..errors import warn
+from ..filters.online import Checkpoint, KalmanFilter, resumed
+from ..model.belief import starting_belief
+from ..model.problem import pose
+from .plan import ExportedStage, Plan
 
 _MADE_UP_STEPS, _MOST_STEPS, _MOST_NUMBERS = 40, 500, 300_000
-# Differences count in standard deviations, plus this share of the value and of the deviation before the call.
+# Differences count in standard deviations, plus this share of the value and of an earlier or wider deviation.
 _ROUNDING_SHARE = 1e-3
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3}
 _LOOSEST = 0.1
+# In each ten made-up steps, these have an outlier for the gate, one missing value, and no reading at all.
+_OUTLIER_STEP, _GAP_STEP, _BLANK_STEP = 4, 7, 9
+_OUTLIER_DEVIATIONS = 30
 
 
 class Data(NamedTuple):
@@ -27,10 +29,27 @@ class Data(NamedTuple):
     z: list[np.ndarray]  # (T, m) for each sensor
 
 
+class Outcome(NamedTuple):
+    """What one call gave. A predict's innovation is empty, and its scores are 0."""
+
+    x: np.ndarray  # (n,)
+    P: np.ndarray  # (n, n)
+    innovation: np.ndarray  # (m,)
+    innovation_cov: np.ndarray  # (m, m)
+    scores: np.ndarray  # (3,): the log-likelihood, the NIS, and whether the gate rejected the reading
+
+
+class Scales(NamedTuple):
+    """The units in which an outcome's differences count."""
+
+    x: np.ndarray  # (n,)
+    innovation: np.ndarray  # (m,)
+
+
 class Replay(NamedTuple):
     data: Data
-    results: np.ndarray  # (calls, n + n² + 2): x, P, the log-likelihood and whether the gate rejected
-    scales: np.ndarray  # (calls, n), in which differences are measured
+    results: np.ndarray  # every field of each call's `Outcome`, flat and in turn
+    scales: np.ndarray  # likewise, of its `Scales`
     tolerance: float
     float_error: float | None  # between Python's own float32 and float64 results, in those scales
 
@@ -43,143 +62,183 @@ def as_sequence(u: ArrayLike) -> Tensor:
 
 def record(plan: Plan, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Replay:
     """Of the first steps of `z`, or of made-up readings. The results are always those of float64."""
-    size, dtype = plan.model._size, plan.belief.dtype
-    most = max(2, _MOST_NUMBERS // (len(plan.steps) * (size + 1) ** 2))
+    numbers_per_step = len(plan.stages) * (plan.definition.size + 1) ** 2
+    numbers_per_step += sum((each.stage.size + 1) ** 2 for each in plan.updates)
+    most = max(2, _MOST_NUMBERS // numbers_per_step)
     if z is None:
         data = _made_up(plan, u, dt, min(most, _MADE_UP_STEPS))
     else:
         data = _given(plan, z, u, dt, min(most, _MOST_STEPS))
-    results = _run(plan, data, torch.float64)
-    x, deviations = results[:, :size], np.sqrt(results[:, size:-2][:, :: size + 1])
-    scales = (deviations + _ROUNDING_SHARE * (np.abs(x) + np.roll(deviations, 1, 0)))[1:]
-    if dtype == torch.float64:
-        return Replay(data, results[1:], scales, _TOLERANCES[dtype], None)
-    error = _difference(plan, _run(plan, data, dtype)[1:], results[1:], scales)
-    if error > _LOOSEST / 10:
-        warnings.warn(
-            f"in float, this filter strays {error:.2g} standard deviations from its results in double: "
-            'export it with dtype="double", or shift and scale its states',
-            stacklevel=user_frame()[1] + 1,
-        )
-    return Replay(data, results[1:], scales, float(np.clip(10 * error, _TOLERANCES[dtype], _LOOSEST)), error)
+    outcomes = _run(plan, data, torch.float64)
+    scales, tolerance, error = _scales(plan, data, outcomes), _TOLERANCES[plan.dtype], None
+    if plan.dtype == torch.float32:
+        found = _run(plan, data, plan.dtype)
+        error = max(_difference(plan, *call) for call in zip(found, outcomes, scales, strict=True))
+        tolerance = float(np.clip(10 * error, tolerance, _LOOSEST))
+        if error > _LOOSEST / 10:
+            warn(
+                f"in float, this filter strays {error:.2g} standard deviations from its results in double: "
+                'export it with dtype="double", or shift and scale its states'
+            )
+    results, units = (np.concatenate([x.ravel() for call in calls for x in call]) for calls in (outcomes, scales))
+    return Replay(data, results, units, tolerance, error)
 
 
-def _difference(plan: Plan, found: np.ndarray, expected: np.ndarray, scales: np.ndarray) -> float:
+# Comparing
+
+
+def _deviations(cov: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.nan_to_num(cov.diagonal(), posinf=0).clip(min=0))
+
+
+def _scales(plan: Plan, data: Data, outcomes: list[Outcome]) -> list[Scales]:
+    """A deviation may be zero, or far below the rounding of what it was computed from, so a share of that is added."""
+    count, scales = len(plan.stages), []
+    extents = [np.empty(0)]  # for each stage: how large its readings and their deviations ever are
+    for stage, z in enumerate(data.z, 1):
+        widest = np.max([_deviations(outcome.innovation_cov) for outcome in outcomes[stage::count]], 0)
+        extents.append(np.abs(np.nan_to_num(z)).max(0) + widest)
+    before = np.linalg.norm(plan.start[1:], axis=1)[: plan.definition.size]
+    for call, outcome in enumerate(outcomes):
+        after, innovation = _deviations(outcome.P), _deviations(outcome.innovation_cov)
+        x = after + _ROUNDING_SHARE * (np.abs(outcome.x) + before)
+        scales.append(Scales(x, innovation + _ROUNDING_SHARE * extents[call % count]))
+        before = after
+    return scales
+
+
+def _difference(plan: Plan, found: Outcome, expected: Outcome, scales: Scales) -> float:
     """The largest, as the exported check measures it."""
-    change, angles = found - expected, np.flatnonzero(plan.steps[0].stage.state_angles)
-    change[:, angles] = (change[:, angles] + np.pi) % (2 * np.pi) - np.pi
-    pairs = (scales[:, None] * scales[..., None]).reshape(len(scales), -1)
-    units = np.concatenate([scales, pairs, 1 + np.abs(expected[:, -2:])], 1)
-    return float(np.divide(np.abs(change), units, out=np.zeros_like(units), where=units > 0).max())
+    with np.errstate(invalid="ignore"):  # an impossible reading has infinite scores
+        changes = [ours - theirs for ours, theirs in zip(found, expected, strict=True)]
+        changes[0] = plan.definition.space.wrap(torch.from_numpy(changes[0])).numpy()
+        units = [*(unit for scale in scales for unit in (scale, np.outer(scale, scale))), 1 + np.abs(expected.scores)]
+        change, unit = (np.concatenate([part.ravel() for part in parts]) for parts in (changes, units))
+        return float(np.nanmax(np.divide(np.abs(change), unit, out=np.zeros_like(unit), where=unit > 0)))
+
+
+# Running
 
 
 def _filter(plan: Plan, dtype: torch.dtype) -> KalmanFilter:
-    start = plan.model.x0
-    plan.model.x0 = start.to("cpu", dtype)
-    try:
-        return KalmanFilter(plan.model, plan.options.method, gate=plan.options.gate)
-    finally:
-        plan.model.x0 = start
+    """On a copy of the model, which keeps captures of its own."""
+    kind = Kind(False, dtype)
+    return resumed(
+        Checkpoint(copy.copy(plan.model), plan.options, 0, kind, starting_belief(plan.definition, None, kind))
+    )
 
 
-def _predict(plan: Plan, kf: KalmanFilter, row: np.ndarray) -> None:
-    kf.predict(row[:-1] if plan.u_size else None, dt=None if plan.inputs.dt is None else float(row[-1]))
+def _predict(plan: Plan, kf: KalmanFilter, inputs: np.ndarray) -> Outcome:
+    kf.predict(inputs[:-1] if plan.u_size else None, dt=float(inputs[-1]) if plan.takes_dt else None)
+    return Outcome(_wide(kf.x), _wide(kf.P), np.empty(0), np.empty((0, 0)), np.zeros(3))
 
 
-def _update(kf: KalmanFilter, step: Step, z: np.ndarray) -> tuple[float, bool]:
-    sensor = step.stage.sensor
-    kf.update(z if sensor is None else {sensor: z})
-    return float(kf.log_likelihood), bool(kf.rejected if sensor is None else kf.rejected[sensor])
+def _update(kf: KalmanFilter, update: ExportedStage, z: np.ndarray) -> Outcome:
+    sensor, is_named = update.stage.sensor, update.stage.equation.is_named
+    kf.update({sensor: z} if is_named else z)
+    reported = kf.innovation, kf.innovation_cov, kf.nis, kf.rejected
+    innovation, cov, nis, rejected = (_wide(value[sensor] if is_named else value) for value in reported)
+    return Outcome(_wide(kf.x), _wide(kf.P), innovation, cov, np.array([_wide(kf.log_likelihood), nis, rejected]))
 
 
-def _run(plan: Plan, data: Data, dtype: torch.dtype) -> np.ndarray:
-    """The results at the start and after each call."""
-    kf = _filter(plan, dtype)
-
-    def rows() -> Iterator[np.ndarray]:
-        def row(*outcome: float) -> np.ndarray:
-            return np.concatenate([kf.x.double().numpy(), kf.P.double().numpy().ravel(), outcome])
-
-        yield row(0, False)
-        for t, inputs in enumerate(data.inputs):
-            try:
-                _predict(plan, kf, inputs)
-                yield row(0, False)
-                for step, z in zip(plan.steps[1:], data.z, strict=True):
-                    yield row(*_update(kf, step, z[t]))
-            except ValueError as fault:
-                raise ValueError(f"in {dtype}, the sequence to replay fails at step {t}: {fault}") from None
-
-    return np.stack(list(rows()))
+def _wide(values: Tensor) -> np.ndarray:
+    return values.double().numpy()
 
 
-def _rounded(plan: Plan, values: Any) -> np.ndarray:
-    """As the C filter will see them."""
-    return np.asarray(values, plan.belief.numpy().dtype).astype(np.float64)
-
-
-def _joined(plan: Plan, steps: int, columns: Sequence[Any]) -> np.ndarray:
-    """(steps, k + 1), from the rows of u and of dt, which repeat as needed."""
-    parts = []
-    for example, given, absent in zip(plan.inputs, columns, (0, 1), strict=True):
-        rows = np.zeros((1, absent)) if example is None else np.asarray(given).reshape(-1, len(example))
-        parts.append(rows[np.arange(steps) % len(rows)])
-    return _rounded(plan, np.concatenate(parts, 1))
-
-
-def _given(plan: Plan, z: Any, u: Any, dt: Any, most: int) -> Data:
-    kind, logs = Kind(True), {sensor: own for sensor, own, _ in arguments.by_sensor(plan.model, z, None)}
-    logs = {sensor: sequences._log(own, label("z", sensor), kind, None) for sensor, own in logs.items()}
-    steps = len(next(iter(logs.values()))) if logs else 0
-    if not steps or any(log.ndim > 2 for log in logs.values()):
-        raise ValueError("z must be one track (T, m) of at least one step")
-    inputs, readings = sequences._inputs(u, dt, kind, steps, None), []
-    for role, example in plan.inputs._asdict().items():
-        given = getattr(inputs, role)
-        if example is not None and (given is None or given.ndim > 2):
-            raise ValueError(f"the model takes {role}, so give that of the same one track along with z")
-    for stage in (step.stage for step in plan.steps[1:]):
-        log = logs.get(stage.sensor, torch.full((steps, stage.size), torch.nan, device="cpu"))
-        readings.append(_rounded(plan, sequences._shaped(log, label("z", stage.sensor), stage, steps)[:most]))
-    return Data(_joined(plan, min(steps, most), inputs), readings)
-
-
-def _made_up(plan: Plan, u: Any, dt: Any, steps: int) -> Data:
-    """Readings near those that the filter expects, with gaps and outliers, for as long as it stays finite."""
-    random, columns = np.random.default_rng(0), list[Any]()
-    for name, example, given in zip(Inputs._fields, plan.inputs, (u, dt), strict=True):
-        rows = None if given is None else Kind(True).take(given, name).numpy()
-        if example is not None and (rows is None or rows.size <= len(example)):
-            share = random.uniform(size=(steps, len(example)))
-            rows = np.where(example.numpy() == 0, 0.1 * share, example.numpy() * (1 - 0.3 * share))
-        columns.append(rows)
-    inputs, kf, rows_of_z = _joined(plan, steps, columns), _filter(plan, torch.float64), []
-    for t, row in enumerate(inputs):
+def _run(plan: Plan, data: Data, dtype: torch.dtype) -> list[Outcome]:
+    """Each call's."""
+    kf, outcomes = _filter(plan, dtype), []
+    for t, inputs in enumerate(data.inputs):
         try:
-            _predict(plan, kf, row)
-            own = []
-            for step in plan.steps[1:]:
-                mean, deviation = _expected(plan, kf, step, row)
-                z = mean + deviation * random.normal(size=len(mean)) * (30 if plan.options.gate and t % 10 == 4 else 1)
-                z[: {7: 1, 9: len(z)}.get(t % 10, 0)] = np.nan
-                own.append(_rounded(plan, z))
-                _update(kf, step, own[-1])
+            outcomes.append(_predict(plan, kf, inputs))
+            outcomes += [_update(kf, update, z[t]) for update, z in zip(plan.updates, data.z, strict=True)]
+        except ValueError as fault:
+            raise ValueError(f"in {dtype}, the sequence to replay fails at step {t}: {fault}") from None
+    return outcomes
+
+
+# The data
+
+
+def _rounded(plan: Plan, values: ArrayLike) -> np.ndarray:
+    """As the C filter will see them."""
+    return np.asarray(values, plan.start.dtype).astype(np.float64)
+
+
+def _input_rows(plan: Plan, steps: int, given: dict[str, np.ndarray]) -> np.ndarray:
+    """(steps, k + 1), from the rows of each input that the filter takes, which repeat as needed."""
+    columns = {"u": np.zeros((1, 0)), "dt": np.zeros((1, 1))}
+    columns |= {name: given[name].reshape(-1, len(example)) for name, example in plan.inputs.given.items()}
+    return _rounded(plan, np.concatenate([rows[np.arange(steps) % len(rows)] for rows in columns.values()], 1))
+
+
+def _given(plan: Plan, z: ArrayLike, u: ArrayLike, dt: ArrayLike, most: int) -> Data:
+    inputs = {name: value for name, value in (("u", u), ("dt", dt)) if name in plan.inputs.given}
+    if missing := [name for name, value in inputs.items() if value is None]:
+        raise ValueError(f"the model takes {missing[0]}, so give that of the same one track along with z")
+    names_a_sensor = bool(plan.definition.by_sensor(z, None))
+    readings = pose(plan.definition, Kind(True), z, **inputs).readings if names_a_sensor else None
+    if readings is None or readings.batch or not readings.steps:
+        raise ValueError("z must be one track (T, m) of at least one step, and any u and dt those of that track")
+    steps, logs = min(readings.steps, most), []
+    for stage in (update.stage for update in plan.updates):
+        log = readings.z.get(stage.sensor)
+        logs.append(np.full((steps, stage.size), np.nan) if log is None else _rounded(plan, log[0, :steps].numpy()))
+    return Data(
+        _input_rows(plan, steps, {name: x[0, :steps].numpy() for name, x in readings.inputs.given.items()}), logs
+    )
+
+
+def _made_up(plan: Plan, u: ArrayLike, dt: ArrayLike, steps: int) -> Data:
+    """Readings near those that the filter expects, with gaps and outliers, for as long as it stays finite."""
+    random, given = np.random.default_rng(0), {"u": u, "dt": dt}
+    columns = {
+        name: _varied(example.numpy(), given[name], steps, random) for name, example in plan.inputs.given.items()
+    }
+    inputs, kf, rows = _input_rows(plan, steps, columns), _filter(plan, torch.float64), []
+    for t, known in enumerate(inputs):
+        readings = []
+        try:
+            _predict(plan, kf, known)
+            for update in plan.updates:
+                readings.append(_made_up_reading(plan, t, *_expected(kf, update, known), random))
+                _update(kf, update, readings[-1])
         except ValueError as fault:
             if t:
                 break
             raise ValueError(f"its first step fails ({fault}): pass a sequence to replay, as z=, u= and dt=") from None
-        rows_of_z.append(own)
-    return Data(inputs[: len(rows_of_z)], [np.stack(log) for log in zip(*rows_of_z, strict=True)])
+        rows.append(readings)
+    return Data(inputs[: len(rows)], [np.stack(log) for log in zip(*rows, strict=True)])
 
 
-def _expected(plan: Plan, kf: KalmanFilter, step: Step, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The reading at the belief's mean, and the standard deviations of its noise."""
-    stage, mean = step.stage, kf.belief.mean
-    state = torch.cat([mean[: stage.state_size], mean[stage.hidden_start :][: stage.hidden_size]])
-    values, known = [], torch.from_numpy(inputs[step.sources])
+def _varied(example: np.ndarray, given: ArrayLike, steps: int, random: np.random.Generator) -> np.ndarray:
+    """The rows of one input: those `given` if there are several, and else values a little short of the example's."""
+    if given is not None and (rows := Kind(True).take(given, "an input").numpy()).size > len(example):
+        return rows
+    share = random.uniform(size=(steps, len(example)))
+    return np.where(example == 0, 0.1 * share, example * (1 - 0.3 * share))
+
+
+def _made_up_reading(
+    plan: Plan, step: int, mean: np.ndarray, deviations: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    is_outlier = plan.options.gate is not None and step % 10 == _OUTLIER_STEP
+    z = mean + deviations * random.normal(size=len(mean)) * (_OUTLIER_DEVIATIONS if is_outlier else 1)
+    z[: {_GAP_STEP: 1, _BLANK_STEP: len(z)}.get(step % 10, 0)] = np.nan
+    return _rounded(plan, z)
+
+
+def _expected(kf: KalmanFilter, update: ExportedStage, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The reading at the belief's mean, and the standard deviations of its noise.
+
+    Readings drawn from the whole predicted distribution would send a filter with a vague start far from x0.
+    """
+    stage, mean = update.stage, kf.belief.mean
+    state, known, values = mean[stage.input_rows], torch.from_numpy(inputs[update.sources]), []
     for function in stage.functions:
-        own, known = known.tensor_split([function.known_size])
-        values.append(function.evaluate(function.constants(mean), state[: function.target.uncertain_size], own).numpy())
-    noise = (values[1] if step.noise is None else step.noise).ravel()
+        taken, known = known.tensor_split([function.known_size])
+        uncertain = state[: function.target.uncertain_size]
+        values.append(function.evaluate(function.constants(mean), uncertain, taken).numpy())
+    noise = (values[1] if update.noise is None else update.noise).ravel()
     variances = noise[:: stage.size + 1] if len(noise) > stage.size else noise
     return values[0][: stage.size], np.sqrt(np.abs(variances))

@@ -1,28 +1,29 @@
-"""The text of an export's files, and the memory that the filter needs."""
+"""The text of an export's files."""
 
 import functools
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
 
 from ..errors import require_memory
+from ..filters.native_stage import NativeStage, report_size
 from ..moments.methods import PTPE
 from . import literals
-from .plan import Plan, Step
+from .footprint import Demands, Footprint
+from .plan import ExportedStage, Plan
 from .replay import Replay
 
 CORE = Path(__file__).parents[1] / "native" / "core"
 
-# Upper bounds in bytes, for a Cortex-M4 at -Os with libm included. The tests hold them to a real build.
-_CODE = {"float": 44_000, "double": 62_000}
-_STACK = {"float": (2_600, 140), "double": (4_200, 200)}  # at least, and for each order
 _BYTES_PER_WEIGHT = 200  # while writing
 
-# A header of one of these names would hide the C library's.
+_LEAST_ORDER = 3  # that the core is compiled for
+
+# A header of one of these names would hide the C library's. The last three begin names in the core, and the static ones
+# in the filter's source, where any other prefix could be some user's `name`.
 _TAKEN = (
     *("assert", "complex", "ctype", "errno", "features", "fenv", "float", "inttypes", "iso646", "limits", "locale"),
     *("math", "setjmp", "signal", "stdarg", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "strings"),
@@ -30,30 +31,7 @@ _TAKEN = (
 )
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Upper bounds in bytes, on a Cortex-M4 at -Os.
-
-    Attributes:
-        ram: The struct of one filter, on any 32-bit or 64-bit target.
-        stack: During a call.
-        constants: The weights and the program.
-        flash: Those, the code and what it takes from libm.
-    """
-
-    ram: int
-    stack: int
-    constants: int
-    flash: int
-
-    def __str__(self) -> str:
-        return (
-            f"RAM:   at most {self.ram:,} bytes for each filter, and {self.stack:,} of stack on a Cortex-M4 at -Os\n"
-            f"Flash: at most {self.flash:,} bytes there, of which {self.constants:,} are the model's constants"
-        )
-
-
-def require_name(name: Any) -> None:
+def require_name(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,30}", name):
@@ -77,61 +55,95 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def _define(constants: literals.Constants, label: str, step: Step) -> dict[str, Any]:
-    return {
-        "label": label,
-        "sensor": step.stage.sensor,
-        "size": step.stage.size,
-        "stage": constants.structure(f"{label}_stage", step.native.struct, step.native),
-        "noise": constants.array(f"{label}_noise", step.noise),
-        "input_noise": constants.array(f"{label}_input_noise", step.input_noise),
-        "sources": constants.array(f"{label}_sources", step.sources if len(step.sources) else None),
-        "known": len(step.sources),
-    }
+class _StageText(NamedTuple):
+    """What the templates say of one stage. Its constants are C expressions."""
+
+    sensor: str
+    suffix: str  # of its functions' names
+    size: int
+    known_size: int
+    stage: str
+    noise: str
+    input_noise: str
+    sources: str
+
+
+def _pointees(native: NativeStage) -> list[literals.Pointee | None]:
+    arrays: list[literals.Pointee | None] = [native.gate]
+    for part in native.parts:
+        arrays += [part.layout.ops, part.layout.indices, part.layout.constants, part.angles, part.points]
+    return arrays
+
+
+def _define(constants: literals.Constants, prefix: str, exported: ExportedStage, suffix: str = "") -> _StageText:
+    """Add a stage's constants, under names that begin with `prefix`."""
+    return _StageText(
+        sensor=exported.stage.sensor,
+        suffix=suffix,
+        size=exported.stage.size,
+        known_size=len(exported.sources),
+        stage=constants.structure(f"{prefix}_stage", exported.native.struct, _pointees(exported.native)),
+        noise=constants.array(f"{prefix}_noise", exported.noise),
+        input_noise=constants.array(f"{prefix}_input_noise", exported.input_noise),
+        sources=constants.array(f"{prefix}_sources", exported.sources if len(exported.sources) else None),
+    )
+
+
+def _struct_arrays(plan: Plan) -> dict[str, int]:
+    """The length of each array of numbers in the filter's struct. `ptpe_filter` in core/ptpe.h lays out a belief."""
+    components, size = plan.options.components, plan.definition.size
+    belief = plan.start.size if components == 1 else 3 * components * (1 + plan.start.size)
+    report = report_size(max(update.stage.size for update in plan.updates))
+    arrays = {"belief": belief, "next": belief, "report": report, "next_report": report}
+    arrays |= {"inputs": plan.u_size + 1, "known": max(1, *(len(each.sources) for each in plan.stages))}
+    return arrays if components == 1 else arrays | {"mean": size, "cov": size * size}
 
 
 def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, bytes], Footprint]:
     """The files by their paths. `real` is "float" or "double"."""
-    weights = sum(len(part._layout.constants) for step in plan.steps for part in step.native.parts)
+    weights = sum(len(part.layout.constants) for each in plan.stages for part in each.native.parts)
     require_memory(_BYTES_PER_WEIGHT * weights, f"writing {weights:,} weights as C")
-    constants, method, sensors = literals.Constants(), plan.options.method, plan.model._sensors
-    steps = [_define(constants, f"own_{f'h{i - 1}' if i else 'f'}", step) for i, step in enumerate(plan.steps)]
-    for step, word in zip(steps[1:], literals.identifiers(sensors) or [""], strict=True):
-        step["suffix"] = word and "_" + word
-    first, restart = constants.array("own_start", plan.belief.numpy()), plan.restart.native
-    restart_stage = constants.structure("own_restart_stage", restart.struct, restart)
-    order, known = max(3, method.order if isinstance(method, PTPE) else 0), max(1, *(step["known"] for step in steps))
-    numbers = 2 * plan.belief.numel() + plan.u_size + 1 + known
-    footprint = Footprint(
-        ram=plan.work + 24 + -(-numbers * plan.belief.element_size() // 8) * 8,
-        stack=_STACK[real][0] + order * _STACK[real][1],
-        constants=constants.size + 64 * len(steps),
-        flash=constants.size + 64 * len(steps) + _CODE[real] + 100 * len(sensors),
+    definition, options, constants = plan.definition, plan.options, literals.Constants()
+    sensors = list(definition.sensors) if definition.has_named_sensors else []
+    suffixes = [f"_{word}" for word in literals.identifiers(sensors)] or [""]
+    predict = _define(constants, "own_f", plan.stages[0])
+    updates = [_define(constants, f"own_h{i}", update, suffixes[i]) for i, update in enumerate(plan.updates)]
+    start = constants.array("own_start", plan.start)
+    layout = constants.structure("own_layout", plan.filter.struct, [plan.filter.angles, plan.filter.bounds])
+    arrays = _struct_arrays(plan)
+    demands = Demands(
+        real=real,
+        work=plan.work,
+        numbers=sum(arrays.values()),
+        constants=constants.size,
+        order=max(_LEAST_ORDER, options.method.order if isinstance(options.method, PTPE) else 0),
+        stages=len(plan.stages),
+        named_sensors=len(sensors),
+        iterates=options.iterations > 1,
+        mixes=options.components > 1,
     )
     given = {
         "name": name,
         "NAME": name.upper(),
         "real": real,
         "plan": plan,
-        "states": list(zip(literals.identifiers(plan.model.state_names), plan.model.state_names, strict=True)),
-        "timed": plan.inputs.dt is not None,
-        "order": order,
-        "known": known,
-        "predict": steps[0],
-        "updates": steps[1:],
+        "demands": demands,
+        "arrays": arrays,
+        "states": list(zip(literals.identifiers(definition.state_names), definition.state_names, strict=True)),
+        "predict": predict,
+        "updates": updates,
         "definitions": constants.definitions,
-        "first": first,
-        "restart": restart_stage,
-        "footprint": footprint,
+        "start": start,
+        "layout": layout,
         "replay": replay,
-        "given": np.concatenate([replay.data.inputs, *replay.data.z], 1).astype(plan.belief.numpy().dtype),
-        "angles": np.array(plan.steps[0].stage.state_angles, np.uint8),
+        "given": np.concatenate([replay.data.inputs, *replay.data.z], 1).astype(plan.start.dtype),
+        "angles": np.array(definition.space.angle_flags(definition.size), np.uint8),
     }
     paths = {"filter.h": f"{name}.h", "filter.c": f"{name}.c", "check.c": f"{name}_check.c", "Makefile": "Makefile"}
     files = {path: _templates().get_template(f"{kind}.jinja").render(given).encode() for kind, path in paths.items()}
     core = {f"core/{path.name}": path.read_bytes() for path in sorted(CORE.glob("*.[ch]"))}
     _require_distinct(name, files[f"{name}.h"], b"\n".join(core.values()))
-    return files | core, footprint
+    return files | core, demands.footprint()
 
 
 def _require_distinct(name: str, header: bytes, core: bytes) -> None:

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 import ptpe_filter as pf
 from ptpe_filter.export import literals
 from ptpe_filter.export.sources import CORE
+from ptpe_filter.model.state_space import definition_of
 from tests.support import FIXTURES
 from tests.support import model_zoo as zoo
 
@@ -62,6 +63,11 @@ def replace_in(path, pattern, text):
         ("narx", "gcc", {}),
         ("noisy_input", "gcc", {"method": pf.MonteCarlo(samples=16), "dtype": "float"}),
         ("switched", "gcc", {}),
+        ("network", "clang", {"iterations": 4, "gate": 0.99}),
+        ("recurrent", "gcc", {"iterations": 3, "components": 2}),
+        ("sensors", "clang", {"components": 3, "gate": 0.99, "name": "belief"}),
+        ("pendulum", "gcc", {"components": 2, "dtype": "float"}),
+        ("switched", "clang", {"components": 2, "iterations": 2}),
     ],
 )
 def test_a_saved_model_exports_and_agrees_with_python(name, compiler, options, tmp_path):
@@ -73,6 +79,14 @@ def test_a_saved_model_exports_and_agrees_with_python(name, compiler, options, t
     assert needs.ram - 16 <= int(re.search(r"takes (\d+) bytes", report)[1]) <= needs.ram
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_a_symmetric_mixture_agrees_with_python_in_an_optimised_build(compiler, tmp_path):
+    """Its merges are ties, which rounding must not settle."""
+    model = pf.StateSpaceModel([[0.9]], lambda x: x * x, Q=0.1, R=0.1, x0=[0.0], P0=1)
+    pf.export_c(model, tmp_path, components=4, iterations=2, gate=0.999)
+    assert "OK: 40 steps" in check(tmp_path, compiler, "-O2")
+
+
 def test_the_default_build_is_the_same_core_with_no_warning_and_no_heap(tmp_path):
     case = zoo.case("sensors")
     pf.export_c(case.model, tmp_path, z={"odometer": case.z["odometer"], "lagged": case.z["lagged"]})
@@ -82,14 +96,15 @@ def test_the_default_build_is_the_same_core_with_no_warning_and_no_heap(tmp_path
     libm = "sincos sin cos exp expm1 log pow sqrt asinh atan atan2 floor fmod"
     allowed = {"memcpy", "memmove", "memset", "__stack_chk_fail", "_GLOBAL_OFFSET_TABLE_", *libm.split()}
     assert set(run("nm", "-u", "kalman.o", folder=tmp_path).split()) - {"U"} <= allowed
-    assert not re.search(r" [bBdD] (?!own_|kalman_core)", run("nm", "kalman.o", folder=tmp_path)), "it has static state"
+    assert not re.search(r" [bBdD] (?!own_)", run("nm", "kalman.o", folder=tmp_path)), "it has static state"
 
 
 @pytest.mark.parametrize("dtype", ["float", "double"])
-def test_it_runs_on_a_cortex_m4_within_the_stated_memory(dtype, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"iterations": 2}, {"components": 2}, {"iterations": 2, "components": 2}])
+def test_it_runs_on_a_cortex_m4_within_the_stated_memory(dtype, options, tmp_path):
     gcc = "arm-none-eabi-gcc"
     need(gcc)
-    needs = pf.export_c(zoo.case("units").model, tmp_path, dtype=dtype, gate=0.99)
+    needs = pf.export_c(zoo.case("units").model, tmp_path, dtype=dtype, gate=0.99, **options)
     assert "warning" not in run("make", "cortex-m4", folder=tmp_path)
     alone = ["-nostartfiles", "--specs=nosys.specs", "-Wl,-e,kalman_init", "kalman_m4.o", "-lm", "-o", "alone.elf"]
     run(gcc, *M4, *alone, folder=tmp_path)
@@ -122,7 +137,7 @@ class Exported:
 
     def __call__(self, name, *args):
         function = getattr(self.library, f"kalman_{name}")
-        function.restype = ctypes.c_double if name == "log_likelihood" else ctypes.c_int
+        function.restype = ctypes.c_double if name in ("log_likelihood", "nis") else ctypes.c_int
         given = [np.asarray(arg, float) if isinstance(arg, list) else arg for arg in args]
         passed = [x.ctypes if isinstance(x, np.ndarray) else x if x is None else ctypes.c_double(x) for x in given]
         return function(self.memory.ctypes, *passed)
@@ -134,22 +149,30 @@ class Exported:
         assert_allclose(P, kf.P, rtol=1e-10, atol=1e-13)
         assert self("log_likelihood") == pytest.approx(kf.log_likelihood, rel=1e-10)
         assert self("rejected") == kf.rejected
+        assert self("nis") == pytest.approx(kf.nis, rel=1e-10, nan_ok=True)
+        for name, expected, found in (("innovation", kf.innovation, x), ("innovation_cov", kf.innovation_cov, P)):
+            assert self(f"get_{name}", found) == (0 if expected is None else 2)
+            if expected is not None:
+                assert_allclose(found, expected, rtol=1e-10, atol=1e-13)
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
+@pytest.fixture(scope="module", params=[{}, {"iterations": 2, "components": 2}])
+def built(request, tmp_path_factory):
+    """Gives a function that makes the filter in C and in Python."""
+
     def f(x, u, hidden, dt):
         return x + dt * (u + 1).log() + hidden, 0.5 * x.tanh()
 
     folder, R = tmp_path_factory.mktemp("c"), lambda x, u: u[0] + 0.5
     model = zoo.model(pf.Recurrent(f, hidden=[0.1, -0.1]), lambda x, u: x * (1 + u), R=R)
-    needs = pf.export_c(model, folder, u=[0.1, 0.2], gate=0.999)
+    needs = pf.export_c(model, folder, u=[0.1, 0.2], gate=0.999, **request.param)
     run("gcc", "-shared", "-fPIC", "kalman.c", "-lm", "-o", "kalman.so", folder=folder)
-    return model, ctypes.CDLL(str(folder / "kalman.so")), needs.ram
+    library = ctypes.CDLL(str(folder / "kalman.so"))
+    return lambda: (Exported(library, needs.ram), pf.KalmanFilter(model, gate=0.999, **request.param))
 
 
 def test_every_function_matches_the_python_filter(built):
-    c, kf, cov = Exported(*built[1:]), pf.KalmanFilter(built[0], gate=0.999), [[0.3, 0.1], [0.1, 0.2]]
+    (c, kf), cov = built(), [[0.3, 0.1], [0.1, 0.2]]
     assert c("init") == OK
     c.assert_equals(kf)
 
@@ -174,10 +197,12 @@ def test_every_function_matches_the_python_filter(built):
 
 
 def test_a_call_that_fails_changes_nothing(built):
-    c, kf, indefinite = Exported(*built[1:]), pf.KalmanFilter(built[0], gate=0.999), [1.0, 2.0, 2.0, 1.0]
+    (c, kf), indefinite = built(), [1.0, 2.0, 2.0, 1.0]
     assert c("predict", [0.1, 0.2], 0.5) == c("update", [0.0, 0.0]) == NOT_READY
     assert (c("init"), c("update", [0.0, 0.0]), c("predict", [0.1, 0.2], 0.5)) == (OK, NO_INPUT, OK)
     kf.predict([0.1, 0.2], dt=0.5)
+    assert c("update", [0.3, 0.2]) == OK
+    kf.update([0.3, 0.2])
     for status, *call in [
         (BAD_OUTPUT, "predict", [-2.0, 0.0], 0.5),
         (BAD_INPUT, "predict", [np.nan, 0.0], 0.5),
@@ -196,6 +221,23 @@ def test_a_call_that_fails_changes_nothing(built):
     assert c("update", [0.4, 0.1]) == OK  # with the u of the last predict that succeeded
     kf.update([0.4, 0.1])
     c.assert_equals(kf)
+
+
+def test_the_check_covers_the_innovation_and_passes_an_impossible_reading(tmp_path):
+    pf.export_c(zoo.model(np.eye(2), np.eye(2), Q=0, R=0), tmp_path, z=[[0.5, 0.1], [0.5, np.nan], [7.0, 0.1]])
+    assert "-INFINITY" in (tmp_path / "kalman_check.c").read_text() and "OK: 3 steps" in check(tmp_path)
+    replace_in(tmp_path / "kalman.c", r"PTPE_PREDICTION \+ m,", "PTPE_PREDICTION,")
+    run("make", "clean", folder=tmp_path)
+    assert "FAILED: innovation[0]" in check(tmp_path, fails=True)
+
+
+def test_the_core_takes_no_name_that_a_filter_could_need(tmp_path):
+    """A word of the core's that ends like one of the header's would rule out the `name` that it begins with."""
+    pf.export_c(zoo.case("continuous").model, tmp_path, u=[0.1])
+    endings = set(re.findall(r"\bkalman(_\w+)", (tmp_path / "kalman.h").read_text(), re.IGNORECASE))
+    words = set(re.findall(r"\w+", "\n".join(path.read_text() for path in CORE.glob("*.[ch]"))))
+    prefixes = {word.removesuffix(ending).lower() for word in words for ending in endings if word.endswith(ending)}
+    assert prefixes <= {"ptpe"}
 
 
 def test_names_stay_text(tmp_path):
@@ -230,8 +272,9 @@ def test_a_given_sequence_is_the_one_replayed(tmp_path):
     case = zoo.case("continuous")
     pf.export_c(case.model, tmp_path, z=case.z[:, 0], u=case.u[:, 0], dt=case.dt)
     results = re.search(r"results\[\] = \{(.*?),\s*\}", (tmp_path / "kalman_check.c").read_text(), re.DOTALL)[1]
-    rows = np.array(results.split(","), float).reshape(zoo.STEPS, 2, -1)
-    assert_allclose(rows[:, 1, :2], case.run().mean, rtol=1e-12)
+    rows = np.array(results.split(","), float).reshape(zoo.STEPS, -1)
+    after_predict = 2 + 4 + 3  # x, P and the scores
+    assert_allclose(rows[:, after_predict:][:, :2], case.run().mean, rtol=1e-12)
 
 
 def test_float_warns_where_it_is_too_coarse(tmp_path):
@@ -243,7 +286,7 @@ def test_the_model_is_untouched(tmp_path):
     model = zoo.model(np.eye(2), np.eye(2), x0=torch.tensor([0.1, 0.2], requires_grad=True))
     x0 = model.x0
     pf.export_c(model, tmp_path)
-    assert model.x0 is x0 and x0.dtype == torch.float32 and not model._captures
+    assert model.x0 is x0 and x0.dtype == torch.float32 and not list(definition_of(model).captures.latest_first())
 
 
 @pytest.mark.parametrize(
@@ -253,6 +296,8 @@ def test_the_model_is_untouched(tmp_path):
         ({}, {"name": "a-b"}, "name must be a C identifier"),
         ({}, {"name": "Math"}, "name cannot be"),
         ({}, {"gate": 3}, "gate must be"),
+        ({}, {"iterations": 0}, "iterations must be"),
+        ({}, {"components": 65}, "components must be"),
         ({}, {"z": np.zeros((5, 3))}, r"z must have shape \(..., T, 2\)"),
         ({}, {"z": np.zeros((2, 5, 2))}, "z must be one track"),
         ({"x0": np.zeros((3, 2))}, {}, "x0 has leading axes"),

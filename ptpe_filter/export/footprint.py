@@ -1,0 +1,72 @@
+"""The memory that an exported filter needs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class _Cost(NamedTuple):
+    """Upper bounds in bytes, for a Cortex-M4 at -Os with libm included. The tests hold them to a real build."""
+
+    code: int
+    stack: int
+
+
+_PLAIN = {"float": _Cost(44_000, 2_600), "double": _Cost(62_000, 4_200)}
+_ITERATIONS = {"float": _Cost(3_000, 350), "double": _Cost(3_500, 400)}  # on top of that
+_MIXTURES = {"float": _Cost(6_000, 700), "double": _Cost(7_000, 750)}  # likewise
+_STACK_PER_ORDER = {"float": 140, "double": 200}
+_CODE_PER_NAMED_SENSOR = 100
+_TABLE_BYTES_PER_STAGE = 64
+_COUNTER_BYTES = 16  # the struct's three ints, and its padding before a double
+_REAL_BYTES = {"float": 4, "double": 8}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Upper bounds in bytes, on a Cortex-M4 at -Os.
+
+    Attributes:
+        ram: The struct of one filter, on any 32-bit or 64-bit target.
+        stack: During a call.
+        constants: The weights and the program.
+        flash: Those, the code and what it takes from libm.
+    """
+
+    ram: int
+    stack: int
+    constants: int
+    flash: int
+
+    def __str__(self) -> str:
+        return (
+            f"RAM:   at most {self.ram:,} bytes for each filter, and {self.stack:,} of stack on a Cortex-M4 at -Os\n"
+            f"Flash: at most {self.flash:,} bytes there, of which {self.constants:,} are the model's constants"
+        )
+
+
+class Demands(NamedTuple):
+    """What the footprint depends on."""
+
+    real: str  # "float" or "double"
+    work: int  # bytes of workspace in the struct
+    numbers: int  # in the rest of the struct
+    constants: int  # bytes
+    order: int  # the highest that the core is compiled for
+    stages: int
+    named_sensors: int
+    iterates: bool
+    mixes: bool
+
+    def footprint(self) -> Footprint:
+        real, costs = self.real, [_PLAIN[self.real]]
+        if self.iterates:
+            costs.append(_ITERATIONS[real])
+        if self.mixes:
+            costs.append(_MIXTURES[real])
+        constants = self.constants + _TABLE_BYTES_PER_STAGE * self.stages
+        return Footprint(
+            ram=self.work + _COUNTER_BYTES + -(-self.numbers * _REAL_BYTES[real] // 8) * 8,
+            stack=sum(cost.stack for cost in costs) + self.order * _STACK_PER_ORDER[real],
+            constants=constants,
+            flash=constants + sum(cost.code for cost in costs) + _CODE_PER_NAMED_SENSOR * self.named_sensors,
+        )
