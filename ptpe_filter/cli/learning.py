@@ -35,7 +35,7 @@ _out_option = click.option("--out", required=True, metavar="FILE", help="The mod
 @click.option("--width", type=int, help="Units in a layer. [default: 64 for mlp, 16 for lstm]")
 @click.option("--updates", type=int, default=2000, show_default=True, help="Steps of the optimiser.")
 @click.option("--seed", type=int, default=0, show_default=True, help="For the first weights and the batches.")
-@shared.reading_options
+@shared.format_options
 def train(
     logs: Sequence[str],
     states: Sequence[str],
@@ -48,7 +48,7 @@ def train(
     width: int | None,
     updates: int,
     seed: int,
-    **reading: Any,
+    **log_format: Any,
 ) -> None:
     """Learn how the states in each evenly sampled LOG move from one row to the next, and save the model.
 
@@ -64,7 +64,7 @@ def train(
     _require_free(out, logs)
     tables, state_names = {}, list(states)
     for path in logs:
-        log = Log(path, states, u, time, Format(**reading), timed=False)
+        log = Log(path, states, u, time, Format(**log_format), timed=False)
         tables[log.name] = shared.read_whole(log)
     for i, name in enumerate(states):
         if names.position(name) is not None:
@@ -109,7 +109,7 @@ def _even_stretches(tables: dict[str, "Chunk"]) -> list["Chunk"]:
     """The logs, cut wherever a step is not of the usual length."""
     import numpy as np
 
-    steps: dict[str, Any] = {name: table.dt[1:] for name, table in tables.items() if table.dt is not None}
+    steps = {name: table.dt[1:] for name, table in tables.items() if table.dt is not None}
     usual, pieces = float(np.median(np.concatenate([*steps.values(), [0.0]]))), []
     for name, table in tables.items():
         cuts = np.flatnonzero(np.abs(steps[name] - usual) >= usual / 2) + 1
@@ -139,7 +139,7 @@ def _even_stretches(tables: dict[str, "Chunk"]) -> list["Chunk"]:
 @click.option("--epochs", type=int, metavar="N", help="Passes over the logs. [default: until it converges]")
 @shared.method_option
 @shared.gate_option
-@shared.reading_options
+@shared.format_options
 def fit(model: str, logs: Sequence[str], out: str, learn: Sequence[str], epochs: int | None, **options: Any) -> None:
     """Tune the noise of a saved MODEL to make the readings in each LOG most likely. No true states are needed.
 

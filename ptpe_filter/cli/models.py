@@ -8,7 +8,7 @@ import click
 from . import shared
 from .shared import Command, examples
 
-_REPLAYED = 1000
+_REPLAYED = 1000  # rows of a log
 
 
 @click.command(
@@ -18,12 +18,12 @@ _REPLAYED = 1000
 )
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @shared.layout_options
-def inspect(file: str, **reading: Any) -> None:
+def inspect(file: str, **log_format: Any) -> None:
     """Describe FILE: what a saved model takes and holds, or which columns a log has."""
     with open(file, "rb") as stream:
         start = stream.read(9)
     is_model = file.lower().endswith(".safetensors") or start[5:] == b"\0\0\0{"  # a length, and then JSON
-    click.echo(_describe_model(file) if is_model else _describe_log(file, reading))
+    click.echo(_describe_model(file) if is_model else _describe_log(file, log_format))
 
 
 def _describe_model(path: str) -> str:
@@ -35,8 +35,14 @@ def _describe_model(path: str) -> str:
     saved = load(path)
     model = saved.model if isinstance(saved, KalmanFilter) else saved
     takes = sizes(model)
-    words = [f"--z {'' if name is None else name + '='}{_placeholders(size)}" for name, size in takes.readings.items()]
-    words += [f"--u {_placeholders(takes.u)}"] * bool(takes.u) + ["--time COLUMN"] * takes.takes_dt
+    words = [
+        f"--z {name}={_placeholders(size)}" if takes.has_named_sensors else f"--z {_placeholders(size)}"
+        for name, size in takes.readings.items()
+    ]
+    if takes.u:
+        words.append(f"--u {_placeholders(takes.u)}")
+    if takes.takes_dt:
+        words.append("--time COLUMN")
     lines = [
         summary(model, u=np.ones(takes.u) if takes.u else None, dt=1.0 if takes.takes_dt else None),
         f"run it with: {' '.join(words)}",
@@ -50,11 +56,11 @@ def _placeholders(count: int) -> str:
     return ",".join(["COLUMN"] * count) if count < 4 else f"<{count} columns>"
 
 
-def _describe_log(path: str, reading: dict[str, Any]) -> str:
+def _describe_log(path: str, log_format: dict[str, Any]) -> str:
     from ..io.logs.options import Format
     from ..io.logs.reading import Log
 
-    with Log(path, format=Format(**reading)) as log:
+    with Log(path, format=Format(**log_format)) as log:
         return log.describe()
 
 
@@ -72,9 +78,11 @@ def _describe_log(path: str, reading: dict[str, Any]) -> str:
 @click.option("--name", default="kalman", show_default=True, help="The prefix of the C names and files.")
 @click.option("--method", default="ptpe", show_default=True, metavar="NAME", help=f"One of {shared.NATIVE_METHODS}.")
 @shared.gate_option
+@shared.components_option
+@shared.iterations_option
 @click.option("--log", metavar="LOG", help="Have make check replay this log's first 1,000 rows, not simulated ones.")
 @shared.column_options(required=False)
-@shared.reading_options
+@shared.format_options
 def export(model: str, out: str, dtype: str, name: str, log: str | None, **options: Any) -> None:
     """Write the filter for a saved MODEL as C99 that needs no heap and no library but libm.
 
@@ -83,6 +91,7 @@ def export(model: str, out: str, dtype: str, name: str, log: str | None, **optio
     if bool(log) != bool(options["z"]) or (not log and (options["u"] or options["time"])):
         raise click.UsageError("--log and its columns (--z, --u, --time) go together")
     from ..export import export_c
+    from ..filters.online import KalmanFilter
     from ..io.files import load
     from ..io.logs.reading import Chunk
 
@@ -97,9 +106,11 @@ def export(model: str, out: str, dtype: str, name: str, log: str | None, **optio
         checkpoint = binding.start is not None
         saved, replay = binding.model, binding.arguments(Chunk.join(chunks)[:_REPLAYED])
     else:
-        saved, replay = load(model), {"dt": options["dt"]}
-        checkpoint, saved = hasattr(saved, "model"), getattr(saved, "model", saved)
+        loaded, replay = load(model), {"dt": options["dt"]}
+        checkpoint = isinstance(loaded, KalmanFilter)
+        saved = loaded.model if checkpoint else loaded
     if checkpoint:
         shared.report([f"{model} is a checkpoint: only its model is exported, without its belief, method or gate"])
-    click.echo(export_c(saved, out, dtype=dtype, name=name, method=options["method"], gate=options["gate"], **replay))
+    chosen = {key: options[key] for key in ("method", "gate", "iterations", "components") if options[key] is not None}
+    click.echo(export_c(saved, out, dtype=dtype, name=name, **chosen, **replay))
     shared.say(f"Build and check it with: make -C {shlex.quote(out)} check")

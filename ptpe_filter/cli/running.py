@@ -20,7 +20,7 @@ from .shared import Command, examples, say
     epilog=examples(
         "run model.safetensors log.csv --z angle --u torque --time time --out states.csv",
         "run model.safetensors log.csv --z angle --smooth --out states.parquet --plot states.png",
-        "run model.safetensors log.csv --z gps=east,north --z compass=heading --time t",
+        "run model.safetensors log.csv --z gps=east,north --z compass=heading --time t --readings",
         "run model.safetensors logs/*.csv --z angle --out results",
         "tail -n +1 -f log.csv | ptpe-filter run model.safetensors - --z angle",
     ),
@@ -35,13 +35,14 @@ from .shared import Command, examples, say
 @click.option("--lag", type=int, metavar="ROWS", help="Smooth in bounded memory, looking at least this far ahead.")
 @shared.method_option
 @shared.gate_option
-@click.option("--components", type=int, metavar="K", help="Carry a mixture of up to K Gaussians.")
-@click.option("--iterations", type=int, metavar="N", help="Linearise again about the posterior.")
+@shared.components_option
+@shared.iterations_option
+@click.option("--readings", is_flag=True, help="Add columns of innovations, NIS and each row's log-likelihood.")
 @click.option("--device", default="cpu", show_default=True, help="A PyTorch device, such as cuda.")
 @click.option("--workers", type=int, metavar="N", help="Processes for many logs. [default: one for each core]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the logs on this Dask cluster.")
 @click.option("--force", is_flag=True, help="Run finished logs again.")
-@shared.reading_options
+@shared.format_options
 def run(
     model: str,
     logs: Sequence[str],
@@ -151,7 +152,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
 )
 @shared.gate_option
 @click.option("--out", metavar="FILE", help="Also write the table, as .csv or .parquet.")
-@shared.reading_options
+@shared.format_options
 def compare(
     model: str, log: str, truth: Sequence[str], methods: Sequence[str], out: str | None, **options: Any
 ) -> None:

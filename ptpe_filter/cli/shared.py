@@ -40,11 +40,13 @@ def _split(text: str) -> list[str]:
     return parts
 
 
-def listed(ctx: Any, option: Any, values: Sequence[str]) -> tuple[str, ...]:
+def listed(ctx: click.Context, option: click.Parameter, values: Sequence[str]) -> tuple[str, ...]:
     return tuple(part for value in values for part in _split(value))
 
 
-def _sensors(ctx: Any, option: Any, values: Sequence[str]) -> Any:
+def _sensors(
+    ctx: click.Context, option: click.Parameter, values: Sequence[str]
+) -> tuple[str, ...] | dict[str, list[str]]:
     if not any("=" in value[1:] for value in values):
         return listed(ctx, option, values)
     pairs = [value.partition("=") for value in values]
@@ -67,23 +69,25 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-class _ReadingOption(click.Option):
-    """Is listed apart in the help."""
+class _FormatOption(click.Option):
+    """Says how a log is written. The help lists these apart."""
 
 
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, reading in (("Options", False), ("If a log is misread, or is ambiguous", True)):
-            own = [option for option in self.get_params(ctx) if isinstance(option, _ReadingOption) == reading]
-            if records := [
-                r for option in own if isinstance(option, click.Option) and (r := option.get_help_record(ctx))
-            ]:
+        options = [option for option in self.get_params(ctx) if isinstance(option, click.Option)]
+        sections: dict[str, list[click.Option]] = {
+            "Options": [option for option in options if not isinstance(option, _FormatOption)],
+            "If a log is misread, or is ambiguous": [option for option in options if isinstance(option, _FormatOption)],
+        }
+        for title, members in sections.items():
+            if records := [record for option in members if (record := option.get_help_record(ctx))]:
                 with formatter.section(title):
                     formatter.write_dl(records)
 
 
-def _reading(name: str, help: str, **settings: Any) -> Decorator:
-    return click.option(name, cls=_ReadingOption, help=help, **settings)
+def _format_option(name: str, help: str, **settings: Any) -> Decorator:
+    return click.option(name, cls=_FormatOption, help=help, **settings)
 
 
 model_argument = click.argument("model", type=click.Path(exists=True, dir_okay=False))
@@ -93,19 +97,21 @@ method_option = click.option("--method", default="ptpe", show_default=True, meta
 gate_option = click.option(
     "--gate", type=float, metavar="P", help="Reject readings outside this chi-square probability, such as 0.999."
 )
+components_option = click.option("--components", type=int, metavar="K", help="Carry a mixture of up to K Gaussians.")
+iterations_option = click.option("--iterations", type=int, metavar="N", help="Linearise again about the posterior.")
 layout_options = together(
-    _reading("--separator", "One character, tab or space.", metavar="TEXT"),
-    _reading("--encoding", "Such as cp1251. Unicode and Windows-1252 need none.", metavar="NAME"),
-    _reading("--header-line", "The line with the column names, or 0 for none.", type=int, metavar="N"),
-    _reading("--decimal", "The decimal mark.", type=click.Choice([".", ","])),
-    _reading("--missing", "A cell that means no reading, such as -999. May be repeated.", multiple=True),
+    _format_option("--separator", "One character, tab or space.", metavar="TEXT"),
+    _format_option("--encoding", "Such as cp1251. Unicode and Windows-1252 need none.", metavar="NAME"),
+    _format_option("--header-line", "The line with the column names, or 0 for none.", type=int, metavar="N"),
+    _format_option("--decimal", "The decimal mark.", type=click.Choice([".", ","])),
+    _format_option("--missing", "A cell that means no reading, such as -999. May be repeated.", multiple=True),
 )
-reading_options = together(
+format_options = together(
     layout_options,
-    _reading("--day-first/--month-first", "How to read 01/02/2024.", default=None),
-    _reading("--time-format", "A strptime format, such as %Y%m%d%H%M%S.", metavar="FORMAT"),
-    _reading("--time-unit", "Of times that are plain numbers.", type=click.Choice(list(SECONDS))),
-    _reading("--hold-inputs", "An empty input repeats the value above it.", is_flag=True),
+    _format_option("--day-first/--month-first", "How to read 01/02/2024.", default=None),
+    _format_option("--time-format", "A strptime format, such as %Y%m%d%H%M%S.", metavar="FORMAT"),
+    _format_option("--time-unit", "Of times that are plain numbers.", type=click.Choice(list(SECONDS))),
+    _format_option("--hold-inputs", "An empty input repeats the value above it.", is_flag=True),
 )
 
 

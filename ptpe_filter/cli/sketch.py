@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..filters.track import Track
-from ..fleet.single import plain
+from ..fleet.columns import as_array
 from ..io.atomic import atomic_write
 from ..io.logs.reading import Chunk
 
@@ -17,20 +16,19 @@ _MOST_POINTS = 10_000
 
 
 class Sketch:
+    """Keeps every so many rows, and doubles that stride whenever it holds too many."""
+
     def __init__(self) -> None:
         self._stride, self._rows = 1, 0
         self.kept: list[np.ndarray] = []  # times, means, covariances
-        self.last: Any = None
+        self.last: Track | None = None
         self.timed = False
 
     def add(self, chunk: Chunk, track: Track) -> None:
-        rows, self.last, self.timed = (
-            slice(-self._rows % self._stride, len(chunk), self._stride),
-            track,
-            chunk.time is not None,
-        )
+        self.last, self.timed = track, chunk.time is not None
+        rows = slice(-self._rows % self._stride, len(chunk), self._stride)
         times = self._rows + np.arange(len(chunk)) if chunk.time is None else chunk.time
-        new = [plain(part)[rows] for part in (times, track.mean, track.cov)]
+        new = [as_array(part)[rows] for part in (times, track.mean, track.cov)]
         self.kept = [np.concatenate(pair) for pair in zip(self.kept, new, strict=True)] if self.kept else new
         self._rows += len(chunk)
         while len(self.kept[0]) > _MOST_POINTS:
@@ -48,6 +46,7 @@ def sketching(path: str) -> Iterator[Sketch]:
         raise ValueError(f"--plot must end in .png, .svg or .pdf, got {path!r}")
     with atomic_write(path) as draft:
         yield (sketch := Sketch())
+        assert sketch.last is not None
         times, mean, cov = sketch.kept
         plt.switch_backend("agg")
         with plt.rc_context({"text.parse_math": False}):

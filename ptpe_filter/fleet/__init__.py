@@ -14,12 +14,12 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import require_integer
-from ..model.state_space import StateSpaceModel
 from ..filters.online import KalmanFilter
 from ..io.atomic import remove_drafts
 from ..io.files import as_path, load, save
 from ..io.logs.options import explain
 from ..io.logs.writing import require_apart, table_writer
+from ..model.state_space import StateSpaceModel
 from . import receipts
 from .binding import Binding
 from .pools import run_all
@@ -64,8 +64,8 @@ def run_logs(
         force: Run finished logs again.
         progress: Whether to draw a progress bar. By default, only on a terminal.
         options: The command's: `dt`, `smooth`, `lag`, `method`, `device`, `gate`, `components`, `iterations`,
-            `separator`, `decimal`, `encoding`, `header_line`, `missing`, `day_first`, `time_format`, `time_unit` and
-            `hold_inputs`.
+            `readings`, `separator`, `decimal`, `encoding`, `header_line`, `missing`, `day_first`, `time_format`,
+            `time_unit` and `hold_inputs`.
 
     Returns:
         For each log in turn: `log`, `out`, `status` ("done", "skipped" or "failed"), `rows`, `log_likelihood`, `notes`
@@ -79,11 +79,15 @@ def run_logs(
         require_integer("workers", workers, 1, 4096)
     if executor is not None and not hasattr(executor, "submit"):
         raise TypeError(f"executor must be an executor or a Dask client, got {type(executor).__name__}")
-    file = None if isinstance(model, StateSpaceModel | KalmanFilter) else as_path(model, "model")
-    packed = _packed(model, settings) if file is None else file.read_bytes()
-    Binding(_unpacked(packed) if file is None else load(file), settings).rehearse()
+    if isinstance(model, StateSpaceModel | KalmanFilter):
+        packed, inputs = _packed(model, settings), paths
+        Binding(_unpacked(packed), settings).rehearse()
+    else:
+        file = as_path(model, "model")
+        packed, inputs = file.read_bytes(), [*paths, file]
+        Binding(load(file), settings).rehearse()
     tables = [folder / name for name in _table_names(paths, format)]
-    require_apart(tables, [*paths, *filter(None, [file])])
+    require_apart(tables, inputs)
 
     version = importlib.metadata.version("ptpe_filter")
     recipe = hashlib.sha256(packed + ascii((settings, version)).encode()).hexdigest()
@@ -131,13 +135,13 @@ def _run(task: _Task) -> LogResult:
     return result
 
 
-def _packed(model: Any, settings: Settings) -> bytes:
+def _packed(model: StateSpaceModel | KalmanFilter, settings: Settings) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         save(model, path := Path(folder, "model"), u=[0.0] * len(settings.u) if settings.u else None)
         return path.read_bytes()
 
 
-def _unpacked(packed: bytes) -> Any:
+def _unpacked(packed: bytes) -> StateSpaceModel | KalmanFilter:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model")).write_bytes(packed)
         return load(path)
@@ -150,6 +154,6 @@ def _table_names(logs: list[Path], format: str) -> list[str]:
     whole = [Path(os.path.normpath(log)) for log in logs]
     bare = [(log.with_suffix("") if log.suffix.lower() == ".gz" else log).with_suffix("") for log in whole]
     root = os.path.commonpath([log.parent for log in whole]) if whole else ""
-    choices = [[log.name for log in bare], *([os.path.relpath(log, root) for log in own] for own in (bare, whole))]
-    names = next((own for own in choices if len({name.casefold() for name in own}) == len(own)), choices[-1])
+    choices = [[log.name for log in bare], *([os.path.relpath(log, root) for log in paths] for paths in (bare, whole))]
+    names = next((each for each in choices if len({name.casefold() for name in each}) == len(each)), choices[-1])
     return [f"{name}.{format}" for name in names]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..model.state_space import StateSpaceModel
 from ..filters.online import KalmanFilter
 from ..filters.sequences import filter, smooth
 from ..io.files import sizes
 from ..io.logs.reading import Chunk, Log
+from ..model.state_space import StateSpaceModel
 from .settings import Settings
 
 
@@ -20,7 +20,7 @@ class Binding:
 
     Attributes:
         start: A checkpoint's belief, or None.
-        z: Each sensor's columns.
+        z: The columns of each sensor that is read. A model without named sensors has one, under "".
     """
 
     def __init__(self, saved: StateSpaceModel | KalmanFilter, settings: Settings) -> None:
@@ -37,24 +37,27 @@ class Binding:
         self._device = _device(settings.device)
         self.model.to(self._device)
 
-    def _by_sensor(self) -> dict[str | None, tuple[str, ...]]:
-        z, known = self.settings.z, self.sizes.readings
-        if None in z and None not in known:
-            if len(known) == 1:
-                z = dict.fromkeys(known, z[None])
-            elif set(z[None]) <= set(known):
-                z = {name: (name,) for name in z[None]}
-            else:
-                example = " ".join(f"--z {sensor}=COLUMN{'S' * (size > 1)}" for sensor, size in known.items())
-                raise ValueError(f"the model has named sensors: give the columns of each, as in {example}")
+    def _by_sensor(self) -> dict[str, tuple[str, ...]]:
+        given, known, named = self.settings.z, self.sizes.readings, self.sizes.has_named_sensors
+        z = given if isinstance(given, dict) else self._sensors_for(given)
         for sensor, columns in z.items():
-            if sensor not in known:
-                have = "no named sensors" if None in known else f"the sensors {', '.join(map(str, known))}"
+            if sensor not in known or (isinstance(given, dict) and not named):
+                have = f"the sensors {', '.join(known)}" if named else "no named sensors"
                 raise ValueError(f"--z names the sensor {sensor!r}, and the model has {have}")
             if len(columns) != known[sensor]:
-                who = "the model" if sensor is None else f"the sensor {sensor!r}"
+                who = f"the sensor {sensor!r}" if named else "the model"
                 raise ValueError(f"{who} takes {_count(known[sensor], 'reading')}, and --z names {_listed(columns)}")
         return z
+
+    def _sensors_for(self, columns: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+        """Columns without a sensor's name go to the only sensor, or each to the sensor of its own name."""
+        known = self.sizes.readings
+        if len(known) == 1:
+            return dict.fromkeys(known, columns)
+        if columns and set(columns) <= set(known):
+            return {name: (name,) for name in columns}
+        example = " ".join(f"--z {sensor}={'COLUMNS' if size > 1 else 'COLUMN'}" for sensor, size in known.items())
+        raise ValueError(f"the model has named sensors: give the columns of each, as in {example}")
 
     def open(self, path: str | os.PathLike[str], extra: Sequence[str] = ()) -> Log:
         """The `extra` columns follow the readings in each chunk's `z`."""
@@ -64,11 +67,12 @@ class Binding:
     def arguments(self, chunk: Chunk, *, first: bool = True) -> dict[str, Any]:
         """`z`, `u` and `dt` for `filter`. `first` says whether the chunk begins its log."""
         parts = np.split(chunk.z, np.cumsum([len(columns) for columns in self.z.values()]), axis=1)
-        z: Any = {sensor: self._placed(part) for sensor, part in zip(self.z, parts, strict=False)}
+        z = {sensor: self._placed(part) for sensor, part in zip(self.z, parts, strict=False)}
         dt = chunk.dt if self.sizes.takes_dt else None
         if (given := self.settings.dt) is not None:
             dt = np.full(len(chunk), given) if dt is None else np.append(given, dt[1:]) if first else dt
-        return {"z": z.get(None, z), "u": chunk.u if self.settings.u else None, "dt": dt}
+        u = chunk.u if self.settings.u else None
+        return {"z": z if self.sizes.has_named_sensors else z[""], "u": u, "dt": dt}
 
     def rehearse(self) -> None:
         """Filter no rows, so that a bad option fails now and not once for each log."""
@@ -77,7 +81,7 @@ class Binding:
         estimate = smooth if self.settings.smooth or self.settings.lag else filter
         estimate(self.model, **self.arguments(none, first=False), start=self.start, **self.settings.estimator)
 
-    def _placed(self, values: np.ndarray) -> Any:
+    def _placed(self, values: np.ndarray) -> np.ndarray | torch.Tensor:
         return values if self._device.type == "cpu" else torch.as_tensor(values, device=self._device)
 
 
@@ -91,7 +95,7 @@ def _device(name: str) -> torch.device:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number or 'no'} {noun}s"
 
 
 def _listed(columns: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..io.logs.writing import as_text, format_of, table_writer
-from .single import unused
+from .columns import unused
 
 
 def merge(parts: Mapping[str, Path], out: Path, format: str | None) -> None:

@@ -5,9 +5,18 @@ import os
 import queue
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, as_completed
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import loky
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Pool(Protocol):
+    """What is needed of an executor."""
+
+    def submit(self, function: Callable[[Task], Result], task: Task, /) -> Future[Result]: ...
 
 
 class LocalPool:
@@ -17,15 +26,17 @@ class LocalPool:
         threads = os.environ.get("OMP_NUM_THREADS", str(max(1, loky.cpu_count() // workers)))
         self._environment = {"OMP_NUM_THREADS": threads}
         self._threads, self._closed = ThreadPoolExecutor(workers), False
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._started: list[Any] = []
+        self._idle: queue.SimpleQueue[loky.ProcessPoolExecutor | None] = (
+            queue.SimpleQueue()
+        )  # None for one that has yet to start
+        self._started: list[loky.ProcessPoolExecutor] = []
         for _ in range(workers):
             self._idle.put(None)
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        return self._threads.submit(self._call, function, *args)
+    def submit(self, function: Callable[[Task], Result], task: Task, /) -> Future[Result]:
+        return self._threads.submit(self._call, function, task)
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def _call(self, function: Callable[[Task], Result], task: Task) -> Result:
         worker = self._idle.get()
         try:
             if worker is None:
@@ -33,7 +44,7 @@ class LocalPool:
                 self._started.append(worker)
             if self._closed:
                 raise BrokenExecutor("the run was stopped")
-            return worker.submit(function, *args).result()
+            return worker.submit(function, task).result()
         except BrokenExecutor:
             worker = None
             raise ChildProcessError("its worker process was killed, perhaps for lack of memory") from None
@@ -49,8 +60,8 @@ class LocalPool:
 
 
 def run_all(
-    function: Callable[[Any], Any], tasks: Sequence[Any], executor: Any, workers: int | None
-) -> Generator[tuple[int, Any], None, None]:
+    function: Callable[[Task], Result], tasks: Sequence[Task], executor: Any, workers: int | None
+) -> Generator[tuple[int, Result | Exception], None, None]:
     """Each task's index with its result or its exception, as they finish.
 
     A task that is lost is tried once more, alone. If the executor itself breaks, local processes take over.
@@ -66,7 +77,7 @@ def run_all(
             stack.callback(pool.close)
             return pool
 
-        def attempt(pool: Any, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        def attempt(pool: Pool, indices: Sequence[int]) -> Iterator[tuple[int, Result | Exception]]:
             futures = {_submit(pool, function, tasks[i]): i for i in indices}
             stack.callback(lambda: [future.cancel() for future in futures])
             for future in as_completed(futures):
@@ -87,16 +98,16 @@ def run_all(
                 yield from attempt(pool, [index])
 
 
-def _submit(pool: Any, function: Callable[[Any], Any], task: Any) -> Future[Any]:
+def _submit(pool: Pool, function: Callable[[Task], Result], task: Task) -> Future[Result]:
     try:
-        future: Future[Any] = pool.submit(function, task)
+        future = pool.submit(function, task)
     except BrokenExecutor as error:
         future = Future()
         future.set_exception(error)
     return future
 
 
-def _outcome(future: Future[Any]) -> Any:
+def _outcome(future: Future[Result]) -> Result | Exception:
     try:
         return future.result()
     except Exception as error:

@@ -14,9 +14,9 @@ Columns = str | Sequence[str]
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `run_logs`, checked. `z` is by sensor name, or under None."""
+    """The options of `run_logs`, checked. `z` holds the columns of the readings, or those of each named sensor."""
 
-    z: dict[str | None, tuple[str, ...]]
+    z: tuple[str, ...] | dict[str, tuple[str, ...]]
     u: tuple[str, ...] = ()
     time: tuple[str, ...] = ()
     dt: float | None = None
@@ -27,27 +27,29 @@ class Settings:
     gate: float | None = None
     components: int | None = None
     iterations: int | None = None
+    readings: bool = False
     format: Format = field(default_factory=Format)
 
     @classmethod
     def of(cls, z: Columns | Mapping[str, Columns], u: Columns = (), time: Columns = (), **options: Any) -> "Settings":
         """`options` are the other fields here, and those of `Format`."""
-        own, reading = ({f.name for f in fields(kind)} - {"format"} for kind in (cls, Format))
-        if unknown := sorted(set(options) - own - reading):
+        general, of_format = ({f.name for f in fields(kind)} - {"format"} for kind in (cls, Format))
+        if unknown := sorted(set(options) - general - of_format):
             raise TypeError(f"there is no option {unknown[0]!r}")
-        sensors: Any = z if isinstance(z, Mapping) else {None: z}
         return cls(
-            {sensor: _columns(columns, "z") for sensor, columns in sensors.items()},
+            {name: _columns(columns, "z") for name, columns in z.items()}
+            if isinstance(z, Mapping)
+            else _columns(z, "z"),
             _columns(u, "u"),
             _columns(time, "time"),
             method=resolve_method(options.pop("method", "ptpe")),
             device=str(options.pop("device", "cpu")),
-            format=Format(**{name: options[name] for name in reading & set(options)}),
-            **{name: options[name] for name in own & set(options)},
+            format=Format(**{name: options[name] for name in of_format & set(options)}),
+            **{name: options[name] for name in general & set(options)},
         )
 
     def __post_init__(self) -> None:
-        if not self.z:
+        if self.z == {}:
             raise ValueError("z must name the columns of at least one sensor")
         if self.dt is not None and not 0 <= self.dt < math.inf:
             raise ValueError(f"dt must be finite and not negative, got {self.dt}")
@@ -56,7 +58,7 @@ class Settings:
 
     @property
     def estimator(self) -> dict[str, Any]:
-        """Keywords for `filter` and `smooth`."""
+        """The keywords that choose the filter, for `filter`, `smooth`, `KalmanFilter` and their kin."""
         given = {name: getattr(self, name) for name in ("method", "gate", "components", "iterations")}
         return {name: value for name, value in given.items() if value is not None}
 

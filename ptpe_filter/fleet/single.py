@@ -1,28 +1,30 @@
 """Filter or smooth one log into one table, a piece at a time."""
 
-import contextlib
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from ..errors import memory_limit
-from ..estimation import sequences
-from ..estimation.belief import Belief
-from ..model.state_space import StateSpaceModel
+from ..arrays import Array, ArrayLike
+from ..errors import FilterError, memory_limit
+from ..filters import sequences
+from ..filters.native_stage import report_size
 from ..filters.online import KalmanFilter
 from ..filters.track import Track
 from ..io.logs.reading import Chunk, Log
 from ..io.logs.writing import to_table
+from ..model.belief import Belief
 from .binding import Binding
+from .columns import as_array, columns_of
 
 _NUMBERS = 1 << 22  # in the covariances of one piece
-_LEAST_WINDOW = 4096
+_LEAST_WINDOW = 4096  # rows
 _FEW = 8  # rows of a stream that are quicker one by one
+
+Estimator = Callable[..., Track]  # of z, u and dt, from the belief that a run has come to
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,6 @@ class LogResult:
     error: str | None = None
 
 
-def plain(values: Any) -> np.ndarray:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
-
-
 class Run:
     """Iterates once over a log, giving each piece's rows with their track, which may go on past them."""
 
@@ -59,7 +57,7 @@ class Run:
         self._binding, self._log, self._start = binding, log, binding.start
         self.rows, self.log_likelihood = 0, 0.0
         self._online: KalmanFilter | None = None
-        self._online_belief: Belief | None = None
+        self._online_belief: Belief | None = None  # the last that `_online` gave
 
     def __iter__(self) -> Iterator[tuple[Chunk, Track]]:
         settings = self._binding.settings
@@ -68,28 +66,19 @@ class Run:
         return self._smoothed() if settings.smooth else self._filtered()
 
     def _filtered(self) -> Iterator[tuple[Chunk, Track]]:
-        size = max(1, _NUMBERS // self._binding.sizes.states**2)
+        size = max(1, _NUMBERS // (self._binding.sizes.states**2 + self._reported_numbers()))
         for chunk in self._chunks():
             if self._log.live and len(chunk) <= _FEW and self._binding.settings.device == "cpu":
                 for row in range(len(chunk)):
-                    yield (piece := chunk[row : row + 1]), self._advance(piece, self._one_step)
+                    yield (piece := chunk[row : row + 1]), self._advance(piece, self._filter_one_row)
                 continue
             for first in range(0, len(chunk), size):
-                yield (piece := chunk[first : first + size]), self._advance(piece, sequences.filter)
+                yield (piece := chunk[first : first + size]), self._advance(piece, self._filter)
 
-    def _one_step(self, model: StateSpaceModel, z: Any, u: Any, dt: Any, start: Belief | None, **options: Any) -> Track:
-        """`filter` for one row, by an online filter, which does not check its capture anew at each call."""
-        kf = self._online = self._online or KalmanFilter(model, **options)
-        if start is not None and start is not self._online_belief:
-            kf.belief = start
-        try:
-            kf.predict(None if u is None else u[0], dt=None if dt is None else float(dt[0]))
-            kf.update({sensor: own[0] for sensor, own in z.items()} if isinstance(z, dict) else z[0])
-        except ValueError as error:
-            raise ValueError(f"{error} at step 0") from None
-        belief = self._online_belief = kf.belief
-        rejected = kf.rejected if "gate" in options else None
-        return Track(kf.x[None], kf.P[None], kf.log_likelihood, belief, model.state_names, rejected=rejected)
+    def _reported_numbers(self) -> int:
+        """How many the sensors' reports hold for each row."""
+        binding = self._binding
+        return sum(report_size(len(columns)) for columns in binding.z.values()) if binding.settings.readings else 0
 
     def _smoothed(self) -> Iterator[tuple[Chunk, Track]]:
         held, rows = [], 0
@@ -98,13 +87,15 @@ class Run:
             rows += len(chunk)
             self._require_room(rows)
         whole, held = Chunk.join(held), []
-        yield whole, self._advance(whole, sequences.smooth)
+        yield whole, self._advance(whole, self._smooth)
 
     def _require_room(self, rows: int) -> None:
         """Refuse as soon as the rows read so far show that the whole log would not fit."""
         sizes, limit = self._binding.sizes, memory_limit(torch.device(self._binding.settings.device))
         whole, columns = sizes.states + sizes.hidden, sum(sizes.readings.values()) + sizes.u + 3
-        per_row = 8 * (2 * whole * (whole + 1) + sizes.states * (sizes.states + 3) + 2 * columns)
+        per_row = 8 * (
+            2 * whole * (whole + 1) + sizes.states * (sizes.states + 3) + 2 * columns + 2 * self._reported_numbers()
+        )
         total = rows / (self._log.fraction or 1)
         if total * per_row > limit:
             rough = float(f"{total:.2g}")
@@ -120,36 +111,65 @@ class Run:
             held.append(chunk)
             while sum(map(len, held)) > size + lag:
                 rows = held[0] if len(held) == 1 else Chunk.join(held)
-                smoothed = self._estimate(rows[: size + lag], sequences.smooth)
-                self._advance(rows[:size], sequences.filter)
+                smoothed = self._estimate(rows[: size + lag], self._smooth)
+                self._advance(rows[:size], self._filter)
                 yield rows[:size], smoothed
                 held = [rows[size:]]
         rows = Chunk.join(held)
-        yield rows, self._advance(rows, sequences.smooth)
+        yield rows, self._advance(rows, self._smooth)
 
-    def _advance(self, chunk: Chunk, how: Any) -> Track:
-        track = self._estimate(chunk, how)
+    def _advance(self, chunk: Chunk, estimator: Estimator) -> Track:
+        """Estimate, and go on from the chunk's end."""
+        track = self._estimate(chunk, estimator)
         self._start, self.rows = track.final, self.rows + len(chunk)
-        self.log_likelihood += float(np.sum(plain(track.log_likelihood)))
+        self.log_likelihood += float(np.sum(as_array(track.log_likelihood)))
         return track
 
-    def _estimate(self, chunk: Chunk, how: Any) -> Track:
-        binding = self._binding
-        with lines_for_steps(self._log, chunk):
-            given = binding.arguments(chunk, first=not self.rows)
-            track: Track = how(binding.model, **given, start=self._start, **binding.settings.estimator)
+    def _estimate(self, chunk: Chunk, estimator: Estimator) -> Track:
+        try:
+            track = estimator(**self._binding.arguments(chunk, first=not self.rows))
+        except FilterError as error:
+            line = chunk.lines[error.step or 0]  # an online filter's call has no step, and takes one row
+            raise ValueError(f"{self._log.name}: {self._log.place} {line}: {error.cause}") from None
         if track.mean.ndim != 2:
             raise ValueError(
                 f"the model holds a batch of {tuple(track.mean.shape[:-2])} tracks, and a log is one track"
             )
         return track
 
+    def _filter(self, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Track:
+        return self._whole(sequences.filter, z, u, dt)
+
+    def _smooth(self, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Track:
+        return self._whole(sequences.smooth, z, u, dt)
+
+    def _whole(self, driver: Callable[..., Track], z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Track:
+        model, settings = self._binding.model, self._binding.settings
+        return driver(model, z, u, dt=dt, start=self._start, readings=settings.readings, **settings.estimator)
+
+    def _filter_one_row(self, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Track:
+        """As `_filter`, by an online filter, which does not check its capture anew at each call."""
+        model, settings = self._binding.model, self._binding.settings
+        kf = self._online = self._online or KalmanFilter(model, **settings.estimator)
+        if self._start is not None and self._start is not self._online_belief:
+            kf.belief = self._start
+        kf.predict(None if u is None else u[0], dt=None if dt is None else float(dt[0]))
+        kf.update({sensor: rows[0] for sensor, rows in z.items()} if isinstance(z, dict) else z[0])
+        self._online_belief = kf.belief
+        reported = {} if settings.gate is None else {"rejected": kf.rejected}
+        if settings.readings:
+            reported |= {"innovation": kf.innovation, "z_cov": kf.innovation_cov, "nis": kf.nis}
+            reported["step_log_likelihood"] = kf.log_likelihood  # of all sensors together, as in a table
+        x, P = kf.x[..., None, :], kf.P[..., None, :, :]
+        fields = {field: _as_one_step(value) for field, value in reported.items()}
+        return Track(x, P, kf.log_likelihood, self._online_belief, model.state_names, **fields)
+
     def _chunks(self) -> Iterator[Chunk]:
         """The log's, with a note of what the results would hide."""
         log, usual, noted = self._log, None, self._binding.sizes.takes_dt
-        seen: Any = False
+        seen = np.zeros(sum(map(len, self._binding.z.values())), bool)
         for chunk in log:
-            seen = seen | ~np.isnan(chunk.z).all(0)
+            seen |= ~np.isnan(chunk.z).all(0)
             if not noted and chunk.dt is not None and len(moves := np.flatnonzero(chunk.dt)):
                 usual = usual or float(np.median(chunk.dt[moves[:100]]))
                 if noted := bool(len(odd := moves[np.abs(chunk.dt[moves] / usual - 1) > 0.5])):
@@ -161,34 +181,12 @@ class Run:
         for column in np.flatnonzero(~seen):
             log.note(f"the column {log.names[column]!r} has no readings")
 
-    def table(self, chunk: Chunk, track: Track) -> Any:
-        """A `pyarrow.Table`: the time, each state, each state's standard deviation, and what a gate rejected."""
-        rows, names = len(chunk), self._binding.model.state_names
-        columns = dict(zip(names, plain(track.mean)[:rows].T, strict=True))
-        for name, values in zip(names, plain(track.std)[:rows].T, strict=True):
-            columns[unused(f"{name}_std", columns)] = values
-        if track.rejected is not None:
-            for sensor in self._binding.z:
-                name, flags = (
-                    ("rejected", track.rejected) if sensor is None else (f"{sensor}_rejected", track.rejected[sensor])
-                )
-                columns[unused(name, columns)] = np.atleast_1d(plain(flags))[:rows].astype(np.int8)
-        if chunk.time is not None:
-            columns = {unused("time", columns): chunk.time} | columns
-        return to_table(columns, zoned=self._log.zoned)
+    def table(self, chunk: Chunk, track: Track) -> pa.Table:
+        return to_table(columns_of(self._binding, chunk, track), zoned=self._log.zoned)
 
 
-def unused(name: str, taken: Any) -> str:
-    return unused(name + "_", taken) if name in taken else name
-
-
-@contextlib.contextmanager
-def lines_for_steps(log: Log, chunk: Chunk) -> Iterator[None]:
-    """Make a filter's error name the log's line."""
-    try:
-        yield
-    except ValueError as error:
-        if not (step := re.search(r" at step (\d+)", str(error))):
-            raise
-        cause = str(error).replace(step[0], "")
-        raise ValueError(f"{log.name}: {log.place} {chunk.lines[int(step[1])]}: {cause}") from None
+def _as_one_step(reported: Array) -> Array:
+    """An online filter's result, or a dict of them, with a time axis in front."""
+    if isinstance(reported, dict):
+        return {sensor: _as_one_step(value) for sensor, value in reported.items()}
+    return as_array(reported)[None]

@@ -127,6 +127,43 @@ def test_named_sensors(models, log):
     check(table("run two log.csv --z a"), pf.filter(models["two"], {"a": z["a"]}), ["x0", "x1"])
 
 
+@pytest.mark.parametrize("words", ["", "--smooth", "--lag 3"])
+def test_readings_by_hand(words, monkeypatch):
+    monkeypatch.setattr(single, "_LEAST_WINDOW", 1)
+    Path("few.csv").write_text("z\n1.3\nNaN\n" + "1.1\n" * 9)
+    found = table(f"run walk few.csv --z z --readings {words}")
+    assert list(found) == ["x0", "x0_std", "z_innovation", "z_innovation_std", "nis", "log_likelihood"]
+    first = [1.3, 1.3**0.5, 1.3, -0.5 * (1.3 + np.log(2 * np.pi * 1.3))]
+    missing = [np.nan, (1.1 * 0.2 / 1.3 + 0.3) ** 0.5, np.nan, 0]
+    np.testing.assert_allclose(found.iloc[:2, 2:], [first, missing])
+    np.testing.assert_allclose(found.iloc[:, 2:], table("run walk few.csv --z z --readings").iloc[:, 2:], atol=1e-12)
+
+
+def test_readings_of_named_sensors(models, log):
+    z = {"a": log[["a"]].to_numpy(), "both": log[["c", "b"]].to_numpy()}
+    found = table("run two log.csv --z both=c,@3 --z a=a --gate 0.9 --readings")
+    track = pf.filter(models["two"], z, gate=0.9, readings=True)
+    for sensor, labels in (("a", ["a"]), ("both", ["c", "column3"])):
+        deviations = np.sqrt(track.z_cov[sensor].diagonal(0, 1, 2))
+        np.testing.assert_allclose(found[[f"{label}_innovation" for label in labels]], track.innovation[sensor])
+        np.testing.assert_allclose(found[[f"{label}_innovation_std" for label in labels]], deviations)
+        np.testing.assert_allclose(found[f"{sensor}_nis"], track.nis[sensor])
+    np.testing.assert_allclose(found["log_likelihood"], sum(track.step_log_likelihood.values()))
+    assert found["log_likelihood"].sum() == pytest.approx(track.log_likelihood)
+
+
+def test_the_names_of_readings_stay_text_and_take_no_others_place():
+    Path("sum.csv").write_text("=sum,b\n1,2\n")
+    pf.save(pf.StateSpaceModel([[1.0]], [[1.0]], Q=1, R=1, x0=[0.0], P0=1, state_names=["nis"]), "clash")
+    found = table("run clash sum.csv --z =sum --readings")
+    assert list(found) == ["nis", "nis_std", "'=sum_innovation", "'=sum_innovation_std", "nis_", "log_likelihood"]
+
+
+def test_a_failure_in_a_stream_names_its_line():
+    error = call("run blowing - --z a --u u", 1, input="a,u\n1,1\n1,0\n").stderr
+    assert "standard input: line 3: f returned NaN" in error and "step" not in error
+
+
 def test_a_checkpoint_resumes(models, log):
     kf = pf.KalmanFilter(models["gru"])
     kf.predict()
@@ -199,6 +236,9 @@ def test_each_line_of_standard_input_is_answered_before_the_next(models, monkeyp
         "gru - --z a --components 2",
         "swing - --z a --u u --time t --dt 0.2 --iterations 2",
         "two - --z both=b,c --z a=a --gate 0.5",
+        "two - --z both=b,c --z a=a --gate 0.5 --readings",
+        "two - --z a --readings",
+        "gru - --z a --components 2 --readings",
     ],
 )
 def test_a_stream_in_bursts_gives_the_files_result(log, words):
@@ -337,6 +377,12 @@ def test_fit_with_a_gate_leaves_out_a_spike():
     pd.DataFrame({"z": z}).to_csv("spike.csv")
     call("fit walk spike.csv --z z --learn R --gate 0.999 --out tuned")
     assert pf.load("tuned").R.item() == pytest.approx(1, rel=0.2)
+
+
+def test_export_takes_iterations_and_components():
+    call("export gru --out c --iterations 3 --components 2 --log log.csv --z a")
+    assert "Iterations: 3. Components: 2." in Path("c/kalman.h").read_text()
+    assert "components must be" in call("export gru --out d --components 0", 1).stderr
 
 
 def test_export_says_what_it_leaves_out(models):

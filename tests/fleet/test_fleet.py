@@ -58,6 +58,14 @@ def test_each_log_gets_the_librarys_result_or_its_error():
     assert sorted(tables("serial")) == ["a.parquet", "b.parquet", "c.parquet"]
 
 
+def test_readings_add_columns_and_make_finished_logs_due_again():
+    serial(["b.csv"])
+    (result,) = serial(["b.csv"], readings=True)
+    found, track = pd.read_csv(result.out), pf.filter(model(), pd.read_csv("b.csv").to_numpy(), readings=True)
+    np.testing.assert_allclose(found[["z_innovation"]], track.innovation)
+    assert result.status == "done" and found["log_likelihood"].sum() == pytest.approx(result.log_likelihood)
+
+
 def test_a_rerun_skips_only_what_is_unchanged():
     first, again = serial(), serial()
     assert statuses(again) == ["skipped", "failed", "skipped", "skipped"]
