@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arrays import ArrayLike, Kind, as_tensor, broadcast_batches, flatten_batch, require_finite
 from ..errors import require_integer
-from ..gaussian.distributions import Distribution, flattened
+from ..gaussian.distributions import Distribution, as_gaussian, flattened
 from ..gaussian.mixtures import Mixture
 from ..nests import map_tensors
 from .belief import Belief, kind_of_start, starting_belief
@@ -34,6 +34,21 @@ class Problem(NamedTuple):
         return self._replace(
             readings=self.readings.select(stretches), start=map_tensors(self.start, lambda x: x[tracks])
         )
+
+    def repeated(self, count: int) -> "Problem":
+        """With a new leading axis, along which every track appears `count` times."""
+        readings = self.readings.repeated(count)
+        return self._replace(readings=readings, start=flattened(self.start, (count, self.readings.tracks)))
+
+    def recompiled(self, definition: Definition) -> "Problem":
+        """With the same data, noises and start, and the functions as `definition` now has them.
+
+        New weights need this only where a function is no longer current, such as one that branches on a weight.
+        """
+        compiled = CompiledModel(definition, self.readings.inputs, as_gaussian(self.start).mean)
+        equations = [definition.dynamics, *(definition.sensors[sensor] for sensor in self.readings.z)]
+        stages = [compiled.stage(each, noise_is_given=each.noise_name in self.readings.noises) for each in equations]
+        return self._replace(compiled=compiled, stages=stages)
 
 
 def kind_of_readings(definition: Definition, z: object) -> Kind:
@@ -66,7 +81,14 @@ def pose(
 
 
 def pose_unread(
-    definition: Definition, start: Belief | None, steps: int | None, u: ArrayLike, dt: ArrayLike
+    definition: Definition,
+    start: Belief | None,
+    steps: int | None,
+    u: ArrayLike,
+    dt: ArrayLike,
+    *,
+    Q: ArrayLike = None,
+    R: ArrayLike = None,
 ) -> Problem:
     """A problem in which every reading is missing. It has the type of `start`, or else of x0.
 
@@ -82,7 +104,9 @@ def pose_unread(
     require_integer("steps", steps, 0, 2**40)
     kind = kind_of_start(definition, start)
     inputs = _inputs(u, dt, kind, steps, None, one_track=True)
-    return _assemble(definition, kind, int(steps), None, inputs, start, dict.fromkeys(definition.equations), {})
+    sensors = definition.by_sensor(definition.presented(dict.fromkeys(definition.sensors)), R)
+    noises = {definition.dynamics: Q} | {definition.sensors[name]: noise for name, (_, noise) in sensors.items()}
+    return _assemble(definition, kind, int(steps), None, inputs, start, noises, {})
 
 
 def _assemble(
@@ -170,7 +194,7 @@ def _inputs(u: object, dt: object, kind: Kind, steps: int, lengths: list[int] | 
 
 
 def _noise(stage: Stage, given: object, kind: Kind, steps: int, lengths: list[int] | None) -> Tensor | None:
-    """(..., T, m, m). The leading axes of the model's own covariance are all tracks, and those of a given one end in T."""
+    """(..., T, m, m). The leading axes of the model's covariance are all tracks, and a given one's end in T."""
     name = stage.equation.noise_name
     cov = stage.noise_cov(kind, stack_tracks(given, name, kind, lengths, axes=3))
     if cov is None or given is None:

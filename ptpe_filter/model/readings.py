@@ -101,6 +101,20 @@ class Readings:
         )
         return part.without(dict.fromkeys(z, times >= ends)) if ragged else part
 
+    def repeated(self, count: int) -> "Readings":
+        """With a new leading axis, along which every track appears `count` times."""
+
+        def tile(tensor: Tensor) -> Tensor:
+            rows = distinct(tensor)
+            rows = rows if len(rows) == 1 else rows.expand(count, *rows.shape).flatten(0, 1)
+            return rows.expand(count * self.tracks, *tensor.shape[1:])
+
+        inputs, z, noises, input_noise = map_tensors(
+            (self.inputs, dict(self.z), dict(self.noises), self.input_noise), tile
+        )
+        lengths = None if self.lengths is None else self.lengths * count
+        return Readings(self.kind, (count, *self.batch), self.steps, lengths, inputs, z, noises, input_noise)
+
     def error(self, cause: str, step: int, track: int) -> FilterError:
         """For a failure at one of these readings' steps. It names the place in the user's own data."""
         place = self._in_origin(Stretch(track, step, step))
