@@ -1,6 +1,7 @@
 """The optimisers that use autograd: L-BFGS on the exact gradient, and Adam block by block."""
 
 import math
+import numbers
 
 import numpy as np
 import torch
@@ -12,9 +13,9 @@ _MOST_SETBACKS = 8
 
 
 def lbfgs(search: Search, epochs: int) -> None:
-    """Climb until the steps gain nothing."""
-    unknowns, start, level, first = search.unknowns, search.summit, search.highest, search.epochs
-    scale, count = unknowns.scale, sum(search.likelihood.log.lengths)
+    """Take L-BFGS steps from the best point, until they gain nothing or `epochs` are spent in all."""
+    unknowns, start, level, first = search.unknowns, search.best, search.highest, search.epochs
+    scale, count = unknowns.scale, sum(search.likelihood.readings.track_lengths)
 
     def loss(position: np.ndarray) -> tuple[float, np.ndarray]:
         vector = start + scale * torch.from_numpy(position).to(scale)
@@ -38,18 +39,26 @@ def lbfgs(search: Search, epochs: int) -> None:
         search.end_epoch(search.highest)
 
 
+def require_rate(value: object) -> None:
+    """Raise unless `value` can be a learning rate."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"learning_rate must be a number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"learning_rate must be positive and finite, got {value}")
+
+
 def schedule(done: float) -> float:
-    """The share of the learning rate: a short warm-up, then half a cosine."""
+    """The share of the peak learning rate when a share `done` of the work is over: a warm-up, then half a cosine."""
     return min(1, 0.02 + done / 0.05) * (1 + math.cos(math.pi * done)) / 2
 
 
 def adam(search: Search, epochs: int, rate: float, seed: int) -> None:
-    """An update for each block, in random order. A setback returns to the best point, at half the rate."""
+    """Make an update for each block, in random order. A failure returns to the best point, at half the rate."""
     likelihood, unknowns, shuffler = search.likelihood, search.unknowns, np.random.default_rng(seed)
     scale = unknowns.scale.clone()
     scale[: unknowns.first_weight] *= 10  # the noise has further to go than any one weight
-    start, position, setbacks = search.summit, torch.zeros_like(scale), 0
-    optimiser, usual = torch.optim.Adam([position], betas=(0.9, 0.99)), 0.0
+    start, position, setbacks = search.best, torch.zeros_like(scale), 0
+    optimiser, typical_length = torch.optim.Adam([position], betas=(0.9, 0.99)), 0.0
     latest, blocks = search.visit(start), likelihood.blocks
     while search.epochs < epochs:
         try:
@@ -60,15 +69,17 @@ def adam(search: Search, epochs: int, rate: float, seed: int) -> None:
                 )
                 # Gradients shrink a millionfold as the noise settles, so measure each against the recent ones.
                 length = float(slopes.norm()) or 1.0
-                usual = 0.8 * usual + 0.2 * min(length, 3 * usual) if usual else length
-                position.grad = -slopes / max(usual, length / 3)
+                typical_length = (
+                    0.8 * typical_length + 0.2 * min(length, 3 * typical_length) if typical_length else length
+                )
+                position.grad = -slopes / max(typical_length, length / 3)
                 optimiser.param_groups[0]["lr"] = rate * schedule((search.epochs + done / len(blocks)) / epochs)
                 optimiser.step()
             latest = search.visit(start + scale * position)
         except ValueError:
             if (setbacks := setbacks + 1) > _MOST_SETBACKS:
                 raise
-            start, rate = search.summit, rate / 2
+            start, rate = search.best, rate / 2
             position.zero_()
             optimiser.state.clear()
             latest = search.visit(start)

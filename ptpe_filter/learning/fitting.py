@@ -1,28 +1,23 @@
 """Maximise the filter's log-likelihood."""
 
 import math
-import numbers
-import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..arrays import ArrayLike
-from ..errors import require_integer, user_frame
-from ..estimation import arguments
-from ..model.state_space import StateSpaceModel
+from ..arrays import ArrayLike, Kind
+from ..errors import require_integer, warn
 from ..filters.options import Options
-from ..estimation.stages import Stage, Stager
-from ..moments.methods import Method, native_obstacle, resolve_method
-from ..native.kernels import choose_engine
-from .descent import adam, lbfgs
-from .likelihood import Likelihood
-from .log import Log
+from ..model.problem import Problem, kind_of_readings, pose
+from ..model.state_space import StateSpaceModel, definition_of
+from ..moments.methods import Method, resolve_method
+from ..nests import map_tensors
+from .descent import adam, lbfgs, require_rate
+from .likelihood import Likelihood, Marks
 from .progress import progress_bar
-from .scoring import climb
-from .search import Search, converge
+from .search import Search, converge, score
 from .unknowns import Unknowns
 
 _FEW = 100  # unknowns, up to which native finite differences beat autograd
@@ -31,60 +26,17 @@ _UPDATES = 300
 _ROUNDS = 10  # of fitting and gating in turn, at most
 
 
-def require_rate(value: object) -> None:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"learning_rate must be a number, got {value!r}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"learning_rate must be positive and finite, got {value}")
+class _Settings(NamedTuple):
+    """The arguments of `fit` of the same names, checked."""
 
-
-def _suitable(unknowns: Unknowns, log: Log, stages: list[Stage], method: Method) -> str:
-    count, functions = len(unknowns.origin), [function for stage in stages for function in stage.functions]
-    if count - unknowns.first_weight > _FEW:
-        return "adam"
-    if not all(function.program for function in functions):  # autograd may not see through it either
-        return "scoring"
-    native = choose_engine("auto", log.kind, native_obstacle(method), functions) == "native"
-    return "scoring" if count <= _FEW and native else "lbfgs"
-
-
-def _maximise(
-    model: StateSpaceModel,
-    log: Log,
-    learn: str | Sequence[str],
-    method: Method,
-    optimiser: str,
-    epochs: int | None,
-    learning_rate: float | None,
-    window: int,
-    seed: int,
-    progress: bool | None,
-) -> tuple[Search, bool]:
-    """One fit, on every reading in `log`. Also returns whether it converged."""
-    stager = Stager(model, log.kind.take(model.x0, "x0"), log.inputs)
-    stages = [stager.stage("f"), *(stager.stage("h", sensor) for sensor in log.z)]
-    unknowns = Unknowns(model, learn, log, stages)
-    if optimiser == "auto":
-        optimiser = _suitable(unknowns, log, stages, method) if learning_rate is None else "adam"
-    likelihood, by_adam = Likelihood(log, unknowns, method, window), optimiser == "adam"
-    if optimiser == "scoring":
-        likelihood.plan_for_differences()
-    else:
-        likelihood.plan_for_gradients(_ADAM_WINDOWS if by_adam else _EXACT_WINDOWS)
-    first, converged = likelihood.run(None), True
-    total = epochs or (math.ceil(_UPDATES / len(likelihood.blocks)) if by_adam else None)
-    with progress_bar("Fitting", total, "epochs", progress) as bar:
-        search = Search(likelihood, first, bar)
-        try:
-            if by_adam and total:
-                adam(search, total, learning_rate or 0.01, seed)
-            else:
-                converged = converge(search, total or _UPDATES, climb if optimiser == "scoring" else lbfgs)
-        finally:
-            unknowns.keep(search.best)
-    if not by_adam:
-        search.history[-1] = search.highest
-    return search, converged
+    learn: str | Sequence[str]
+    options: Options  # the method and the gate
+    optimiser: str
+    epochs: int | None
+    learning_rate: float | None
+    window: int
+    seed: int
+    progress: bool | None
 
 
 def fit(
@@ -117,7 +69,7 @@ def fit(
         dt: The time step, or one for each step, (..., T).
         method: As for `filter`.
         gate: Leave out the readings that `filter` rejects at this probability, such as 0.999. The first fit counts
-            every reading, and each later one those that the last model lets through, until that set stays the same.
+            every possible reading, and each later one those that the last model lets through, until those settle.
         optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes Adam for more than
             100 weights or if `learning_rate` is given, scoring for up to 100 unknowns on the native engine, and
             otherwise L-BFGS.
@@ -131,9 +83,11 @@ def fit(
     Returns:
         The whole log's log-likelihood at the start and after each epoch. The largest is the fitted model's. With
         `gate`, those of the last fit.
+
+    Raises:
+        FilterError: If the filter fails on the model as it is given, or finds a reading impossible and has no `gate`.
     """
-    arguments.require_model(model)
-    method = Options(resolve_method(method), gate).method
+    options = Options(resolve_method(method), gate=gate)
     if optimiser not in ("auto", "scoring", "lbfgs", "adam"):
         raise ValueError(f"optimiser must be 'auto', 'scoring', 'lbfgs' or 'adam', got {optimiser!r}")
     if learning_rate is not None:
@@ -144,23 +98,76 @@ def fit(
     require_integer("window", window, 1, 10**9)
     require_integer("seed", seed, 0, 2**63 - 1)
 
+    settings = _Settings(learn, options, optimiser, epochs, learning_rate, window, seed, progress)
+
     with torch.inference_mode(False), torch.no_grad():
-        log = Log(model, z, u, dt)
-        left_out: dict[str | None, Tensor] = {}
-        for rounds_left in reversed(range(_ROUNDS)):
-            search, converged = _maximise(
-                model, log.without(left_out), learn, method, optimiser, epochs, learning_rate, window, seed, progress
-            )
-            if gate is None:
+        problem = _pose(model, z, u, dt)
+        search, converged = _maximise(model, problem, settings, None)
+        for rounds_left in reversed(range(_ROUNDS if gate else 0)):
+            assert gate is not None
+            rejected = search.likelihood.rejected(search.improvement, gate)
+            if all(torch.equal(marks, search.likelihood.left_out[sensor]) for sensor, marks in rejected.items()):
                 break
-            rejected = search.likelihood.rejected(search.best, log, gate)
-            if all(torch.equal(own, left_out.get(sensor, torch.zeros_like(own))) for sensor, own in rejected.items()):
-                break
-            left_out = rejected
-            if not rounds_left:
+            if rounds_left:
+                search, converged = _maximise(model, problem.recompiled(definition_of(model)), settings, rejected)
+            else:
                 message = f"the gate's decisions were still changing after {_ROUNDS} fits: try a gate nearer to 1"
-                warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1] + 1)
+                warn(message, RuntimeWarning)
     if not converged and epochs is None:
-        message = f"fit was still improving after {search.epochs} epochs: call it again, or set epochs"
-        warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1] + 1)
+        warn(f"fit was still improving after {search.epochs} epochs: call it again, or set epochs", RuntimeWarning)
     return np.array(search.history)
+
+
+def _pose(model: StateSpaceModel, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Problem:
+    """The problem that `filter` would run, in the highest precision that the device of `z` has."""
+    definition = definition_of(model)
+    device = kind_of_readings(definition, z).device
+    kind = Kind(False, torch.float32 if device.type == "mps" else torch.float64, device)
+    u, dt = map_tensors((u, dt), torch.clone)  # autograd cannot save a tensor that was made in inference mode
+    problem = pose(definition, kind, z, u, dt)
+    if all(log.isnan().all() for log in problem.readings.z.values()):
+        raise ValueError("z holds no readings to fit")
+    return problem
+
+
+def _default_optimiser(unknowns: Unknowns, problem: Problem, options: Options) -> str:
+    count = len(unknowns.origin)
+    if count - unknowns.first_weight > _FEW:
+        return "adam"
+    if not all(function.program for stage in problem.stages for function in stage.functions):
+        return "scoring"  # what capture cannot see through, autograd may not either
+    is_native = options.engine_for(problem.readings.kind, problem.stages) == "native"
+    return "scoring" if count <= _FEW and is_native else "lbfgs"
+
+
+def _maximise(
+    model: StateSpaceModel, problem: Problem, settings: _Settings, rejected: Marks | None
+) -> tuple[Search, bool]:
+    """Fit once, without the `rejected` readings. Also returns whether the fit converged."""
+    unknowns = Unknowns(model, settings.learn, problem)
+    if not problem.compiled.definition.is_current():  # the matrices to be learned are now copies
+        problem = problem.recompiled(definition_of(model))
+    optimiser = settings.optimiser
+    if optimiser == "auto":
+        optimiser = "adam" if settings.learning_rate else _default_optimiser(unknowns, problem, settings.options)
+    likelihood, by_adam = Likelihood(problem, unknowns, settings.options.method, settings.window), optimiser == "adam"
+    if optimiser == "scoring":
+        likelihood.plan_for_differences()
+    else:
+        likelihood.plan_for_gradients(_ADAM_WINDOWS if by_adam else _EXACT_WINDOWS)
+    if settings.options.gate:  # any gate rejects an impossible reading, so not even the first fit counts those
+        likelihood.leave_out(rejected or likelihood.impossible())
+    first, converged = likelihood.run(None), True
+    epochs = settings.epochs or (math.ceil(_UPDATES / len(likelihood.blocks)) if by_adam else None)
+    with progress_bar("Fitting", epochs, "epochs", settings.progress) as bar:
+        search = Search(likelihood, first, bar)
+        try:
+            if by_adam and epochs:
+                adam(search, epochs, settings.learning_rate or 0.01, settings.seed)
+            else:
+                converged = converge(search, epochs or _UPDATES, score if optimiser == "scoring" else lbfgs)
+        finally:
+            unknowns.keep(search.improvement)
+    if not by_adam:
+        search.history[-1] = search.highest
+    return search, converged

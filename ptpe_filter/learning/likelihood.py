@@ -1,60 +1,94 @@
-"""The log-likelihood of a whole log and its gradient, in bounded memory."""
+"""The log-likelihood of a whole log and its gradient, in bounded memory.
 
-import copy
+The log is filtered in *blocks*, each a stretch of one or more tracks, and every track's belief is carried from one
+block to the next. For a gradient, a block is cut into short *windows*, which run side by side.
+"""
+
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..arrays import covariance_matrix, flatten_batch
-from ..errors import require_memory
-from ..estimation import sequences
-from ..estimation.belief import Belief, pack
-from ..estimation.stages import label
-from ..filters.track import Track
+from ..arrays import flatten_batch
+from ..errors import FilterError, require_memory
+from ..filters.job import Report, Result
+from ..filters.options import Options
+from ..filters.sequences import estimate
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
+from ..model.problem import Problem
+from ..model.readings import Readings, Stretch
+from ..model.stage import Stage
 from ..moments.methods import Method
-from .log import Log, Stretch
-from .unknowns import Place, Unknowns
+from ..nests import map_tensors, zip_tensors
+from .unknowns import Unknowns, Values
 
 _GRAPH_BYTES, _RESULT_BYTES = 4e8, 5e7  # for one block
 
-Values = dict[Place, Tensor]  # x0 and the covariances
+Block = list[Stretch]  # which all begin at the same step
+Marks = dict[str, Tensor]  # (tracks, T) for each sensor
 
 
 class Pass(NamedTuple):
     """One run of the filter over the whole log."""
 
     total: float
-    starts: list[Belief]  # for each block
+    starts: list[Distribution]  # for each block
 
 
 class Likelihood:
-    """The log is filtered block by block, and each track's belief is carried from one block to the next."""
+    """The problem's log-likelihood as a function of the unknowns. The vector None stands for the model as it was given.
 
-    def __init__(self, log: Log, unknowns: Unknowns, method: Method, window: int) -> None:
-        self.log, self.unknowns, self.method, self.window = log, unknowns, method, window
-        self._size, self._factored = unknowns.model._size, log.kind.device.type == "cpu"
-        self.blocks: list[list[Stretch]] = []
+    Attributes:
+        readings: Those that count: all of the problem's, but for the ones that `left_out` marks.
+        blocks: The whole log, earliest first, once it is planned.
+    """
+
+    def __init__(self, problem: Problem, unknowns: Unknowns, method: Method, window: int) -> None:
+        self._problem, self.unknowns, self._options, self._window = problem, unknowns, Options(method), window
+        self.readings, self._space = problem.readings, problem.start.space
+        self.left_out: Marks = {}
+        self.blocks: list[Block] = []
+        self._last_cut: tuple[Readings, Block, Readings] | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self._problem.stages
+
+    # Planning
 
     def plan_for_differences(self) -> None:
         """Cut the log into blocks whose predicted readings fit in memory, once for each unknown."""
-        readings = sum((log.shape[-1] + 1) ** 2 for log in self.log.z.values())
-        each_step = 8 * (4 * (self._size + 1) ** 2 + (len(self.unknowns.origin) + 4) * readings)
-        self.blocks = list(self.log.blocks(self.window, math.ceil(_RESULT_BYTES / (each_step * self.window))))
+        predictions = sum((stage.size + 1) ** 2 for stage in self.stages if stage.measures)
+        each_step = 8 * (4 * (self._space.size + 1) ** 2 + (len(self.unknowns.origin) + 4) * predictions)
+        self._plan(math.ceil(_RESULT_BYTES / (each_step * self._window)))
 
     def plan_for_gradients(self, most_windows: int) -> None:
         """Cut the log into blocks whose graphs fit in memory, going by what one more step adds to a graph."""
-        longest = max(self.log.lengths)
-        track, steps = self.log.lengths.index(longest), min(longest, self.window)
-        one, two = (self._graph_bytes(Stretch(track, 0, min(count, longest))) for count in (1, 2))
+        lengths = self.readings.track_lengths
+        longest = max(lengths)
+        track, steps = lengths.index(longest), min(longest, self._window)
+        one, two = (self._graph_bytes([Stretch(track, 0, min(count, longest))]) for count in (1, 2))
         needed = steps * max(two - one if longest > 1 else one, 1)
-        require_memory(needed, f"the gradient of a window of {steps:,} steps", self.log.kind.device)
-        self.blocks = list(self.log.blocks(self.window, max(1, min(most_windows, int(_GRAPH_BYTES / needed)))))
+        require_memory(needed, f"the gradient of a window of {steps:,} steps", self.readings.kind.device)
+        self._plan(max(1, min(most_windows, int(_GRAPH_BYTES / needed))))
 
-    def _graph_bytes(self, stretch: Stretch) -> int:
+    def _plan(self, windows: int) -> None:
+        """Make blocks of at most `windows` windows. A track appears once in a block."""
+        lengths, begin = self.readings.track_lengths, 0
+        while tracks := [track for track, length in enumerate(lengths) if length > begin]:
+            end = begin + self._window * max(1, windows // len(tracks))
+            stretches = [Stretch(track, begin, min(end, lengths[track])) for track in tracks]
+            self.blocks += [stretches[i : i + windows] for i in range(0, len(tracks), windows)]
+            begin = end
+
+    def _graph_bytes(self, block: Block) -> int:
+        """How much autograd saves while the block is filtered."""
         storages = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -62,110 +96,130 @@ class Likelihood:
             return tensor.detach()
 
         with self.unknowns.tracked():
-            values = self._values(self.unknowns.origin.clone().requires_grad_())
+            values = self._move_to(self.unknowns.origin.clone().requires_grad_())
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                self._filter(values, [stretch], self._prior(values, [stretch]), differentiable=True)
+                self._filter(values, block, self._prior(values, block), replace(self._options, differentiable=True))
         return sum(storage.nbytes() for storage in storages.values())
 
-    def _values(self, vector: Tensor | None) -> Values:
-        """Also sets the weights. None stands for the model exactly as it was given."""
-        given = self.unknowns.given
-        self.unknowns.set_weights(self.unknowns.origin if vector is None else vector)
-        return given | {
-            place: value if place[0] == "x0" else covariance_matrix(value, given[place].shape[-1], label(*place))
-            for place, value in ({} if vector is None else self.unknowns.values(vector)).items()
-        }
-
-    def _rows(self, value: Tensor, stretches: list[Stretch], axes: int) -> Tensor:
-        return flatten_batch(value, self.log.batch, axes)[[stretch.track for stretch in stretches]]
-
-    def _prior(self, values: Values, stretches: list[Stretch]) -> Belief:
-        packed = pack(self._rows(values["x0", None], stretches, 1), self._rows(values["P0", None], stretches, 2))
-        return Belief._of(packed, False, False)
-
-    def _filter(self, values: Values, stretches: list[Stretch], start: Belief, **options: Any) -> Track:
-        noise = {
-            place: cov if cov.ndim == 2 else self._rows(cov, stretches, 2)[:, None]
-            for place, cov in values.items()
-            if place[0] in "QR"
-        }
-        R = {sensor: cov for (name, sensor), cov in noise.items() if name == "R"}
-        options |= self.log.arguments(stretches) | {"Q": noise.get(("Q", None)), "R": R.get(None, R or None)}
-        return sequences.filter(self.unknowns.model, method=self.method, start=start, **options)
-
-    def tracks(self, vector: Tensor | None, **options: Any) -> Iterator[tuple[Belief, Track]]:
-        """Each block's starting belief and result. Raises ValueError where the filter fails."""
-        latest: dict[int, Tensor] = {}
-        for block in self.blocks:
-            values = self._values(vector)  # again for each block, since several runs may take turns
-            if block[0].begin:
-                start = Belief._of(torch.stack([latest[stretch.track] for stretch in block]), self._factored, False)
-            else:
-                start = self._prior(values, block)
-            try:
-                track = self._filter(values, block, start, **options)
-            except ValueError as error:
-                if len(self.blocks) == 1:
-                    raise
-                raise ValueError(f"{error} (counting from step {block[0].begin} of track {block[0].track})") from error
-            if not track.log_likelihood.isfinite().all():
-                raise ValueError("the log-likelihood is not finite: z is far outside what Q, R and P0 allow")
-            for stretch, final in zip(block, track.final._as(self.log.kind.like, self._factored), strict=True):
-                if stretch.end < self.log.lengths[stretch.track]:
-                    latest[stretch.track] = final
-            yield start, track
+    # Filtering
 
     def run(self, vector: Tensor | None) -> Pass:
-        starts, totals = zip(*((start, float(t.log_likelihood.sum())) for start, t in self.tracks(vector)), strict=True)
-        return Pass(sum(totals), list(starts))
+        """Filter the whole log. Raises ValueError where the filter fails, or a reading is impossible."""
+        starts, total = [], 0.0
+        for start, result in self.results(vector):
+            starts.append(start)
+            total += float(result.log_likelihood.sum())
+        return Pass(total, starts)
 
-    def rejected(self, vector: Tensor | None, log: Log, gate: float) -> dict[str | None, Tensor]:
-        """For each sensor (tracks, T), where the gate turns a reading away. `log` has the shape of the fitted one."""
-        other = copy.copy(self)
-        other.log = log
-        marks = {sensor: torch.zeros_like(z[..., 0], dtype=torch.bool) for sensor, z in log.z.items()}
-        for block, (_, track) in zip(self.blocks, other.tracks(vector, gate=gate), strict=True):
-            for sensor, own in marks.items():
-                found = track.rejected if sensor is None else track.rejected[sensor]
-                for (number, begin, end), row in zip(block, found, strict=True):
-                    own[number, begin:end] = row[: end - begin]
+    def results(self, vector: Tensor | None, *, readings: bool = False) -> Iterator[tuple[Distribution, Result]]:
+        """Each block's starting belief and result, with a finite log-likelihood."""
+        options = replace(self._options, readings=readings)
+        for block, start, result in self._sweep(vector, self.readings, options):
+            if not result.log_likelihood.isfinite().all():
+                raise self._impossible_reading(self._move_to(vector), block, start)
+            yield start, result
+
+    def _sweep(
+        self, vector: Tensor | None, readings: Readings, options: Options
+    ) -> Iterator[tuple[Block, Distribution, Result]]:
+        """Each block of `readings`, its starting belief and its result."""
+        latest: dict[int, Distribution] = {}
+        lengths = readings.track_lengths
+        for block in self.blocks:
+            values = self._move_to(vector)  # again for each block, since several sweeps may take turns
+            if block[0].begin:
+                start = zip_tensors([latest[stretch.track] for stretch in block], torch.stack)
+            else:
+                start = self._prior(values, block)
+            result = self._filter(values, block, start, options, readings)
+            for row, stretch in enumerate(block):
+                if stretch.end < lengths[stretch.track]:
+                    latest[stretch.track] = map_tensors(result.final, itemgetter(row))
+            yield block, start, result
+
+    def _move_to(self, vector: Tensor | None) -> Values:
+        """Set the weights, and return the other values. A function whose Program that changes is captured again."""
+        if self.unknowns.weights:
+            self.unknowns.set_weights(vector)
+            if not all(function.is_current() for stage in self.stages for function in stage.functions):
+                self._problem = self._problem.recompiled(self._problem.compiled.definition)
+        return self.unknowns.values(vector)
+
+    def _rows(self, value: Tensor, stretches: list[Stretch], axes: int) -> Tensor:
+        """One of the model's arrays, which ends in `axes` axes of its own, for the track of each stretch."""
+        if value.ndim == axes:
+            return value.expand(len(stretches), *value.shape)
+        return flatten_batch(value, self.readings.batch, axes)[[stretch.track for stretch in stretches]]
+
+    def _prior(self, values: Values, block: Block) -> Distribution:
+        """N(x0, P0) and the initial hidden state, which may be among the weights."""
+        prior = CovGaussian(self._rows(values["x0"], block, 1), self._rows(values["P0"], block, 2), self._space)
+        return self._problem.compiled.whole_state(prior, self.readings.kind.like, "x0")
+
+    def _filter(
+        self,
+        values: Values,
+        stretches: list[Stretch],
+        start: Distribution,
+        options: Options,
+        readings: Readings | None = None,
+    ) -> Result:
+        """Filter each stretch as a track of its own. By default they are cut from the readings that count."""
+        readings = readings or self.readings
+        if self._last_cut is None or self._last_cut[:2] != (readings, stretches):
+            self._last_cut = readings, stretches, readings.select(stretches)
+        noises = {name: self._rows(values[name], stretches, 2)[:, None] for name in readings.noises}
+        return estimate(self._problem._replace(readings=self._last_cut[2].with_noises(noises), start=start), options)
+
+    # Readings that do not count
+
+    def leave_out(self, marks: Marks) -> None:
+        """From now on, count all of the problem's readings but these."""
+        self.left_out, self.readings = marks, self._problem.readings.without(marks)
+
+    def rejected(self, vector: Tensor | None, gate: float) -> Marks:
+        """Where the gate turns away one of the problem's readings."""
+        return self._marks(vector, replace(self._options, gate=gate), lambda report: report.rejected)
+
+    def impossible(self) -> Marks:
+        """Where one of the problem's readings is impossible under the model as it was given."""
+        return self._marks(None, replace(self._options, readings=True), _is_impossible)
+
+    def _marks(self, vector: Tensor | None, options: Options, test: Callable[[Report], Tensor | None]) -> Marks:
+        readings = self._problem.readings
+        marks = {sensor: torch.zeros_like(z[..., 0], dtype=torch.bool) for sensor, z in readings.z.items()}
+        for block, _, result in self._sweep(vector, readings, options):
+            for sensor, report in zip(marks, result.reports[1:], strict=True):
+                found = test(report)
+                assert found is not None
+                for (track, begin, end), row in zip(block, found, strict=True):
+                    marks[sensor][track, begin:end] = row[: end - begin]
         return marks
 
-    def _windows(self, values: Values, block: list[Stretch], start: Belief) -> tuple[list[Stretch], Tensor]:
-        """A block's windows, earliest first, and the belief before each: packed, with its covariance."""
-        like, begin = self.log.kind.like, block[0].begin
-        if begin:
-            beliefs = start._as(like, False)
-        else:  # a run of no steps adds the initial hidden state, and keeps the graph
-            empty = [stretch._replace(end=0) for stretch in block]
-            beliefs = self._filter(values, empty, self._prior(values, block), differentiable=True).final._as(
-                like, False
-            )
-        # Without hidden state, one run gives every belief.
-        whole = (
-            self._filter(values, block, Belief._of(beliefs, False, False)) if beliefs.shape[-1] == self._size else None
-        )
-        windows: list[Stretch] = []
-        starts: list[Tensor] = []
-        rows = list(range(len(block)))
-        for time in range(begin, max(stretch.end for stretch in block), self.window):
-            own = [Stretch(block[row].track, time, min(time + self.window, block[row].end)) for row in rows]
-            windows, starts = windows + own, [*starts, beliefs]
-            if not (going := [i for i, row in enumerate(rows) if block[row].end > own[i].end]):
-                break
-            rows, last = [rows[i] for i in going], time - begin + self.window - 1
-            if whole is not None:
-                beliefs = pack(whole.mean[rows, last], whole.cov[rows, last])
-            else:
-                before = Belief._of(beliefs[going], False, False)
-                beliefs = self._filter(values, [own[i] for i in going], before).final._as(like, False)
-        return windows, torch.cat(starts)
+    def _impossible_reading(self, values: Values, block: Block, start: Distribution) -> FilterError:
+        """The error for a block whose log-likelihood is not finite. It names the reading with the largest NIS."""
+        result = self._filter(values, block, start, replace(self._options, readings=True))
+        nis = torch.stack([report.nis for report in result.reports if report.nis is not None]).nan_to_num(0)
+        sensor, row, step = map(int, torch.unravel_index(nis.argmax(), nis.shape))
+        name = self.stages[1 + sensor].equation.label("z")
+        cause = f"the log-likelihood is not finite: {name} is outside what Q, R and P0 allow"
+        return self.readings.error(cause, block[row].begin + step, block[row].track)
+
+    # Gradients. Beliefs are packed here, as a mean and a covariance, so that one tensor holds the gradient of each.
+
+    def gradient(self, vector: Tensor, forward: Pass) -> Tensor:
+        """The gradient of the whole log-likelihood, from the last block back to the first."""
+        later: dict[int, Tensor] = {}
+        total = torch.zeros_like(vector)
+        for block, start in zip(self.blocks[::-1], forward.starts[::-1], strict=True):
+            total += self.block_gradient(vector, block, start, later, tolerance=1e-5)
+        return total
 
     def block_gradient(
         self,
         vector: Tensor,
-        block: list[Stretch],
-        start: Belief,
+        block: Block,
+        start: Distribution,
         later: dict[int, Tensor],
         *,
         tolerance: float,
@@ -182,19 +236,21 @@ class Likelihood:
         """
         unknowns, vector = self.unknowns, vector.detach().requires_grad_()
         with unknowns.tracked():
-            values = self._values(vector)
-            windows, starts = self._windows(values, block, start)
+            values = self._move_to(vector)
+            windows, starts = self._windows(values, block, start if block[0].begin else self._prior(values, block))
             handed = torch.zeros_like(starts, requires_grad=True)  # collects the gradient against each start
-            track = self._filter(values, windows, Belief._of(starts + handed, False, False), differentiable=True)
-            outputs = track.log_likelihood, track.final._as(starts, False)
+            options = replace(self._options, differentiable=True)
+            result = self._filter(values, windows, self._unpacked(starts + handed), options)
+            outputs = result.log_likelihood, _packed(result.final)
 
-            rows = defaultdict(list)
+            rows_by_track = defaultdict(list)
             for row, window in enumerate(windows):
-                rows[window.track].append(row)
-            before, after = ([i for own in rows.values() for i in own[part]] for part in (slice(-1), slice(1, None)))
+                rows_by_track[window.track].append(row)
+            earlier = [row for rows in rows_by_track.values() for row in rows[:-1]]
+            following = [row for rows in rows_by_track.values() for row in rows[1:]]
             seeds = [torch.ones_like(outputs[0]), torch.zeros_like(starts)]
-            for number, own in rows.items():
-                seeds[1][own[-1]] = later.get(number, 0)
+            for track, rows in rows_by_track.items():
+                seeds[1][rows[-1]] = later.get(track, 0)
             total, outgoing = torch.zeros_like(vector), torch.zeros_like(starts)
             for _ in range(sweeps or len(windows)):
                 on_starts, direct, *on_weights = torch.autograd.grad(
@@ -205,16 +261,41 @@ class Likelihood:
                 if not total.isfinite().all():
                     raise ValueError("the gradient of the log-likelihood is not finite")
                 seeds = [torch.zeros_like(seed) for seed in seeds]
-                seeds[1][before] = on_starts[after].detach()
+                seeds[1][earlier] = on_starts[following].detach()
                 if not seeds[1].any() or (change * unknowns.scale).norm() < tolerance * (total * unknowns.scale).norm():
                     break
-        later.update((number, outgoing[own[0]].clone()) for number, own in rows.items())
+        later.update((track, outgoing[rows[0]].clone()) for track, rows in rows_by_track.items())
         return total
 
-    def gradient(self, vector: Tensor, forward: Pass) -> Tensor:
-        """Of the whole log-likelihood, from the last block back to the first."""
-        later: dict[int, Tensor] = {}
-        total = torch.zeros_like(vector)
-        for block, start in zip(self.blocks[::-1], forward.starts[::-1], strict=True):
-            total += self.block_gradient(vector, block, start, later, tolerance=1e-5)
-        return total
+    def _windows(self, values: Values, block: Block, start: Distribution) -> tuple[list[Stretch], Tensor]:
+        """A block's windows, earliest first, and the packed belief before each. Only the first ones keep a graph."""
+        # Without hidden state, one run gives every belief.
+        whole = self._filter(values, block, start, self._options) if start.size == self._space.size else None
+        begin, rows, starts = block[0].begin, list(range(len(block))), [_packed(start)]
+        windows: list[Stretch] = []
+        for time in range(begin, max(stretch.end for stretch in block), self._window):
+            end = time + self._window
+            current = [Stretch(block[row].track, time, min(end, block[row].end)) for row in rows]
+            windows += current
+            if not (going_on := [i for i, row in enumerate(rows) if block[row].end > end]):
+                break
+            rows, last = [rows[i] for i in going_on], end - begin - 1
+            if whole is not None:
+                starts.append(pack(CovGaussian(whole.mean[rows, last], whole.cov[rows, last], self._space)))
+            else:
+                before = self._unpacked(starts[-1][going_on])
+                starts.append(
+                    _packed(self._filter(values, [current[i] for i in going_on], before, self._options).final)
+                )
+        return windows, torch.cat(starts)
+
+    def _unpacked(self, packed: Tensor) -> Distribution:
+        return unpack(packed, CovGaussian, self._space)
+
+
+def _packed(belief: Distribution) -> Tensor:
+    return pack(CovGaussian.of(as_gaussian(belief)))
+
+
+def _is_impossible(report: Report) -> Tensor | None:
+    return None if report.nis is None else report.nis.isinf()

@@ -1,14 +1,14 @@
 """The ready-made dynamics that `train` returns."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from ..dynamics import Recurrent
 
+Hidden = tuple[Tensor, Tensor] | None  # an LSTM's state, or None before its first step
 
-class Step(nn.Module):
+
+class Dynamics(nn.Module):
     """x ↦ x + A s + b + reach · core(s), where s holds x and u, standardised. Angles enter by their sine and cosine.
 
     Building it fits the linear part by least squares. `reach` is the size of what that leaves for the core to learn.
@@ -35,38 +35,45 @@ class Step(nn.Module):
         return x + self.linear(scaled) + self.reach * self.core(scaled)
 
     def scaled(self, x: Tensor, u: Tensor | None) -> Tensor:
+        """The standardised features s."""
         inputs, given = len(self.centre) - len(self.angles) - sum(self.angles), 0 if u is None else u.shape[-1]
         if inputs != given:
             raise ValueError(f"f was trained with {inputs} inputs in u, and got {given}")
         return (features_of(x, u, self.angles) - self.centre) / self.spread
 
 
-class RecurrentStep(Step):
-    def forward(self, x: Tensor, u: Tensor | None, hidden: Any = None) -> Any:
+class RecurrentDynamics(Dynamics):
+    """The same, with a core that carries a hidden state from step to step."""
+
+    core: "Memory"
+
+    def forward(self, x: Tensor, u: Tensor | None, hidden: Hidden = None) -> tuple[Tensor, Hidden]:  # type: ignore[override]
         scaled = self.scaled(x, u)
-        correction, hidden = self.core.resume(scaled[:, None], hidden)  # type: ignore[operator]
+        correction, hidden = self.core.resume(scaled[:, None], hidden)
         return x + self.linear(scaled) + self.reach * correction[:, 0], hidden
 
 
 class Unforced(nn.Module):
-    """A step that takes no input, with a signature that says so."""
+    """Dynamics that take no input, with a signature that says so."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Dynamics) -> None:
         super().__init__()
         self.step = step
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.step(x, None)
 
 
 class RecurrentUnforced(Unforced):
-    def forward(self, x: Tensor, hidden: Any = None) -> Any:
+    """The same, for recurrent dynamics."""
+
+    def forward(self, x: Tensor, hidden: Hidden = None) -> tuple[Tensor, Hidden]:  # type: ignore[override]
         return self.step(x, None, hidden)
 
 
-def as_dynamics(step: Step, forced: bool) -> nn.Module:
+def as_dynamics(step: Dynamics, forced: bool) -> nn.Module:
     """A model's `f`, in float64 and eval mode."""
-    if isinstance(step, RecurrentStep):
+    if isinstance(step, RecurrentDynamics):
         return Recurrent(step if forced else RecurrentUnforced(step)).double().eval()
     return (step if forced else Unforced(step)).double().eval()
 
@@ -81,7 +88,8 @@ class Memory(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return self.resume(features, None)[0]
 
-    def resume(self, features: Tensor, hidden: Any) -> tuple[Tensor, Any]:
+    def resume(self, features: Tensor, hidden: Hidden) -> tuple[Tensor, Hidden]:
+        """The outputs and the last hidden state, going on from `hidden`."""
         out, hidden = self.lstm(features, hidden)
         return self.head(out), hidden
 
@@ -92,6 +100,7 @@ def mlp(features: int, width: int, states: int) -> nn.Module:
 
 
 def features_of(x: Tensor, u: Tensor | None, angles: tuple[bool, ...]) -> Tensor:
+    """The states that are not `angles`, the sines and cosines of those that are, and then u."""
     parts = [x]
     if any(angles):
         plain, turning = ([i for i, flag in enumerate(angles) if flag == wanted] for wanted in (False, True))

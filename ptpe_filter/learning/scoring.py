@@ -1,134 +1,178 @@
-"""Fisher scoring, from finite differences of the filter's predictions. It needs no autograd, so it runs natively."""
+"""Fisher scoring, from finite differences of the filter's predictions. It needs no autograd, so it runs natively.
+
+`fit` uses it on a model's unknowns, and `diagnose` on a factor for each noise.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .. import linalg
-from ..filters.track import Track
-from .search import NEGLIGIBLE, Search, moved
-from .unknowns import Unknowns
+from ..filters.job import Report, Result
+from ..model.stage import Stage
 
-_LONGEST_STEP = 3.0  # in a log standard deviation or a correlation's slope
+
+class Objective(Protocol):
+    """A filter's log-likelihood as a function of a vector of unknowns. It remembers the best point that it has seen."""
+
+    best: Tensor
+    highest: float  # the log-likelihood there
+    resolution: float  # a gain in log-likelihood that is not worth another run
+    stages: Sequence[Stage]
+    in_covariances: Tensor  # whether each unknown has no units, as a log variance or a correlation has none
+
+    def log_likelihood(self, point: Tensor) -> float:
+        """The total, or −∞ where the filter fails."""
+
+    def results(self, point: Tensor) -> Iterator[Result]:
+        """The filter's result, with its readings, for each block of the data. Raises ValueError where it fails."""
+
+    def rounded(self, point: Tensor) -> Tensor:
+        """The nearest point that the model can hold."""
+
+    def probes(self, point: Tensor, curvature: Tensor) -> Tensor:
+        """Each unknown's step for a finite difference, given the diagonal of the last information, or zeros."""
+
+    def reach(self, point: Tensor) -> Tensor:
+        """How far one scoring step may move each unknown."""
+
+
+class Derivatives(NamedTuple):
+    """The log-likelihood near `point`: it gains about gradient · δ − ½ δᵀ information δ from a step δ."""
+
+    point: Tensor
+    gradient: Tensor
+    information: Tensor
+
+    def holding(self, held: Tensor) -> "Derivatives":
+        """The derivatives for steps that leave the marked unknowns where they are."""
+        return Derivatives(self.point, self.gradient * ~held, self.information * ~(held | held[:, None]))
+
+
+class Scoring:
+    """Steps from the objective's best point, with Levenberg and Marquardt's damping."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self._damping = objective, 1e-2
+        self._curvature, self._metric = torch.zeros_like(objective.best), torch.zeros_like(objective.best)
+
+    def derivatives(self) -> Derivatives:
+        """Measure them at the best point, by one run of the filter for each unknown."""
+        objective = self._objective
+        point = objective.rounded(objective.best)
+        found = _differences(objective, point, objective.probes(point, self._curvature))
+        self._curvature = found.information.diagonal()
+        return found
+
+    def advance(self, derivatives: Derivatives) -> float:
+        """Take the step (information + λ metric)⁻¹ gradient for the best damping λ found, and return its gain."""
+        objective, (start, gradient, information) = self._objective, derivatives
+        level, reach = objective.highest, objective.reach(start)
+        # These terms hold back an unknown with next to no effect, whose long step would shorten all the others.
+        information = information + torch.diag(gradient.abs() / reach)
+        self._metric = torch.maximum(0.9 * self._metric, information.diagonal() + objective.in_covariances)
+        steps = _DampedSteps(gradient, information, self._metric, reach)
+        reached = objective.log_likelihood(start + steps.at(self._damping))
+        if not math.isclose(reached - level, steps.undamped_gain, rel_tol=0.1):
+            self._search(start, steps, level, reached)
+        return objective.highest - level
+
+    def _search(self, start: Tensor, steps: "_DampedSteps", level: float, reached: float) -> None:
+        """Where the quadratic is a poor guide, try other dampings and then longer steps. Each costs only one run."""
+        objective, heights, slack = self._objective, {self._damping: reached}, self._objective.resolution
+        for factor in (1 / 4, 4):
+            latest = self._damping
+            while 1e-12 < (damping := latest * factor) < 1e24:
+                heights[damping] = objective.log_likelihood(start + steps.at(damping))
+                no_better = heights[damping] <= heights[latest] + slack
+                if (no_better and (factor < 1 or objective.highest > level)) or abs(heights[damping] - level) < slack:
+                    break
+                latest = damping
+        self._damping = max(heights, key=heights.__getitem__)
+        reached, change = heights[self._damping], 2 * steps.at(self._damping)
+        while math.isfinite(reached):
+            further = objective.log_likelihood(start + change)
+            # On a plateau every gain is tiny, so one that is large beside those so far also counts.
+            if further - reached <= max(0, min(slack, (reached - level) / 2)):
+                return
+            reached, change = further, 2 * change
+
+
+class _DampedSteps:
+    """Solves for any damping from one eigendecomposition. `metric` is a diagonal."""
+
+    def __init__(self, gradient: Tensor, information: Tensor, metric: Tensor, reach: Tensor) -> None:
+        unit = torch.where(metric > 0, metric.rsqrt(), 0)
+        values, axes = torch.linalg.eigh((information * unit * unit[:, None]).cpu().double().nan_to_num(0, 0, 0))
+        self._curvatures, self._axes = values.clamp(min=0).to(unit), unit[:, None] * axes.to(unit)
+        self._slopes, self._reach = gradient @ self._axes, reach
+
+    @property
+    def undamped_gain(self) -> float:
+        """What the quadratic gains at its own maximum."""
+        return float((self._slopes**2 / (self._curvatures + 1e-12)).sum()) / 2
+
+    def at(self, damping: float) -> Tensor:
+        """The step, shortened to stay within reach."""
+        change: Tensor = self._axes @ (self._slopes / (self._curvatures + damping))
+        return change / (change / self._reach).abs().max().clamp(min=1)
+
+
+def moved(point: Tensor, where: int | list[int], change: float) -> Tensor:
+    """A copy, with `change` added to some entries."""
+    result = point.clone()
+    result[where] += change
+    return result
+
+
+def _differences(objective: Objective, point: Tensor, probes: Tensor) -> Derivatives:
+    """The derivatives by forward differences. The runs advance together, so only one block is held at a time."""
+    others = [objective.rounded(moved(point, i, probe)) for i, probe in enumerate(probes.tolist())]
+    runs = [objective.results(other) for other in others]
+    gains, information = torch.zeros_like(point), point.new_zeros(len(point), len(point))
+    for centre in objective.results(point):
+        sensors = {i: _Whitener(stage, centre.reports[i]) for i, stage in enumerate(objective.stages) if stage.measures}
+        changes = []
+        for i, run in enumerate(runs):
+            try:
+                result = next(run)
+            except ValueError:  # at the edge of where the filter works: look the other way, or else hold it still
+                if not probes[i]:
+                    raise
+                return _differences(objective, point, moved(probes, i, -float(probes[i]) * (2 if probes[i] > 0 else 1)))
+            gains[i] += (result.log_likelihood - centre.log_likelihood).sum()
+            changes.append(torch.cat([whitener.change(result.reports[j]) for j, whitener in sensors.items()]))
+        information += linalg.gram(torch.stack(changes))
+    taken = torch.stack(others).diagonal() - point
+    rate = torch.where(taken != 0, 1 / taken, 0)
+    # A probe h gains g h − ½ I h², so adding the second term back leaves the gradient g.
+    return Derivatives(point, (gains + information.diagonal() / 2) * rate, information * rate * rate[:, None])
 
 
 class _Whitener:
-    """Expresses a change in a block's predicted readings N(μ, S) in the metric of the Fisher information.
+    """Expresses a change in a sensor's predicted readings N(μ, S) in the metric of the Fisher information.
 
     With S = L Lᵀ, the information is Σ |L⁻¹ dμ|² + ½ |L⁻¹ dS L⁻ᵀ|² over the readings that are present.
     """
 
-    def __init__(self, track: Track, seen: dict[str | None, Tensor]) -> None:
-        self._seen = seen
-        self._centres = self._predictions(track)
-        self._inverses = [linalg.inverse_lower(linalg.cholesky(cov)) for _, cov in self._centres]
+    def __init__(self, stage: Stage, centre: Report) -> None:
+        assert centre.innovation is not None
+        seen = ~centre.innovation.isnan()
+        self._space, self._steps = stage.space, seen.any(-1)
+        self._seen = seen[self._steps]
+        self._mean, self._cov = self._prediction(centre)
+        self._inverse = linalg.inverse_lower(linalg.cholesky(self._cov))
 
-    def _predictions(self, track: Track) -> list[tuple[Tensor, Tensor]]:
-        found = []
-        for sensor, seen in self._seen.items():
-            mean, cov = (x if sensor is None else x[sensor] for x in (track.z_mean, track.z_cov))
-            steps = seen.any(-1)
-            own = seen[steps]
-            found.append((mean[steps].where(own, 0), cov[steps].where(own[:, None] & own[..., None], 0)))
-        return found
+    def _prediction(self, report: Report) -> tuple[Tensor, Tensor]:
+        assert report.z_mean is not None and report.z_cov is not None
+        return report.z_mean[self._steps].where(self._seen, 0), linalg.masked(report.z_cov[self._steps], self._seen)
 
-    def change(self, track: Track) -> Tensor:
-        parts = []
-        for now, centre, inverse in zip(self._predictions(track), self._centres, self._inverses, strict=True):
-            parts += [inverse @ (now[0] - centre[0])[..., None], inverse @ (now[1] - centre[1]) @ inverse.mT / 2**0.5]
-        return torch.cat([part.flatten() for part in parts])
-
-
-def _derivatives(search: Search, vector: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient and the Fisher information. The runs advance together, so one block is held at a time."""
-    likelihood = search.likelihood
-    points = [search.unknowns.set_weights(moved(vector, i, step)) for i, step in enumerate(steps.tolist())]
-    taken = torch.stack([point[i] - vector[i] for i, point in enumerate(points)])
-    runs = [likelihood.tracks(point, readings=True) for point in points]
-    slopes, information = torch.zeros_like(vector), vector.new_zeros(len(vector), len(vector))
-    for block, (_, centre) in zip(likelihood.blocks, likelihood.tracks(vector, readings=True), strict=True):
-        whitener, changes = _Whitener(centre, likelihood.log.seen(block)), []
-        for i, run in enumerate(runs):
-            try:
-                _, track = next(run)
-            except ValueError:  # at the edge of where the filter works: look the other way, or else hold it still
-                return _derivatives(search, vector, moved(steps, i, -float(steps[i]) * (2 if steps[i] > 0 else 1)))
-            slopes[i] += (track.log_likelihood - centre.log_likelihood).sum()
-            changes.append(whitener.change(track))
-        information += linalg.gram(torch.stack(changes))
-    rate = torch.where(taken != 0, 1 / taken, 0)
-    return slopes * rate, information * rate * rate[:, None]
-
-
-def _probes(unknowns: Unknowns, vector: Tensor, curvature: Tensor) -> Tensor:
-    """A small share of each unknown's standard error or size, but enough to change a weight of low precision."""
-    sizes, least = unknowns.scale.clone(), torch.zeros_like(vector)
-    if unknowns.weights:
-        first, rounding = unknowns.first_weight, max(torch.finfo(weight.dtype).eps for weight in unknowns.weights)
-        sizes[first:] = torch.where(vector[first:] != 0, vector[first:].abs(), 1)
-        least[first:] = 2 * rounding * vector[first:].abs()
-    informed = torch.minimum(2e-3 * curvature.rsqrt(), 1e-2 * sizes)
-    return torch.where(curvature > 0, informed, 1e-5 * sizes).maximum(least)
-
-
-def _reach(unknowns: Unknowns, vector: Tensor) -> Tensor:
-    """How far one step may move each unknown. Without a limit, a saturated unit's weights would run off to infinity."""
-    first, weights = unknowns.first_weight, vector[unknowns.first_weight :]
-    parts = [torch.where(unknowns.in_covariances[:first], _LONGEST_STEP, math.inf).to(vector)]
-    for own in weights.split([weight.numel() for weight in unknowns.weights]):
-        parts.append(own.abs().maximum(own.abs().mean()) if own.any() else torch.full_like(own, math.inf))
-    return torch.cat(parts)
-
-
-def _advance(search: Search, start: Tensor, step: Callable[[float], Tensor], damping: float) -> float:
-    """Try dampings around the last one, then longer steps: a run costs far less than the derivatives.
-
-    Returns the damping that did best.
-    """
-    level = search.highest
-    heights = {damping: search.height(start + step(damping))}
-    for factor in (1 / 4, 4):
-        latest = damping
-        while 1e-12 < (trial := latest * factor) < 1e24:
-            heights[trial] = search.height(start + step(trial))
-            no_better = heights[trial] <= heights[latest] + NEGLIGIBLE / 100
-            if (no_better and (factor < 1 or search.highest > level)) or abs(heights[trial] - level) < NEGLIGIBLE / 100:
-                break
-            latest = trial
-    damping = max(heights, key=heights.__getitem__)
-    reached, change = heights[damping], 2 * step(damping)
-    while math.isfinite(reached) and (further := search.height(start + change)) > reached:
-        reached, change = further, 2 * change
-    return damping
-
-
-def _stepper(slopes: Tensor, information: Tensor, metric: Tensor, reach: Tensor) -> Callable[[float], Tensor]:
-    """From a damping λ to the step (information + λ metric)⁻¹ gradient, shortened to stay within reach."""
-    unit = torch.where(metric > 0, metric.rsqrt(), 0)
-    values, axes = torch.linalg.eigh((information * unit * unit[:, None]).cpu().double().nan_to_num(0, 0, 0))
-    values, axes = values.clamp(min=0).to(unit), unit[:, None] * axes.to(unit)
-
-    def step(damping: float) -> Tensor:
-        change: Tensor = axes @ (slopes @ axes / (values + damping))
-        return change / (change / reach).abs().max().clamp(min=1)
-
-    return step
-
-
-def climb(search: Search, epochs: int) -> None:
-    """Scoring steps with Levenberg and Marquardt's damping, until they gain nothing."""
-    unknowns, first = search.unknowns, search.epochs
-    curvature, metric, damping = torch.zeros_like(unknowns.origin), torch.zeros_like(unknowns.origin), 1e-2
-    while search.epochs < epochs and not search.has_settled(first):
-        start, level = unknowns.set_weights(search.summit), search.highest
-        slopes, information = _derivatives(search, start, _probes(unknowns, start, curvature))
-        curvature, reach = information.diagonal(), _reach(unknowns, start)
-        # These terms hold back an unknown with next to no effect, whose long step would shorten all the others.
-        information = information + torch.diag(slopes.abs() / reach)
-        metric = torch.maximum(0.9 * metric, information.diagonal() + unknowns.in_covariances)
-        damping = _advance(search, start, _stepper(slopes, information, metric, reach), damping)
-        search.end_epoch(search.highest)
-        if search.highest - level < NEGLIGIBLE / 10:
-            return
+    def change(self, report: Report) -> Tensor:
+        """A vector whose squared length is the information in the change from the centre to `report`."""
+        mean, cov = self._prediction(report)
+        shift = self._inverse @ self._space.minus(mean, self._mean)[..., None]
+        growth = self._inverse @ (cov - self._cov) @ self._inverse.mT
+        return torch.cat([shift.flatten(), growth.flatten() / math.sqrt(2)])

@@ -1,40 +1,60 @@
-"""What the optimisers share: the best point so far, and the restarts."""
+"""What `fit`'s optimisers share: the best point so far, the history, and the restarts."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
+from tqdm import tqdm
 
+from ..filters.job import Result
+from ..model.stage import Stage
 from .likelihood import Likelihood, Pass
+from .scoring import Scoring, moved
 
 NEGLIGIBLE = 1e-3  # in log-likelihood: what moving 0.05 standard errors from the maximum costs
 
 
 class Search:
-    """Remembers the best point seen, and the log-likelihood after each epoch."""
+    """The `Objective` of a fit. `history` is the log-likelihood at the start and after each epoch."""
 
-    def __init__(self, likelihood: Likelihood, first: Pass, bar: Any) -> None:
-        self.likelihood, self.unknowns, self._bar = likelihood, likelihood.unknowns, bar
-        self.best: Tensor | None = None  # None while nothing has beaten the model as it was given
-        self.highest, self.history = first.total, [first.total]
+    resolution = NEGLIGIBLE / 100
 
-    def visit(self, vector: Tensor) -> Pass:
-        result = self.likelihood.run(vector)
+    def __init__(self, likelihood: Likelihood, first: Pass, bar: tqdm) -> None:
+        unknowns = likelihood.unknowns
+        self.likelihood, self.unknowns, self._bar = likelihood, unknowns, bar
+        self.best, self.highest, self.history = unknowns.origin.clone(), first.total, [first.total]
+        self.stages: Sequence[Stage] = likelihood.stages
+        self.in_covariances = unknowns.in_covariances
+
+    def visit(self, point: Tensor) -> Pass:
+        """Filter the whole log, and remember the point if it is the best. Raises ValueError where the filter fails."""
+        result = self.likelihood.run(point)
         if result.total > self.highest:
-            self.best, self.highest = vector.detach().clone(), result.total
+            self.best, self.highest = point.detach().clone(), result.total
         return result
 
-    def height(self, vector: Tensor) -> float:
-        """The log-likelihood, or −∞ where the filter fails."""
+    def log_likelihood(self, point: Tensor) -> float:
         try:
-            return self.visit(vector).total
+            return self.visit(point).total
         except ValueError:
             return -math.inf
 
+    def results(self, point: Tensor) -> Iterator[Result]:
+        return (result for _, result in self.likelihood.results(point, readings=True))
+
+    def rounded(self, point: Tensor) -> Tensor:
+        return self.unknowns.rounded(point)
+
+    def probes(self, point: Tensor, curvature: Tensor) -> Tensor:
+        return self.unknowns.probes(point, curvature)
+
+    def reach(self, point: Tensor) -> Tensor:
+        return self.unknowns.reach(point)
+
     @property
-    def summit(self) -> Tensor:
-        return (self.unknowns.origin if self.best is None else self.best).clone()
+    def improvement(self) -> Tensor | None:
+        """The best point, or None while nothing has beaten the model as it was given."""
+        return self.best if self.highest > self.history[0] else None
 
     @property
     def epochs(self) -> int:
@@ -44,35 +64,39 @@ class Search:
         """Whether the last three epochs, all after epoch `since`, gained next to nothing."""
         return self.epochs - since >= 3 and self.highest - self.history[-4] < NEGLIGIBLE
 
-    def end_epoch(self, value: float) -> None:
-        self.history.append(value)
+    def end_epoch(self, log_likelihood: float) -> None:
+        self.history.append(log_likelihood)
         self._bar.set_postfix_str(f"log-likelihood {self.highest:.7g}", refresh=False)
         self._bar.update()
 
 
-def moved(vector: Tensor, where: int | list[int], change: float) -> Tensor:
-    result = vector.clone()
-    result[where] += change
-    return result
+def score(search: Search, epochs: int) -> None:
+    """Take scoring steps from the best point, until they gain nothing or `epochs` are spent in all."""
+    scoring, first = Scoring(search), search.epochs
+    while search.epochs < epochs and not search.has_settled(first):
+        gain = scoring.advance(scoring.derivatives())
+        search.end_epoch(search.highest)
+        if gain < NEGLIGIBLE / 10:
+            return
 
 
-def _raise_variances(search: Search, groups: list[list[int]]) -> None:
-    """A variance that is far too small has no slope in its log, so raise it tenfold while that does no harm."""
-    for group in groups:
-        start = search.summit
-        for decades in range(1, 25):
-            if search.height(moved(start, group, decades * math.log(10) / 2)) < search.highest - NEGLIGIBLE:
-                break
-
-
-def converge(search: Search, epochs: int, climb: Callable[[Search, int], None]) -> bool:
-    """Restart `climb` until that gains nothing, or `epochs` are spent. Returns whether it converged."""
+def converge(search: Search, epochs: int, optimise: Callable[[Search, int], None]) -> bool:
+    """Restart `optimise` until that gains nothing, or `epochs` are spent. Returns whether it converged."""
     deviations = search.unknowns.deviations
     _raise_variances(search, [deviations] if deviations else [])
     while search.epochs < epochs:
         before = search.highest
-        climb(search, epochs)
+        optimise(search, epochs)
         _raise_variances(search, [[i] for i in deviations])
         if search.highest - before < 10 * NEGLIGIBLE:
             return True
     return False
+
+
+def _raise_variances(search: Search, groups: list[list[int]]) -> None:
+    """A variance that is far too small has no slope in its log, so raise each group tenfold while that does no harm."""
+    for group in groups:
+        start = search.best
+        for decades in range(1, 25):
+            if search.log_likelihood(moved(start, group, decades * math.log(10) / 2)) < search.highest - NEGLIGIBLE:
+                break

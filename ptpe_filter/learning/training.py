@@ -3,22 +3,20 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike, Kind, require_finite
-from ..dynamics import Recurrent
 from ..errors import require_integer, require_memory
-from ..estimation import arguments
-from ..estimation.model import StateSpaceModel, angle_flags
-from ..estimation.stages import Inputs, Stager
-from ..moments.linearise import wrap
-from .descent import schedule
-from .fitting import require_rate
-from .networks import Memory, RecurrentStep, Step, as_dynamics, deviation, features_of, mlp
+from ..model.compiled import CompiledModel
+from ..model.inputs import Inputs
+from ..model.readings import ragged_lengths
+from ..model.state_space import StateSpaceModel, definition_of
+from .descent import require_rate, schedule
+from .networks import Dynamics, Memory, RecurrentDynamics, as_dynamics, deviation, features_of, mlp
 from .progress import progress_bar
 
 _KIND = Kind(True)
@@ -26,7 +24,7 @@ _FEWEST_PAIRS, _MOST_SAMPLES = 25, 4096
 _SETTINGS = {"mlp": (64, 1, 256), "lstm": (16, 32, 32)}  # width, steps in a window, windows in a batch
 
 
-def _tracks(value: Any, name: str, ragged: bool) -> list[Tensor]:
+def _tracks(value: ArrayLike, name: str, ragged: bool) -> list[Tensor]:
     """Tracks (T_i, size), from a list of them or from (T,) or (..., T, size)."""
     tracks = []
     for item in value if ragged and isinstance(value, list | tuple) else [value]:
@@ -39,26 +37,34 @@ def _tracks(value: Any, name: str, ragged: bool) -> list[Tensor]:
     return tracks
 
 
-def _pairs(states: Any, u: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """For each complete step: the state before, the input, the state after, and the number of its unbroken run."""
-    ragged = arguments.ragged_lengths(states) is not None
+class _Transitions(NamedTuple):
+    """A row for each recorded step that has no gap."""
+
+    before: Tensor  # (count, n)
+    inputs: Tensor | None  # (count, k)
+    after: Tensor  # (count, n)
+    runs: Tensor  # (count,), a number that the steps of one unbroken run share
+
+
+def _transitions(states: ArrayLike, u: ArrayLike) -> _Transitions:
+    ragged = ragged_lengths(states) is not None
     tracks = _tracks(states, "states", ragged)
     inputs = [track[:, :0] for track in tracks] if u is None else _tracks(u, "u", ragged)
     if len(inputs) == 1:
         inputs *= len(tracks)
     if (found := [len(track) for track in inputs]) != (lengths := [len(track) for track in tracks]):
         raise ValueError(f"u must have a row for each row of states, {lengths}, got {found}")
-    rows = torch.cat([torch.cat([x[:-1], own[1:], x[1:]], 1) for x, own in zip(tracks, inputs, strict=True)])
+    rows = torch.cat([torch.cat([x[:-1], known[1:], x[1:]], 1) for x, known in zip(tracks, inputs, strict=True)])
     complete, size = ~rows.isnan().any(1), tracks[0].shape[1]
     runs = (~complete).cumsum(0) + torch.repeat_interleave(torch.tensor(lengths).sub(1).clamp(min=0))
     if (count := int(complete.sum())) < _FEWEST_PAIRS:
         raise ValueError(f"states must hold at least {_FEWEST_PAIRS} pairs of consecutive complete rows, got {count}")
     rows = rows[complete]
-    return rows[:, :size], None if u is None else rows[:, size:-size], rows[:, -size:], runs[complete]
+    return _Transitions(rows[:, :size], None if u is None else rows[:, size:-size], rows[:, -size:], runs[complete])
 
 
-def _column_names(states: Any) -> list[str] | None:
-    """Those of a frame, or of the first in a list, if they can name states."""
+def _column_names(states: ArrayLike) -> list[str] | None:
+    """The columns of a frame, or of the first in a list, if they can name states."""
     first = states[0] if isinstance(states, list | tuple) and states else states
     names = list(getattr(first, "columns", ()))
     usable = all(isinstance(name, str) and name for name in names)
@@ -66,22 +72,24 @@ def _column_names(states: Any) -> list[str] | None:
 
 
 def _thinned(indices: Tensor) -> Tensor:
+    """At most `_MOST_SAMPLES` of them, evenly spaced."""
     return indices[:: math.ceil(len(indices) / _MOST_SAMPLES)]
 
 
-class _Lessons:
+class _TrainingSet:
     """What the core learns from: standardised features and targets, in unbroken runs, some of them held out."""
 
     def __init__(self, features: Tensor, targets: Tensor, runs: Tensor, held: Tensor, window: int) -> None:
         self.features, self.targets, self.runs, self.held = features.float(), targets.float(), runs, held
-        self._offsets, self._taught = torch.arange(window), (~held).nonzero()[:, 0]
+        self._offsets, self._training_rows = torch.arange(window), (~held).nonzero()[:, 0]
 
     def _errors(self, core: nn.Module, starts: Tensor) -> tuple[Tensor, Tensor]:
         rows = (starts[:, None] + self._offsets).clamp(max=len(self.runs) - 1)
         return self.targets[rows] - core(self.features[rows]), rows
 
     def loss(self, core: nn.Module, batch: int) -> Tensor:
-        starts = self._taught[torch.randint(len(self._taught), (batch,))]
+        """The mean square error over `batch` random windows, each cut off where its run ends."""
+        starts = self._training_rows[torch.randint(len(self._training_rows), (batch,))]
         errors, rows = self._errors(core, starts)
         counted = (
             (self.runs[rows] == self.runs[starts, None]) & ~self.held[rows] & (rows - starts[:, None] == self._offsets)
@@ -89,26 +97,28 @@ class _Lessons:
         return errors[counted].square().mean()
 
     def held_out_errors(self, core: nn.Module) -> Tensor:
-        """Of one-step predictions, each made after as much of its run as fits in a window."""
+        """The errors (count, n) of one-step predictions, each made after as much of its run as fits in a window."""
         rows = _thinned(self.held.nonzero()[:, 0])
         starts = torch.maximum(rows - self._offsets[-1], torch.searchsorted(self.runs, self.runs[rows]))
         with torch.no_grad():
             return self._errors(core, starts)[0][torch.arange(len(rows)), rows - starts].double()
 
 
-def _teach(core: nn.Module, lessons: _Lessons, batch: int, updates: int, rate: float, progress: bool | None) -> None:
-    """Leaves the core with the weights that did best on the held-out steps."""
+def _train_core(
+    core: nn.Module, examples: _TrainingSet, batch: int, updates: int, rate: float, progress: bool | None
+) -> None:
+    """Run AdamW, and leave the core with the weights that did best on the held-out steps."""
     optimiser = torch.optim.AdamW(core.parameters(), rate, betas=(0.9, 0.99))
     lowest, best = math.inf, copy.deepcopy(core.state_dict())
     with progress_bar("Training", updates, "updates", progress) as bar:
         for update in range(updates + 1):
             if update % math.ceil(updates / 40) == 0 or update == updates:
-                if (error := float(lessons.held_out_errors(core).square().mean())) < lowest:
+                if (error := float(examples.held_out_errors(core).square().mean())) < lowest:
                     lowest, best = error, copy.deepcopy(core.state_dict())
                 bar.set_postfix_str(f"held-out error {math.sqrt(lowest):.3g} of a linear model's", refresh=False)
             if update < updates:
                 optimiser.param_groups[0]["lr"] = rate * schedule(update / updates)
-                lessons.loss(core, batch).backward()
+                examples.loss(core, batch).backward()
                 nn.utils.clip_grad_norm_(core.parameters(), 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
@@ -116,17 +126,18 @@ def _teach(core: nn.Module, lessons: _Lessons, batch: int, updates: int, rate: f
     core.load_state_dict(best)
 
 
-def _guessed_noise(model: StateSpaceModel, x: Tensor, u: Tensor | None) -> Any:
+def _guessed_noise(model: StateSpaceModel, x: Tensor, u: Tensor | None) -> Tensor | dict[str, Tensor]:
     """A tenth of each reading's standard deviation over the recorded states, as variances."""
     rows, guesses = _thinned(torch.arange(len(x))), {}
-    inputs = Inputs(None if u is None else u[rows])
-    for sensor in model._sensors or [None]:
-        if isinstance(model._raw("h", sensor), Recurrent):
+    definition, inputs = definition_of(model), Inputs(None if u is None else u[rows])
+    compiled = CompiledModel(definition, inputs, x)
+    for sensor, equation in definition.sensors.items():
+        if equation.is_recurrent:
             raise ValueError("R must be given with a Recurrent h")
-        stage = Stager(model, x[0], inputs).stage("h", sensor)
+        stage = compiled.stage(equation)
         known = stage.known(inputs, x).expand(len(rows), -1)
         guesses[sensor] = (0.1 * deviation(stage.function.evaluate(stage.function.constants(x), x[rows], known))) ** 2
-    return guesses.get(None, guesses)
+    return definition.presented(guesses)
 
 
 def train(
@@ -176,7 +187,7 @@ def train(
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        before, inputs, after, runs = _pairs(states, u)
+        before, inputs, after, runs = _transitions(states, u)
         count, size = before.shape
         require_memory(64 * size * size, f"states with {size:,} columns")
         # Built first, so that a mistake in h, R or the names shows before the training.
@@ -195,18 +206,20 @@ def train(
             with torch.no_grad():
                 model.R = _guessed_noise(model, after, inputs)
 
-        angles = angle_flags(model.state_angles, size, "state_angles")
-        features, changes = features_of(before, inputs, angles), wrap(after - before, angles)
+        space = definition_of(model).space
+        angles = space.angle_flags(size)
+        features, changes = features_of(before, inputs, angles), space.minus(after, before)
         held = torch.arange(count) * 25 // count % 5 == 2
         core = (mlp if kind == "mlp" else Memory)(features.shape[1], width, size).float()
         for parameter in list(core.parameters())[-2:]:  # so it starts as the linear model
             nn.init.zeros_(parameter)
-        step = (Step if kind == "mlp" else RecurrentStep)(core, angles, features[~held], changes[~held])
+        step = (Dynamics if kind == "mlp" else RecurrentDynamics)(core, angles, features[~held], changes[~held])
         with torch.no_grad():
             scaled, unit = step.scaled(before, inputs), torch.where(step.reach > 0, step.reach, 1)
-            lessons = _Lessons(scaled, (changes - step.linear(scaled)) / unit, runs, held, window)
-        _teach(core, lessons, batch, updates, learning_rate, progress)
-        errors = lessons.held_out_errors(core) * unit
+            examples = _TrainingSet(scaled, (changes - step.linear(scaled)) / unit, runs, held, window)
+        _train_core(core, examples, batch, updates, learning_rate, progress)
+        errors = examples.held_out_errors(core) * unit
         model.f, model.Q = as_dynamics(step, inputs is not None), errors.T @ errors / len(errors)
-        Stager(model, before[0], Inputs(inputs)).stage("f")  # captured now, so that `save` knows the size of u
+        definition = definition_of(model)  # f is captured now, so that `save` knows the size of u
+        CompiledModel(definition, Inputs(inputs), before).stage(definition.dynamics)
     return model

@@ -1,34 +1,113 @@
 """What `fit` learns, as one unconstrained vector."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..arrays import as_covariance
-from ..estimation.model import StateSpaceModel, _hold
-from ..estimation.stages import Stage, label
+from ..arrays import as_covariance, covariance_matrix
+from ..capture.function import Function
 from ..linalg import gram
-from .log import Log
+from ..model.definition import Equation, Form, Part
+from ..model.parts import hold
+from ..model.problem import Problem
+from ..model.stage import Stage
+from ..model.state_space import StateSpaceModel
 
-Place = tuple[str, str | None]  # a part of the model, and its sensor
+Values = dict[str, Tensor]  # x0, P0 and each constant noise, by a name such as "R['gps']"
 
-_FORMS = ("scalar", "diagonal", "full")
+_FORMS: tuple[Form, ...] = ("scalar", "diagonal", "full")
 _RANGE = 40.0  # how far a log standard deviation may move, which keeps every variance positive and finite
+_LONGEST_STEP = 3.0  # in a log standard deviation or a correlation's slope
 
 
-def _assign(model: StateSpaceModel, place: Place, value: Tensor, *, shared: bool = False) -> None:
-    (name, sensor), held = place, model._raw(*place)
-    if held.requires_grad and held.is_leaf and not shared:  # the caller's own tensor
-        held.detach().copy_(value)
-    elif name == "x0":  # assigning would also change the type of online results
-        _hold(model, name, value.to(held, copy=True))
-    elif sensor is None:
-        setattr(model, name, value.to(held))
-    else:
-        getattr(model, name)[sensor] = value.to(held)
+class _Attribute(NamedTuple):
+    """A part of the model that `learn` can name. It has either a constant `value` or a `function` with weights."""
+
+    letter: str  # "f", "h", "Q", "R", "x0" or "P0"
+    held: Part  # as the model stores it
+    equation: Equation | None = None
+    value: Tensor | None = None  # checked, with a covariance as matrices
+    form: Form = "full"
+    function: Function | None = None
+
+    @property
+    def name(self) -> str:
+        return self.equation.label(self.letter) if self.equation else self.letter
+
+    def assign(self, model: StateSpaceModel, value: Tensor) -> Tensor:
+        """Give the model a copy of `value`, in the type that it had, and return what the model then holds."""
+        assert isinstance(self.held, Tensor)
+        value = value.to(self.held, copy=True)
+        if self.equation and self.equation.is_named:
+            getattr(model, self.letter)[self.equation.sensor] = value
+            return getattr(model, self.letter)[self.equation.sensor]
+        if self.letter == "x0":  # a plain assignment would also change the type of online results
+            hold(model, "x0", value)
+        else:
+            setattr(model, self.letter, value)
+        return getattr(model, self.letter)
+
+
+def _attributes(problem: Problem) -> list[_Attribute]:
+    """All that could be learned from the problem's readings, in the order that they take in the vector."""
+    definition, kind = problem.compiled.definition, problem.readings.kind
+
+    def function(letter: str, stage: Stage) -> _Attribute:
+        return _Attribute(letter, stage.equation.function, stage.equation, function=stage.function)
+
+    def noise(letter: str, stage: Stage) -> _Attribute:
+        equation, captured = stage.equation, stage.noise_function
+        function = captured.function if captured else None
+        return _Attribute(letter, equation.noise, equation, stage.noise_cov(kind), equation.noise_form, function)
+
+    dynamics, *sensors = problem.stages
+    P0 = as_covariance(definition.P0, definition.size, "P0", kind)
+    return [
+        noise("Q", dynamics),
+        _Attribute("x0", definition.x0, value=kind.take(definition.x0, "x0")),
+        _Attribute("P0", definition.P0, value=P0, form=definition.forms["P0"]),
+        function("f", dynamics),
+        *(noise("R", stage) for stage in sensors),
+        *(function("h", stage) for stage in sensors),
+    ]
+
+
+def _weights(attribute: _Attribute) -> list[Tensor]:
+    """The weights that require gradients. If the whole part is frozen, asking for it means all of its parameters."""
+    part = attribute.held
+    if attribute.function is None:
+        return []
+    if isinstance(part, Tensor):
+        if not part.is_leaf:
+            raise ValueError(
+                f"{attribute.name} was computed from other tensors: give it as a function of them, or detach it"
+            )
+        return [part]
+    found = [*(part.parameters() if isinstance(part, nn.Module) else ()), *attribute.function.weights]
+    found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
+    return [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
+
+
+def _chosen(learn: str | Iterable[str], attributes: list[_Attribute]) -> list[_Attribute]:
+    """The attributes that `learn` names. "R" and "h" stand for those of every sensor that has readings."""
+    options = list(dict.fromkeys(name for each in attributes for name in (each.letter, each.name)))
+    names = [learn] if isinstance(learn, str) or not isinstance(learn, Iterable) else list(learn)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"learn must list names among {options}, got {learn!r}")
+    names = [name if name in options else name.replace('"', "'") for name in names]
+    if not names or not set(names) <= set(options):
+        raise ValueError(f"learn must list one or more of {options}, got {names}")
+    for name in names:
+        if not any(each.value is not None or _weights(each) for each in attributes if name in (each.letter, each.name)):
+            raise ValueError(
+                f"{name} has no weights to learn: it needs parameters, or tensors that require gradients "
+                "(the networks of a saved model are fixed)"
+            )
+    return [each for each in attributes if each.letter in names or each.name in names]
 
 
 class Covariance:
@@ -37,7 +116,7 @@ class Covariance:
     The factor is a unit lower triangle with its rows normalised. A variance that starts at zero stays there.
     """
 
-    def __init__(self, start: Tensor, form: str, name: str) -> None:
+    def __init__(self, start: Tensor, form: Form, name: str) -> None:
         self.variances, self.shape = start.diagonal(0, -2, -1).clamp(min=0), start.shape
         if not self.variances.any():
             raise ValueError(f"{name} is zero, and zero variances stay zero: start it from a positive guess")
@@ -56,7 +135,7 @@ class Covariance:
         self.scale = torch.ones_like(self.origin)
 
     def value(self, numbers: Tensor) -> Tensor:
-        """In the form given: a scalar, the diagonal or matrices."""
+        """The covariance for these entries of the vector, in its form: a scalar, the diagonal or matrices."""
         gains = (2 * numbers[: self.deviations].clamp(-_RANGE, _RANGE)).exp()
         if self.form == "scalar":
             return self.variances[0] * gains[0]
@@ -73,80 +152,41 @@ class Mean:
 
     def __init__(self, start: Tensor, covariances: Iterable[Tensor]) -> None:
         variances = torch.stack([c.diagonal(0, -2, -1).reshape(-1, start.shape[-1]).mean(0) for c in covariances])
-        spread = variances.sum(0).sqrt()
+        deviations = variances.sum(0).sqrt()
         self.shape, self.origin = start.shape, start.flatten()
-        self.scale = torch.where(spread > 0, spread, 1).expand(start.shape).flatten()
+        self.scale = torch.where(deviations > 0, deviations, 1).expand(start.shape).flatten()
 
     def value(self, numbers: Tensor) -> Tensor:
         return numbers.reshape(self.shape)
 
 
-def _places(learn: Any, sensors: Iterable[str | None]) -> dict[str, list[Place]]:
-    """The parts for each name in `learn`. "R" and "h" stand for those of every sensor that has readings."""
-    options: dict[str, list[Place]] = {name: [(name, None)] for name in ("Q", "x0", "P0", "f")}
-    for name in ("R", "h"):
-        options[name] = [(name, sensor) for sensor in sensors]
-        options |= {label(*place): [place] for place in options[name]}
-    names = [learn] if isinstance(learn, str) or not isinstance(learn, Iterable) else list(learn)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"learn must list names among {list(options)}, got {learn!r}")
-    names = [name if name in options else name.replace('"', "'") for name in names]
-    if not names or not set(names) <= set(options):
-        raise ValueError(f"learn must list one or more of {list(options)}, got {names}")
-    return {name: own for name, own in options.items() if name in names}
-
-
-def _weights(part: Any, used: Iterable[Tensor], name: str) -> list[Tensor]:
-    """Those that require gradients. If the whole part is frozen, asking for it means all of its parameters."""
-    if isinstance(part, Tensor):
-        if not part.is_leaf:
-            raise ValueError(f"{name} was computed from other tensors: give it as a function of them, or detach it")
-        return [part]
-    found = [*(part.parameters() if isinstance(part, nn.Module) else ()), *used]
-    found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
-    return [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
-
-
 class Unknowns:
-    """The vector holds x0 and the covariances, which reach the filter as arguments, then the weights, set in place.
+    """The vector holds x0 and the covariances, which reach the filter as data, and then the weights, set in place.
+
+    A matrix to be learned is first replaced in the model by a copy, so that one read earlier keeps its values.
 
     Attributes:
         origin: The vector at the start.
         scale: A typical change of each entry.
+        first_weight: Where the weights begin.
         deviations: Where the log standard deviations lie.
         in_covariances: Whether each entry belongs to a covariance.
     """
 
-    def __init__(self, model: StateSpaceModel, learn: Any, log: Log, stages: list[Stage]) -> None:
-        self.model, self._kind = model, log.kind
-        self.given: dict[Place, Tensor] = {("x0", None): log.kind.take(model.x0, "x0").detach()}
-        used: dict[Place, list[Tensor]] = {}
-        sizes: dict[Place, int] = {("P0", None): model._size}
-        for stage in stages:
-            function, noise = ("h", "R") if stage.measures else ("f", "Q")
-            used[function, stage.sensor] = stage.function.weights
-            if stage.noise:
-                used[noise, stage.sensor] = stage.noise.function.weights
+    def __init__(self, model: StateSpaceModel, learn: str | Iterable[str], problem: Problem) -> None:
+        self._model, self._like = model, problem.readings.kind.like
+        attributes = _attributes(problem)
+        chosen = _chosen(learn, attributes)
+        self._constants = {each.name: each for each in attributes if each.value is not None}
+        self._given = {each.name: each.value.detach() for each in attributes if each.value is not None}
+        self._parts = {each.name: self._part(each) for each in chosen if each.value is not None}
+        found = []
+        for each in chosen:
+            if each.function and isinstance(each.held, Tensor) and not each.held.requires_grad:
+                found.append(each.assign(model, each.held))
             else:
-                sizes[noise, stage.sensor] = stage.size
-        for place, size in sizes.items():
-            self.given[place] = as_covariance(model._covariance(*place, size), size, label(*place), log.kind).detach()
-
-        named = _places(learn, list(log.z))
-        chosen = list(dict.fromkeys(place for own in named.values() for place in own))
-        self._parts = {place: self._part(place) for place in chosen if place in self.given}
-        found = {place: _weights(model._raw(*place), used[place], label(*place)) for place in chosen if place in used}
-        for name, own_places in named.items():
-            if not any(place in self.given or found[place] for place in own_places):
-                raise ValueError(
-                    f"{name} has no weights to learn: it needs parameters, or tensors that require gradients "
-                    "(the networks of a saved model are fixed)"
-                )
-        for place in found:
-            if isinstance(matrix := model._raw(*place), Tensor) and not matrix.requires_grad:
-                _assign(model, place, matrix)  # a copy, so that a matrix read earlier keeps its values
-                found[place] = [model._raw(*place)]
-        self.weights = list({id(weight): weight for weights in found.values() for weight in weights}.values())
+                found += _weights(each)
+        self.weights = list({id(weight): weight for weight in found}.values())
 
         parts, weights = self._parts.values(), self._read_weights()
         self.origin = torch.cat([*(part.origin for part in parts), weights])
@@ -155,42 +195,77 @@ class Unknowns:
         self.first_weight = sum(self._sizes)
         self.deviations: list[int] = []
         self.in_covariances = torch.zeros_like(self.origin, dtype=torch.bool)
-        for own, part in zip(torch.arange(self.first_weight).split(self._sizes), parts, strict=False):
+        for entries, part in zip(torch.arange(self.first_weight).split(self._sizes), parts, strict=False):
             if isinstance(part, Covariance):
-                self.deviations += own[: part.deviations].tolist()
-                self.in_covariances[own] = True
+                self.deviations += entries[: part.deviations].tolist()
+                self.in_covariances[entries] = True
 
-    def _part(self, place: Place) -> Covariance | Mean:
-        if place[0] == "x0":
-            return Mean(self.given[place], [self.given[p] for p in (("P0", None), ("Q", None)) if p in self.given])
-        name = label(*place)
-        return Covariance(self.given[place], self.model._forms[name], name)
+    def _part(self, attribute: _Attribute) -> Covariance | Mean:
+        given = self._given
+        if attribute.letter == "x0":
+            return Mean(given["x0"], [given[name] for name in ("P0", "Q") if name in given])
+        return Covariance(given[attribute.name], attribute.form, attribute.name)
 
     def _read_weights(self) -> Tensor:
-        return torch.cat([self._kind.like, *(w.detach().flatten().to(self._kind.like) for w in self.weights)])
+        return torch.cat([self._like, *(weight.detach().flatten().to(self._like) for weight in self.weights)])
 
-    def values(self, vector: Tensor) -> dict[Place, Tensor]:
-        """x0 and the covariances that are being learned."""
+    def _learned(self, vector: Tensor | None) -> Values:
+        """The values that are being learned, each in its own form."""
+        if vector is None:
+            return {}
         numbers = vector[: self.first_weight].split(self._sizes)
-        return {place: part.value(own) for (place, part), own in zip(self._parts.items(), numbers, strict=False)}
+        return {name: part.value(entries) for (name, part), entries in zip(self._parts.items(), numbers, strict=False)}
 
-    def set_weights(self, vector: Tensor) -> Tensor:
-        """Returns the vector as the weights' own precision has rounded it."""
-        numbers = vector.detach()[self.first_weight :].split([weight.numel() for weight in self.weights])
-        for weight, own in zip(self.weights, numbers, strict=False):
-            weight.detach().copy_(own.reshape(weight.shape))
+    def values(self, vector: Tensor | None) -> Values:
+        """x0, and every constant covariance as matrices. None stands for the model exactly as it was given."""
+        return self._given | {
+            name: value if name == "x0" else covariance_matrix(value, self._given[name].shape[-1], name)
+            for name, value in self._learned(vector).items()
+        }
+
+    def set_weights(self, vector: Tensor | None) -> None:
+        """Write the vector's weights into the model, or with None those that it was given."""
+        numbers = (self.origin if vector is None else vector).detach()[self.first_weight :]
+        for weight, entries in zip(self.weights, numbers.split([w.numel() for w in self.weights]), strict=False):
+            weight.detach().copy_(entries.reshape(weight.shape))
+
+    def rounded(self, vector: Tensor) -> Tensor:
+        """The nearest vector that the weights' own precision can hold. It is left in the weights."""
+        self.set_weights(vector)
         return torch.cat([vector[: self.first_weight], self._read_weights()])
 
     def keep(self, vector: Tensor | None) -> None:
         """Leave the model at `vector`, or with None as it was."""
-        self.set_weights(self.origin if vector is None else vector)
-        held = [id(self.model._raw(*place)) for place in self.given]
-        for place, value in ({} if vector is None else self.values(vector)).items():
-            _assign(self.model, place, value, shared=held.count(id(self.model._raw(*place))) > 1)
+        self.set_weights(vector)
+        for name, value in self._learned(vector).items():
+            attribute, held = self._constants[name], self._constants[name].held
+            is_shared = sum(other.held is held for other in self._constants.values()) > 1
+            if isinstance(held, Tensor) and held.requires_grad and held.is_leaf and not is_shared:
+                held.detach().copy_(value)  # the caller's own tensor
+            else:
+                attribute.assign(self._model, value)
+
+    def probes(self, vector: Tensor, curvature: Tensor) -> Tensor:
+        """A small share of each unknown's standard error or size, but enough to change a weight of low precision."""
+        sizes, least = self.scale.clone(), torch.zeros_like(vector)
+        if self.weights:
+            first, rounding = self.first_weight, max(torch.finfo(weight.dtype).eps for weight in self.weights)
+            sizes[first:] = torch.where(vector[first:] != 0, vector[first:].abs(), 1)
+            least[first:] = 2 * rounding * vector[first:].abs()
+        informed = torch.minimum(2e-3 * curvature.rsqrt(), 1e-2 * sizes)
+        return torch.where(curvature > 0, informed, 1e-5 * sizes).maximum(least)
+
+    def reach(self, vector: Tensor) -> Tensor:
+        """How far one step may move each unknown. Without a limit, a saturated unit's weights would run away."""
+        first = self.first_weight
+        parts = [torch.where(self.in_covariances[:first], _LONGEST_STEP, math.inf).to(vector)]
+        for sizes in vector[first:].abs().split([weight.numel() for weight in self.weights]):
+            parts.append(sizes.maximum(sizes.mean()) if sizes.any() else torch.full_like(sizes, math.inf))
+        return torch.cat(parts)
 
     @contextmanager
     def tracked(self) -> Iterator[None]:
-        """Autograd follows the weights, whatever their flags were."""
+        """A context in which autograd follows the weights, whatever their flags were."""
         frozen = [weight for weight in self.weights if not weight.requires_grad]
         try:
             for weight in frozen:

@@ -303,18 +303,18 @@ def test_only_unfrozen_weights_move_and_their_old_gradients_stay():
 
 
 def test_a_long_log_is_never_filtered_whole(monkeypatch):
-    z, sizes, real = np.random.default_rng(6).normal(0, 2, (3000, 1)), [], likelihood.sequences.filter
+    z, sizes, real = np.random.default_rng(6).normal(0, 2, (3000, 1)), [], likelihood.estimate
 
-    def spy(model, z, **options):
-        sizes.append(sum(map(len, z)))
-        return real(model, z, **options)
+    def spy(problem, options):
+        sizes.append(sum(problem.readings.track_lengths))
+        return real(problem, options)
 
     monkeypatch.setattr(likelihood, "_RESULT_BYTES", 2e5)
-    monkeypatch.setattr(likelihood.sequences, "filter", spy)
+    monkeypatch.setattr(likelihood, "estimate", spy)
     model = pf.StateSpaceModel([[0.5]], [[1.0]], Q=1.0, R=1.0, x0=[0.0], P0=1)
     history = pf.fit(model, z, learn="R", epochs=2)
     assert max(sizes) < 1000
-    assert history[-1] == pytest.approx(real(model, z).log_likelihood)
+    assert history[-1] == pytest.approx(pf.filter(model, z).log_likelihood)
 
 
 @pytest.mark.parametrize("optimiser", ["scoring", "adam"])
@@ -417,3 +417,58 @@ def test_a_sensor_without_weights_is_passed_over_unless_it_is_named():
     assert gain.item() == pytest.approx(3, abs=0.02)
     with pytest.raises(ValueError, match=r"h\['b'\] has no weights"):
         pf.fit(model, z, learn=["h", "h['b']"])
+
+
+def test_an_impossible_reading_is_named_and_a_gate_leaves_it_out(monkeypatch):
+    monkeypatch.setattr(likelihood, "_RESULT_BYTES", 2e4)  # several blocks
+
+    def model():
+        return pf.StateSpaceModel(1, {"noisy": 1, "exact": 1}, Q=0, R={"noisy": 1, "exact": 0}, x0=[2], P0=0)
+
+    z = {"noisy": np.random.default_rng(7).normal(2, 0.5, (2, 90, 1)), "exact": np.full((2, 90, 1), 2.0)}
+    z["exact"][1, 70] = 3
+    with pytest.raises(pf.FilterError, match=r"z\['exact'\] is outside") as caught:
+        pf.fit(model(), z, learn="R['noisy']")
+    assert (caught.value.step, caught.value.track) == (70, (1,))
+    history = pf.fit(gated := model(), z, learn="R['noisy']", gate=1 - 1e-9)
+    assert gated.R["noisy"].item() == pytest.approx(np.mean((z["noisy"] - 2) ** 2), rel=0.01)
+    assert history[-1] == pytest.approx(pf.filter(gated, z, gate=1 - 1e-9).log_likelihood.sum())
+
+
+def test_a_failure_in_a_later_block_names_its_place_in_the_log(monkeypatch):
+    monkeypatch.setattr(likelihood, "_RESULT_BYTES", 2e4)
+    u = np.ones((2, 3, 90, 1))
+    u[1, 2, 70] = -1
+    model = pf.StateSpaceModel(lambda x, u: x + u.sqrt(), 1, Q=1, R=1, x0=[0], P0=1)
+    with pytest.raises(pf.FilterError) as caught:
+        pf.fit(model, np.zeros_like(u), u)
+    assert (caught.value.step, caught.value.track) == (70, (1, 2))
+
+
+def test_the_model_is_not_run_again_for_each_evaluation():
+    gain, calls = nn.Parameter(torch.tensor(0.2, dtype=torch.float64)), []
+
+    def count(epochs):
+        calls.clear()
+        gain.detach().fill_(0.2)
+        pf.fit(linear(f=lambda x: calls.append(1) or gain * x.tanh()), TRACKS, learn=["f", "Q"], epochs=epochs)
+        return len(calls)
+
+    assert count(1) == count(5)
+
+
+def test_a_function_that_branches_on_a_weight_is_followed_across_the_branch():
+    weight = nn.Parameter(torch.tensor(1.0, dtype=torch.float64))
+    model = pf.StateSpaceModel(1, lambda x: x + (weight if weight > 0 else 3 * weight), Q=0, R=1, x0=[0], P0=0)
+    history = pf.fit(model, np.full((50, 1), -6.0), learn="h")
+    assert weight.item() == pytest.approx(-2, abs=0.01)
+    assert history[-1] == pytest.approx(pf.filter(model, np.full((50, 1), -6.0)).log_likelihood)
+
+
+def test_each_track_may_have_its_own_input_noise_and_inputs_may_come_from_inference_mode():
+    noise = np.array([0.1, 2])[:, None, None]
+    model = pf.StateSpaceModel(pf.Continuous(lambda x, u: u - x), 1, Q=1, R=1, x0=[0], P0=1, input_noise=noise)
+    with torch.inference_mode():
+        z, u, dt = (torch.rand(shape, dtype=torch.float64) for shape in ((2, 4, 1), (1, 1), ()))
+    history = pf.fit(model, z, u, dt=dt, optimiser="lbfgs", epochs=1)
+    assert history[-1] == pytest.approx(pf.filter(model, z, u, dt=dt).log_likelihood.sum().item())
