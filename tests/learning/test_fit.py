@@ -279,14 +279,14 @@ def test_a_network_learns_a_sensor_from_noisy_readings_and_is_left_as_it_was_fla
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(1, 40), nn.Tanh(), nn.Linear(40, 1)).requires_grad_(False)
     rng = np.random.default_rng(5)
-    u = rng.uniform(-2, 2, (64, 1, 1))
+    u = rng.uniform(-2, 2, (300, 1, 1))
     z = np.sin(1.5 * u) + 0.1 * rng.normal(size=u.shape)
     model = pf.StateSpaceModel(lambda x, u: 0 * x + u, net, Q=1e-4, R=1.0, x0=[0.0], P0=1)
     with torch.inference_mode():
-        pf.fit(model, z, u, learn=["h", "R"], epochs=120, learning_rate=0.05)
+        pf.fit(model, z, u, learn=["h", "R"], epochs=80, learning_rate=0.05)
     grid = torch.linspace(-1.8, 1.8, 20)[:, None]
-    assert (net(grid) - torch.sin(1.5 * grid)).abs().max() < 0.15
-    assert 0.005 < model.R.item() < 0.02
+    assert (net(grid) - torch.sin(1.5 * grid)).abs().max() < 0.1
+    assert 0.007 < model.R.item() < 0.015
     assert not any(p.requires_grad or p.grad is not None or p.dtype != torch.float32 for p in net.parameters())
     assert not any(b.requires_grad or b.is_inference() for b in model.buffers())
 
