@@ -10,12 +10,13 @@ from scipy.special import chdtri
 
 from .arrays import ArrayLike
 from .diagnostics import Diagnosis
-from .diagnostics.residuals import PLAIN, flat, matched
+from .diagnostics.residuals import PLAIN, flat, true_states
 from .filters.track import Track
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 __all__ = ["ellipses", "innovations", "states"]
 
@@ -65,7 +66,7 @@ def states(
             shown = np.minimum(margin[known], 3 * np.quantile(margin[known], 0.9, method="lower"))
             edges = [(centre[known] - shown).min(), (centre[known] + shown).max()]
             ax.update_datalim([(0, edge) for edge in edges], updatex=False)
-        entries = {f"{label}, {100 * probability:g}% band": (band, line)}
+        entries: dict[str, object] = {f"{label}, {100 * probability:g}% band": (band, line)}
         if true is not None:
             entries["truth"] = _draw_truth(ax, times, true[:, i])
         ax.autoscale_view()
@@ -103,7 +104,7 @@ def ellipses(
     from matplotlib.patches import Ellipse
 
     (line,) = panel.plot(*mean[:, pair].T, linewidth=1.4)
-    entries: dict[str, Any] = {}
+    entries: dict[str, object] = {}
     for step in steps[::-every]:
         variances, directions = np.linalg.eigh(cov[step][np.ix_(pair, pair)])
         width, height = 2 * radius * np.sqrt(variances.clip(0))
@@ -156,14 +157,16 @@ def innovations(
 
 
 def _one_track(track: Track, truth: ArrayLike, index: Index) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The means (T, n), covariances (T, n, n) and any true states (T, n) of the track that `index` chooses."""
     if not isinstance(track, Track):
         raise TypeError(f"track must be the result of filter, smooth or forecast, got {type(track).__name__}")
     row = _row(index, track.mean.shape[:-2])
-    true = None if truth is None else matched(truth, "truth", track.mean)[row].numpy()
+    true = None if truth is None else true_states(truth, track.mean.shape)[row].numpy()
     return flat(track.mean, 2)[row].numpy(), flat(track.cov, 3)[row].numpy(), true
 
 
 def _row(index: Index, batch: Sequence[int]) -> int:
+    """The place of `index` among the flat tracks."""
     rows = np.arange(math.prod(batch)).reshape(batch)
     try:
         return int(rows.item() if index is None else rows[index].item())
@@ -171,17 +174,19 @@ def _row(index: Index, batch: Sequence[int]) -> int:
         raise ValueError(f"index must choose one of the tracks, of shape {tuple(batch)}, got {index!r}") from None
 
 
-def _positions(wanted: Any, names: Sequence[str], what: str) -> list[int]:
+def _positions(wanted: Sequence[int | str] | int | None, names: Sequence[str], what: str) -> list[int]:
+    """The positions among `names` of those `wanted`, which are names or positions, or None for all."""
     wanted = range(len(names)) if wanted is None else [wanted] if isinstance(wanted, str | int) else list(wanted)
     if not 0 < len(wanted) <= _MOST_PANELS:
         raise ValueError(f"a figure holds 1 to {_MOST_PANELS} {what}, got {len(wanted)}: choose some with {what}=")
-    places: dict[Any, int] = {key: i for i, name in enumerate(names) for key in (name, i, i - len(names))}
+    places: dict[int | str, int] = {key: i for i, name in enumerate(names) for key in (name, i, i - len(names))}
     if unknown := [item for item in wanted if item not in places]:
         raise ValueError(f"{what} must be names or positions among {list(names)}, got {unknown[0]!r}")
     return [places[item] for item in wanted]
 
 
 def _radius(probability: float, dimensions: int) -> float:
+    """How many standard deviations hold a Gaussian with that probability."""
     if not 0 < probability < 1:
         raise ValueError(f"probability must be between 0 and 1, got {probability}")
     return math.sqrt(chdtri(dimensions, 1 - probability))
@@ -197,6 +202,7 @@ def _times(t: ArrayLike, steps: int) -> np.ndarray:
 def _panels(
     count: int, axes: Any, xlabel: str, size: tuple[float, float] | None = None
 ) -> tuple["Figure", list["Axes"]]:
+    """The user's `axes` and their figure, or a new figure of `count` panels in columns."""
     if axes is not None:
         if len(given := list(np.ravel(axes))) != count:
             raise ValueError(f"axes must hold {count} axes, got {len(given)}")
@@ -220,7 +226,7 @@ def _panels(
     return figure, panels
 
 
-def _draw_truth(ax: "Axes", x: np.ndarray, y: np.ndarray) -> Any:
+def _draw_truth(ax: "Axes", x: np.ndarray, y: np.ndarray) -> "Line2D":
     """A line, with dots at the values that have no neighbour to join."""
     known = np.pad(np.isfinite(y), 1)
     alone = known[1:-1] & ~known[:-2] & ~known[2:]
@@ -228,7 +234,7 @@ def _draw_truth(ax: "Axes", x: np.ndarray, y: np.ndarray) -> Any:
 
 
 def _extend_legend(ax: "Axes", entries: dict[str, Any]) -> None:
-    """Above the panel, keeping the entries of earlier calls."""
+    """Draw the legend above the panel, with the entries of earlier calls too."""
     entries = vars(ax).setdefault("_ptpe_filter_legend", {}) | entries
     vars(ax)["_ptpe_filter_legend"] = entries
     place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.1}

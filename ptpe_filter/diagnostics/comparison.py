@@ -1,17 +1,20 @@
 """Methods side by side, on one model and its data."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..arrays import ArrayLike
-from ..estimation import sequences
+from ..errors import FilterError
+from ..filters.job import Result
+from ..model.problem import Problem
 from ..model.state_space import StateSpaceModel
-from ..filters.track import Track
 from ..moments.methods import Method, resolve_method
-from . import checks, residuals
+from . import checks
+from .calls import FilterCall
+from .residuals import StateErrors, flat, innovations
 
 if TYPE_CHECKING:
     import pandas
@@ -49,54 +52,60 @@ def compare(
 
     if "method" in options:
         raise TypeError("compare takes methods, a list, in place of method")
-    rows: dict[str, dict[str, Any]] = {}
+    rows: dict[str, Mapping[str, float | str]] = {}
     failures = []
-    for name, own in _settings(methods).items():
-        settings = options | own | {"readings": True}
+    for name, settings in _settings(methods).items():
         try:
-            track, seconds = _timed(model, z, u, settings)
+            call = FilterCall.of(model, z, u, **options | settings)
+            problem, result, seconds = _timed(call)
         except (ValueError, RuntimeError, MemoryError) as error:
             rows[name] = {"error": str(error)}
             failures.append(error)
         else:
-            rows[name] = _scores(model, track, z, truth, settings.get("gate")) | {"seconds": seconds, "error": ""}
-    if len(failures) == len(rows) and len(set(map(str, failures))) == 1 and " at step " not in str(failures[0]):
+            rows[name] = {**_scores(problem, result, truth, call.options.gate), "seconds": seconds, "error": ""}
+    if len(failures) == len(rows) and _is_one_refusal(failures):
         raise failures[0]  # no method took a step: the arguments are at fault
     medians = ["median_rmse"] if any("median_rmse" in row for row in rows.values()) else []
     columns = ["log_likelihood", "nis", *([] if truth is None else ["rmse", *medians, "coverage"]), "seconds", "error"]
     return pandas.DataFrame(list(rows.values()), pandas.Index(list(rows), name="method"), columns)
 
 
-def _settings(methods: Any) -> dict[str, dict[str, Any]]:
+def _settings(methods: Iterable[str | Method] | Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The options of `filter` for each row, by the row's name."""
     if not isinstance(methods, Mapping):
         listed = [methods] if isinstance(methods, str | Method) else methods
         methods = {method if isinstance(method, str) else repr(method): method for method in listed}
     if not methods:
         raise ValueError("methods must name at least one method")
-    settings = {name: dict(own) if isinstance(own, Mapping) else {"method": own} for name, own in methods.items()}
-    for own in settings.values():
-        resolve_method(own.get("method", "ptpe"))
+    settings = {name: dict(row) if isinstance(row, Mapping) else {"method": row} for name, row in methods.items()}
+    for row in settings.values():
+        resolve_method(row.get("method", "ptpe"))
     return settings
 
 
-def _timed(model: StateSpaceModel, z: Any, u: Any, settings: dict[str, Any]) -> tuple[Track, float]:
+def _is_one_refusal(failures: Sequence[Exception]) -> bool:
+    """Whether they are all the same error, raised before any step."""
+    return all(not isinstance(error, FilterError) and error.args == failures[0].args for error in failures)
+
+
+def _timed(call: FilterCall) -> tuple[Problem, Result, float]:
+    """Run the call, and give its time in seconds too."""
     times: list[float] = []
     while not times or (len(times) == 1 and times[0] < _QUICK):
         began = time.perf_counter()
-        track = sequences.filter(model, z, u, **settings)
-        residuals.flat(track.log_likelihood, 0)  # waits for the device
+        problem, result = call.run()
+        result.log_likelihood.cpu()  # waits for the device
         times.append(time.perf_counter() - began)
-    return track, min(times)
+    return problem, result, min(times)
 
 
-def _scores(model: StateSpaceModel, track: Track, z: Any, truth: Any, gate: float | None) -> dict[str, Any]:
-    found = residuals.innovations(model, track, z)
+def _scores(problem: Problem, result: Result, truth: ArrayLike, gate: float | None) -> dict[str, float]:
     scores = {
-        "log_likelihood": float(residuals.flat(track.log_likelihood, 0).sum()),
-        "nis": checks.nis(found, residuals.accepted(track, found), gate, _TAIL).value,
+        "log_likelihood": float(flat(result.log_likelihood, 0).sum()),
+        "nis": checks.nis(innovations(problem, result), gate, _TAIL).value,
     }
     if truth is not None:
-        errors = residuals.errors(model, track, truth)
+        errors = StateErrors(problem, result, truth)
         squares = errors.error.square()
         scores |= {
             "rmse": float(squares.nanmean().sqrt()),

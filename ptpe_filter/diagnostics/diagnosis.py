@@ -1,25 +1,24 @@
 """Judge a filter by its own innovations, and say in plain words what looks wrong."""
 
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.stats import norm
 
-from ..arrays import ArrayLike
-from ..estimation import sequences
-from ..model.state_space import StateSpaceModel
-from ..estimation.stages import label
+from ..arrays import ArrayLike, gradients
+from ..filters.sequences import as_track
 from ..filters.track import Track
-from . import checks, residuals, scales
-from .checks import Check, Masks, Sensors
-from .residuals import Residuals
-from .scales import NOTABLE, Verdict
-from .strays import WINDOW, Strays, far_off
-from .trials import Knob, Trial
+from ..model.problem import Problem
+from ..model.state_space import StateSpaceModel
+from . import checks
+from .calls import FilterCall
+from .checks import Check
+from .outliers import WINDOW, GrossErrors, far_off
+from .residuals import PLAIN, Masks, Residuals, Sensors, StateErrors, innovations
+from .scales import NOTABLE, Verdict, judge
+from .trials import Noise, Trial
 
 _FEWEST_READINGS = 20
 _NOTABLE_CORRELATION = 0.15
@@ -114,32 +113,32 @@ def diagnose(
     """
     if not 0.5 <= confidence < 1:
         raise ValueError(f"confidence must be at least 0.5 and below 1, got {confidence}")
-    tail, gate = 1 - confidence, options.get("gate")
-    options["readings"] = True
-    track = sequences.filter(model, z, u, **options)
-    found = residuals.innovations(model, track, z)
-    if all(own.error.isnan().all() for own in found.values()):
+    call = FilterCall.of(model, z, u, **options)
+    problem, result = call.run()
+    tail, gate, batch = 1 - confidence, call.options.gate, problem.readings.batch
+    sensors = innovations(problem, result)
+    if all(sensor.error.isnan().all() for sensor in sensors.values()):
         raise ValueError("z holds no readings to judge the filter by")
-    count = sum(int((own.dof > 0).sum()) for own in found.values())
-    kept = residuals.accepted(track, found)
-    errors = None if truth is None else residuals.errors(model, track, truth)
-    nis, whiteness = checks.nis(found, kept, gate, tail), checks.whiteness(found, kept, tail)
+    count = sum(int(sensor.known.sum()) for sensor in sensors.values())
+    accepted = {key: sensor.accepted for key, sensor in sensors.items()}
+    errors = None if truth is None else StateErrors(problem, result, truth)
+    nis, whiteness = checks.nis(sensors, gate, tail), checks.whiteness(sensors, accepted, tail).check
     nees, coverage = (None, None) if errors is None else checks.nees_and_coverage(errors, tail)
 
-    strays = Strays(found, kept, errors, tail, tuple(track.mean.shape[:-2]))
-    verdict, clean = Verdict(found), {key: kept[key] & ~strays.far[key] for key in found}
+    gross = GrossErrors(sensors, errors, tail, batch)
+    verdict, clean = Verdict(sensors), {key: accepted[key] & ~gross.far[key] for key in sensors}
     enough, explained = count >= _FEWEST_READINGS, False
     if blame and enough:
-        lengths = (~residuals.flat(track.mean, 2)[..., 0].isnan()).sum(1).numpy()
-        trial = partial(Trial, model, track, z, u, options)
-        verdict, explained = _blame(trial, strays, lengths, tail, suspicious=not (nis.ok and whiteness.check.ok))
-        clean = {key: own.dof > 0 for key, own in verdict.found.items()}
-    noise = _noise_findings(verdict, model)
-    pattern = _pattern_findings(verdict.found, clean, tail, rescaled=blame)
-    findings = strays.losses() + ([] if explained else strays.misreadings(gate))
+        with gradients(False):
+            plain = problem if problem.readings.kind == PLAIN else call.pose(PLAIN)
+            verdict, explained = _blame(call, plain, sensors, gross, tail, suspicious=not (nis.ok and whiteness.ok))
+        clean = {key: sensor.known for key, sensor in verdict.sensors.items()}
+    noise = _noise_findings(verdict)
+    pattern = _pattern_findings(verdict.sensors, clean, tail, rescaled=blame)
+    findings = gross.loss_findings() + ([] if explained else gross.reading_findings(gate))
     if _notable(nis) and not findings and not noise:
         findings.append(f"The innovations' variance is {_off_by(nis.value)} than the filter expects.")
-    findings += _contradictions(found, errors) + pattern
+    findings += _contradictions([*sensors.values(), *([errors] if errors else [])]) + pattern
     if pattern and noise:
         findings.append("The factors below only make up for that, and may not be the true noise.")
     findings += noise if enough else [f"Too few readings to judge the filter by: {count}."]
@@ -149,48 +148,58 @@ def diagnose(
         )
         findings.append(f"The true errors' variance is {_off_by(nees.value)} than the filter claims.{unseen}")
 
-    shape = track.mean.shape[:-1]
-    innovations = {
-        name: own.standardised[..., i].reshape(shape)
-        for sensor, own in found.items()
-        for i, name in enumerate(residuals.reading_names(sensor, own.error.shape[-1]))
-    }
-    scores = nis, checks.reading_coverage(found, kept, gate, tail), whiteness.check, nees, coverage
-    return Diagnosis(tuple(findings), *scores, strays.lost_at.reshape(shape[:-1]), innovations, confidence, track)
+    return Diagnosis(
+        findings=tuple(findings),
+        nis=nis,
+        reading_coverage=checks.reading_coverage(sensors, gate, tail),
+        whiteness=whiteness,
+        nees=nees,
+        coverage=coverage,
+        lost_at=gross.lost_at.reshape(batch),
+        innovations={
+            name: sensor.standardised[..., i].reshape(*batch, -1)
+            for sensor in sensors.values()
+            for i, name in enumerate(sensor.component_names)
+        },
+        confidence=confidence,
+        track=as_track(problem, result),
+    )
 
 
 def _blame(
-    trial: Callable[[Masks, np.ndarray], Trial], strays: Strays, lengths: np.ndarray, tail: float, suspicious: bool
+    call: FilterCall, problem: Problem, sensors: Sensors, gross: GrossErrors, tail: float, *, suspicious: bool
 ) -> tuple[Verdict, bool]:
-    """The verdict on the noise, from the sound part of the data, and whether it explains the strays as well."""
-    lost = strays.lost_at >= 0
-    mostly = lost[lengths > 0].mean() >= 0.5  # then the noise may be why
-    sound = trial(strays.outliers, lengths if mostly else np.where(lost, 0, lengths))
-    verdict = scales.judge(sound, tail, suspicious)
-    if not verdict.wrong or not (lost.any() or any(far.any() for far in strays.far.values())):
+    """The verdict on the noise, from the sound part of the data, and whether it explains the gross errors as well."""
+
+    def trial(ends: np.ndarray, *, with_outliers: bool = False) -> Trial:
+        # No factor gives an impossible reading a likelihood, so those are always left out.
+        ignored = {key: each.impossible | (gross.outliers[key] & (not with_outliers)) for key, each in sensors.items()}
+        return Trial(problem, call.options, ignored, ends, has_P0=call.start is None)
+
+    lengths, lost = np.array(problem.readings.track_lengths), gross.lost_at >= 0
+    mostly_lost = lost[lengths > 0].mean() >= 0.5  # then the noise may be why
+    verdict = judge(trial(lengths if mostly_lost else np.where(lost, 0, lengths)), tail, suspicious)
+    if not verdict.wrong or not (lost.any() or any(far.any() for far in gross.far.values())):
         return verdict, False
-    whole = trial({key: np.zeros_like(far) for key, far in strays.far.items()}, lengths)
-    if not any(far_off(own, tail).any() for own in whole(verdict.wrong).values()):
+    whole = trial(lengths, with_outliers=True)
+    if not any(far_off(sensor, tail).any() for sensor in whole.innovations(whole.run(verdict.wrong)).values()):
         return verdict, whole.steps == lengths.sum()
-    before = np.where(lost, strays.lost_at - WINDOW // 2, lengths).clip(0)
-    if mostly and before.sum() >= _FEWEST_READINGS:
-        verdict = scales.judge(trial(strays.outliers, before), tail, suspicious)
+    before_loss = np.where(lost, gross.lost_at - WINDOW // 2, lengths).clip(0)
+    if mostly_lost and before_loss.sum() >= _FEWEST_READINGS:
+        verdict = judge(trial(before_loss), tail, suspicious)
     return verdict, False
 
 
-def _noise_findings(verdict: Verdict, model: StateSpaceModel) -> list[str]:
-    def describe(knob: Knob, factor: float) -> str:
-        name = label(knob.role, knob.sensor)
-        if knob.entry is not None and knob.role == "Q":
-            name = f"Q for {model.state_names[knob.entry]}"
-        elif knob.entry is not None:
-            name = (
-                f"R for {residuals.reading_names(knob.sensor, verdict.found[knob.sensor].error.shape[-1])[knob.entry]}"
-            )
+def _noise_findings(verdict: Verdict) -> list[str]:
+    """Sentences about the noises that are the wrong size."""
+
+    def describe(noise: Noise, factor: float) -> str:
         direction = "too small" if factor > 1 else "too large"
-        if knob in verdict.vague or knob in verdict.suspects:
-            return f"{name} is {direction}" + (", though the data do not say by how much" * (knob in verdict.vague))
-        return f"{name} is about {_times(factor)} times {direction}"
+        if noise in verdict.suspects:
+            return f"{noise} is {direction}"
+        if noise in verdict.vague:
+            return f"{noise} is {direction}, though the data do not say by how much"
+        return f"{noise} is about {_times(factor)} times {direction}"
 
     if verdict.suspects:
         return [
@@ -199,42 +208,44 @@ def _noise_findings(verdict: Verdict, model: StateSpaceModel) -> list[str]:
     return [f"{describe(*item)}." for item in verdict.wrong.items()]
 
 
-def _contradictions(found: Sensors, errors: Residuals | None) -> list[str]:
-    named = {label("z", sensor): own for sensor, own in found.items()} | ({"the state": errors} if errors else {})
+def _contradictions(residuals: list[Residuals]) -> list[str]:
+    """Sentences about readings and true states that the filter holds to be impossible."""
     return [
-        f"At {count} steps the filter is certain of part of {name}, and wrong: a variance of zero should not be."
-        for name, own in named.items()
-        if (count := own.impossible.sum())
+        f"At {count} steps the filter is certain of part of {each.name}, and wrong: a variance of zero should not be."
+        for each in residuals
+        if (count := each.impossible.sum())
     ]
 
 
-def _pattern_findings(found: Sensors, kept: Masks, tail: float, rescaled: bool) -> list[str]:
-    """Bias and correlation, which no size of noise explains."""
-    said, columns = [], sum(own.error.shape[-1] for own in found.values())
-    for sensor, own in found.items():
-        for i, name in enumerate(residuals.reading_names(sensor, own.error.shape[-1])):
-            present = kept[sensor] & ~np.isnan(own.standardised[..., i])
-            values = own.standardised[..., i][present]
+def _pattern_findings(sensors: Sensors, kept: Masks, tail: float, rescaled: bool) -> list[str]:
+    """Sentences about bias and correlation, which no size of noise explains."""
+    findings, columns = [], sum(sensor.error.shape[-1] for sensor in sensors.values())
+    for key, sensor in sensors.items():
+        for i, name in enumerate(sensor.component_names):
+            present = kept[key] & ~np.isnan(sensor.standardised[..., i])
+            values = sensor.standardised[..., i][present]
             if len(values) < _FEWEST_READINGS:
                 continue
             chance = norm.isf(tail / columns / 2) / np.sqrt(len(values))
             if abs(values.mean()) > max(chance, _NOTABLE_BIAS) * np.sqrt(np.square(values).mean()):
-                offset = np.average(own.error[..., i].numpy()[present], weights=1 / own.cov[..., i, i].numpy()[present])
+                errors, variances = sensor.error[..., i].numpy()[present], sensor.cov[..., i, i].numpy()[present]
+                offset = np.average(errors, weights=1 / variances)
                 side = "above" if offset > 0 else "below"
                 cause = "f or h is biased, or Q allows no drift"
-                said.append(f"{name} lies {abs(offset):.2g} {side} its prediction on average: {cause}.")
-    white = checks.whiteness(found, kept, tail)
-    if not white.check.ok and abs(white.strongest) > _NOTABLE_CORRELATION and not said:
+                findings.append(f"{name} lies {abs(offset):.2g} {side} its prediction on average: {cause}.")
+    white = checks.whiteness(sensors, kept, tail)
+    if not white.check.ok and abs(white.strongest) > _NOTABLE_CORRELATION and not findings:
         cause = (
             " even with the noise rescaled: f misses some of the dynamics, or the noise is not white"
             if rescaled
             else ": Q and R are out of proportion, or f misses some of the dynamics"
         )
-        said.append(f"The innovations are correlated in time ({white.strongest:+.2f}){cause}.")
-    return said
+        findings.append(f"The innovations are correlated in time ({white.strongest:+.2f}){cause}.")
+    return findings
 
 
 def _notable(check: Check) -> bool:
+    """Whether a mean square is out of bounds, and by enough to matter."""
     return not check.ok and not 1 / NOTABLE < check.value < NOTABLE
 
 

@@ -1,68 +1,37 @@
 """Run a model forward without readings: as a belief, or as random draws."""
 
-import math
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import linalg
-from ..arrays import Array, ArrayLike, Kind, as_tensor, broadcast_batches, flatten_batch
+from ..arrays import Array, ArrayLike, gradients
 from ..errors import require_integer, require_memory
-from ..estimation import arguments, engines, sequences
-from ..estimation.algebra import BAD_NOISE, BAD_OUTPUT, Feed, TorchStage
-from ..estimation.belief import Belief, unpack
-from ..estimation.job import Job
-from ..model.state_space import StateSpaceModel
+from ..filters.job import Failure
 from ..filters.options import Options
-from ..estimation.stages import Stager, noises
-from ..estimation.torch_step import State
+from ..filters.sequences import as_track, estimate
+from ..filters.torch_stage import TorchStage
 from ..filters.track import Track
-from ..moments.linearise import wrap
+from ..gaussian.distributions import as_gaussian
+from ..gaussian.square_root import SqrtGaussian
+from ..model.belief import Belief
+from ..model.problem import pose_unread
+from ..model.readings import Readings
+from ..model.stage import Feed, Stage
+from ..model.state_space import StateSpaceModel, definition_of
 from ..moments.methods import EKF
+from .calls import reporting_options
 
-_POINTS = Options(EKF())  # nothing is linearised here
+_POINTS = Options(EKF(), engine="torch")  # the cheapest to set up, since nothing is linearised here
 
 
 class Simulation(NamedTuple):
     """True states `x` (..., T, n) and readings `z` (..., T, m), the latter in a dict for named sensors."""
 
     x: Array
-    z: Any
-
-
-class _Horizon:
-    """The checked arguments, and the model's stages: the predict, then each sensor."""
-
-    def __init__(self, model: StateSpaceModel, start: Belief | None, steps: int | None, u: Any, dt: Any) -> None:
-        arguments.require_model(model)
-        self.kind = kind = Kind.of(start.mean, "start") if isinstance(start, Belief) else model._kind
-        state = engines.first_state(model, start, kind, _POINTS, "start")
-        if arguments.ragged_lengths(u):
-            raise ValueError("u must have the same number of steps in every track")
-        self.steps = _count_steps(u, dt) if steps is None else steps
-        require_integer("steps", self.steps, 0, 2**40)
-        self.inputs = sequences._inputs(u, dt, kind, self.steps, None)
-        stager = Stager(model, state.packed[..., 0, :], self.inputs)
-        self.stages = [stager.stage("f"), *(stager.stage("h", sensor) for sensor in model._sensors or [None])]
-        self.packed = engines.with_hidden(state, stager, "start").packed
-
-    def require_room(self, count: int, power: int) -> None:
-        size = 8 * count * self.steps * sum(stage.size**power for stage in self.stages)
-        require_memory(size, f"{count:,} tracks of {self.steps:,} steps", self.kind.device)
-
-    def by_sensor(self, values: list[Tensor]) -> Any:
-        named = {stage.sensor: self.kind.give(value) for stage, value in zip(self.stages[1:], values, strict=True)}
-        return named.get(None, named)
-
-
-def _count_steps(u: Any, dt: Any) -> int:
-    counts = [] if u is None else list(as_tensor(u, "u").shape[-2:][:1])
-    counts += [] if dt is None else as_tensor(dt, "dt").shape[-1:]
-    if not counts:
-        raise ValueError("give steps, or else u or dt with an entry for each step")
-    return max(counts)
+    z: Array | dict[str, Array]
 
 
 def forecast(
@@ -87,12 +56,13 @@ def forecast(
     Returns:
         A track of the states, whose `z_mean` (..., T, m) and `z_cov` (..., T, m, m) are the readings, noise included.
     """
-    with torch.no_grad():
-        horizon = _Horizon(model, start, steps, u, dt)
-    horizon.require_room(1, 2)
-    unread = [horizon.kind.like.new_full((horizon.steps, stage.size), math.nan) for stage in horizon.stages[1:]]
-    options["readings"] = True
-    return sequences.filter(model, horizon.by_sensor(unread), u, dt=dt, start=start, **options)
+    Q, R = options.pop("Q", None), options.pop("R", None)
+    settings = reporting_options(**options)
+    with gradients(settings.differentiable):
+        problem = pose_unread(definition_of(model), start, steps, u, dt, Q=Q, R=R)
+        readings = problem.readings
+        problem = problem._replace(readings=replace(readings, kind=settings.result_kind(readings.kind)))
+        return as_track(problem, estimate(problem, settings))
 
 
 @torch.no_grad()
@@ -120,85 +90,70 @@ def simulate(
         start: A belief whose mean and covariance stand in for `x0` and `P0`.
         seed: The same seed gives the same draws. No global generator is used or changed.
     """
-    horizon = _Horizon(model, start, steps, u, dt)
-    kind, steps = horizon.kind, horizon.steps
-    draw = _Gaussian(seed, kind.like)
-    batches: dict[str, Sequence[int]] = {"the starting belief": horizon.packed.shape[:-2]}
-    batches |= {name: x.shape[:-2] for name, x in horizon.inputs._asdict().items() if x is not None}
-    parts = []
-    for stage in horizon.stages:
-        covs = dict(zip((stage.noise_name, "input_noise"), noises(model, stage, kind), strict=True))
-        batches |= {name: cov.shape[:-2] for name, cov in covs.items() if cov is not None}
-        timed = [None if cov is None else cov[..., None, :, :] for cov in covs.values()]
-        parts.append((stage.known(horizon.inputs, horizon.packed), None, *timed))
-    batch = broadcast_batches(batches)
-    if runs is not None:
-        require_integer("runs", runs, 1, 2**40)
-        batch = (int(runs), *batch)
-    horizon.require_room(math.prod(batch), 1)
+    definition = definition_of(model)
+    problem = pose_unread(definition, start, steps, u, dt)
+    kind, steps = problem.readings.kind, problem.readings.steps
+    require_integer("runs", 1 if runs is None else runs, 1, 2**40)
+    tracks = problem.readings.tracks * int(runs or 1)
+    numbers = tracks * (steps * sum(stage.size for stage in problem.stages) + problem.start.size**2)
+    require_memory(8 * numbers, f"{tracks:,} tracks of {steps:,} steps", kind.device)
+    _, stages, readings, belief = problem if runs is None else problem.repeated(int(runs))
 
-    feeds = [engines.flat_feed(own, batch, steps) for own in parts]
-    job = Job(horizon.stages, feeds, _POINTS, State(flatten_batch(horizon.packed, batch, 2)), True, steps, batch)
-    mean, spread = unpack(job.start.packed)
-    state = mean + draw(spread if _POINTS.factored(kind) else linalg.factor(spread))
-    state[:, : model._size] = _within(state[:, : model._size], model.bounds)
-    samplers = [_Sampler(job, index, state, draw) for index in range(len(job.stages))]
-    results = [state.new_empty(len(state), steps, stage.size) for stage in job.stages]
+    draw, first = _Normal(seed, kind.device), as_gaussian(belief)
+    state = first.mean + draw(SqrtGaussian.of(first).chol if first.mean.is_cpu else linalg.factor(first.cov))
+    state[:, : definition.size] = definition.space.clip(state[:, : definition.size])
+    samplers = [_Sampler(stage, readings, draw) for stage in stages]
+    results = [state.new_empty(tracks, steps, stage.size) for stage in stages]
     for t in range(steps):
         for sampler, result in zip(samplers, results, strict=True):
             result[:, t] = sampler.step(state, t)
-    x, *z = (result.reshape(*batch, *result.shape[1:]) for result in results)
-    return Simulation(kind.give(x), horizon.by_sensor(z))
+    x, *z = (kind.give(result.reshape(*readings.batch, *result.shape[1:])) for result in results)
+    return Simulation(x, definition.presented(dict(zip(definition.sensors, z, strict=True))))
 
 
-def _within(states: Tensor, bounds: Any) -> Tensor:
-    return states if bounds is None else states.clamp(*(states.new_tensor(side) for side in bounds))
+class _Normal:
+    """Draws (tracks, n) of zero mean, from factors (tracks, n, n) of their covariances."""
 
-
-class _Gaussian:
-    """Draws (batch, n) of zero mean, from factors (batch, n, n) of their covariances."""
-
-    def __init__(self, seed: int | None, like: Tensor) -> None:
-        self._generator = torch.Generator(like.device)
+    def __init__(self, seed: int | None, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
         if seed is None:
             self._generator.seed()
         else:
             require_integer("seed", seed, 0, 2**63 - 1)
             self._generator.manual_seed(int(seed))
 
-    def __call__(self, root: Tensor) -> Tensor:
-        return (root @ root.new_empty(*root.shape[:-1], 1).normal_(generator=self._generator))[..., 0]
+    def __call__(self, factor: Tensor) -> Tensor:
+        return (factor @ factor.new_empty(*factor.shape[:-1], 1).normal_(generator=self._generator))[..., 0]
 
 
 class _Sampler:
-    """One stage of a job, run on points."""
+    """A stage that runs on drawn points, where a filter runs it on a belief."""
 
-    def __init__(self, job: Job, index: int, like: Tensor, draw: _Gaussian) -> None:
-        self._job, self._index, self._draw = job, index, draw
-        self._runner = TorchStage(job.stages[index], job.options, like, factored=True)
-        self._root: Tensor | None = None  # the noise's factor
+    def __init__(self, stage: Stage, readings: Readings, draw: _Normal) -> None:
+        self._stage, self._readings, self._draw = stage, readings, draw
+        self._runner, self._feed = TorchStage(stage, _POINTS, readings.kind.like), readings.feed(stage)
+        self._constants = stage.function.constants(readings.kind.like)
+        self._noise_factor: Tensor | None = None
 
     def step(self, state: Tensor, t: int) -> Tensor:
-        """Draw the stage's output, and advance `state` (batch, N) in place."""
-        runner, stage = self._runner, self._runner.stage
-        feed = Feed._make(None if x is None else x[:, t] for x in self._job.feeds[self._index])
-        if self._root is None or stage.noise or stage.dt_index >= 0:
-            noise, good = runner.noise(state, feed)
-            self._require(good, BAD_NOISE, t)
-            self._root = linalg.factor(noise)
-        point = state[:, runner.inputs]
+        """Draw the stage's output at step `t`, and advance `state` (tracks, N) in place."""
+        stage, runner = self._stage, self._runner
+        feed = Feed._make(None if series is None else series[:, t] for series in self._feed)
+        if self._noise_factor is None or stage.noise_function or stage.dt_index >= 0:
+            noise, is_valid = runner.noise(state, feed)
+            self._require(is_valid, Failure.BAD_NOISE, t)
+            self._noise_factor = linalg.factor(noise)
+        point = runner.input_mean(state, feed)
         if feed.input_noise is not None:
-            u = feed.known[:, : stage.noisy_size] + self._draw(linalg.factor(feed.input_noise))
-            point = torch.cat([point, u], -1)
-        known = feed.known[:, stage.noisy_size : stage.known_size]
-        out = stage.function.evaluate(runner.linearise.constants, point, known)
-        self._require(out.isfinite().all(-1), BAD_OUTPUT, t)
-        drawn = wrap(out[:, : stage.size] + self._draw(self._root), stage.angles)
-        state[:, runner.inputs[stage.state_size :]] = out[:, stage.size :]
+            point[:, -stage.noisy_size :] += self._draw(linalg.factor(feed.input_noise))
+        out = stage.function.evaluate(self._constants, point, runner.exact_inputs(feed))
+        self._require(out.isfinite().all(-1), Failure.BAD_OUTPUT, t)
+        drawn = stage.space.clip(stage.space.plus(out[:, : stage.size], self._draw(self._noise_factor)))
+        state[:, stage.hidden.start : stage.hidden.stop] = out[:, stage.size :]
         if not stage.measures:
-            state[:, : stage.size] = drawn = _within(drawn, stage.bounds)
+            state[:, : stage.size] = drawn
         return drawn
 
-    def _require(self, good: Tensor, failure: int, t: int) -> None:
-        if not good.all():
-            raise self._job.error(failure, self._index, t, int((~good).nonzero()[0]))
+    def _require(self, is_good: Tensor, failure: Failure, t: int) -> None:
+        if not is_good.all():
+            raise self._readings.error(failure.cause(self._stage, _POINTS.method), t, int((~is_good).nonzero()[0]))

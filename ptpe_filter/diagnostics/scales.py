@@ -3,157 +3,188 @@
 The size of the innovations cannot tell Q from R, but the likelihood can, because each shapes them differently in time.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.stats import chi2
+from torch import Tensor
 
-from .. import linalg
-from .checks import Sensors, mean_square
-from .trials import Knob, Trial
+from ..filters.job import Result
+from ..learning.scoring import Derivatives, Scoring
+from ..model.stage import Stage
+from .checks import mean_square
+from .residuals import Sensors
+from .trials import Factors, Noise, Trial
 
 NOTABLE = 1.3  # a variance that is off by less than this factor is not worth a word
-_NUDGE = 0.02
+_NEGLIGIBLE = 0.05  # in log-likelihood
+_PROBE = 0.02  # in a log factor: wide enough to step over the small jumps in a mixture's likelihood
 _MOST_ROUNDS = 25
-_MOST_KNOBS = 16
-_RANGE = 1e-9, 1e12
-_PRIOR = 0.02  # information added to each knob, which holds those that the data say nothing about
-
-
-class Fit(NamedTuple):
-    factors: dict[Knob, float]
-    found: Sensors
-    log_likelihood: float
+_MOST_FACTORS = 16
+_RANGE = 1e-9, 1e12  # of a factor
+_PRIOR = 0.02  # information added for each factor, which bounds the error of one that the data say nothing about
+_VAGUE = 0.6  # the relative standard error above which a factor is not given
 
 
 @dataclass(frozen=True)
 class Verdict:
-    found: Sensors  # the innovations with the factors applied
-    wrong: dict[Knob, float] = field(default_factory=dict)  # the factor that each should be multiplied by
-    vague: set[Knob] = field(default_factory=set)  # those of them whose factor the data do not pin down
-    suspects: dict[Knob, float] = field(default_factory=dict)  # where any one of these would explain the data
+    """What the data say about the size of each noise."""
+
+    sensors: Sensors  # the innovations with the factors applied
+    wrong: dict[Noise, float] = field(default_factory=dict)  # the factor that each should be multiplied by
+    vague: set[Noise] = field(default_factory=set)  # those of them whose factor the data do not pin down
+    suspects: dict[Noise, float] = field(default_factory=dict)  # where any one of these would explain the data
 
 
-def _at(trial: Trial, factors: Mapping[Knob, float]) -> Fit:
-    found = trial(factors)
-    return Fit(dict(factors), found, sum(own.log_likelihood for own in found.values()))
+class _Fit(NamedTuple):
+    """One run of a trial."""
+
+    factors: dict[Noise, float]
+    result: Result
+
+    @property
+    def log_likelihood(self) -> float:
+        return float(self.result.log_likelihood.sum())
 
 
-def _slopes(trial: Trial, fit: Fit, knobs: Sequence[Knob]) -> tuple[np.ndarray, np.ndarray]:
-    """The score and the Fisher information, for relative changes of the knobs.
+def judge(trial: Trial, tail: float, suspicious: bool) -> Verdict:
+    """Find the noises that the likelihood needs changed, even when all the others are free to change.
 
-    With w the whitened innovation, and a and B the slopes of the innovation and its covariance, whitened likewise, a
-    step adds ½ (wᵀ B w − tr B) − aᵀ w to the score, and aᵢᵀ aⱼ + ½ tr(Bᵢ Bⱼ) to the information.
+    Every decision is a likelihood-ratio test at the level `tail`. `suspicious` says that a check has failed, so that
+    the search is worth making in any case.
     """
-    score, rows = np.zeros(len(knobs)), []
-    for i, knob in enumerate(knobs):
-        moved, row = trial(fit.factors | {knob: fit.factors[knob] * (1 + _NUDGE)}), []
-        for sensor, own in fit.found.items():
-            shift = own.whiten((moved[sensor].error - own.error)[..., None])[..., 0] / _NUDGE
-            growth = own.whiten(own.whiten(moved[sensor].cov - own.cov).mT) / _NUDGE
-            spread = (growth * own.white[..., None] * own.white[..., None, :]).sum() - linalg.diagonal(growth).sum()
-            score[i] += float(spread / 2 - (shift * own.white).sum())
-            row += [shift.flatten(), growth.flatten() / 2**0.5]
-        rows.append(torch.cat(row))
-    stacked = torch.stack(rows).numpy()
-    return score, stacked @ stacked.T + _PRIOR * np.eye(len(knobs))
+    noises, threshold = list(trial.noises), _significant_gain(tail, 1)
+    given = _run(trial, dict.fromkeys(noises, 1.0))
+    if not math.isfinite(given.log_likelihood):
+        return Verdict(trial.innovations(given.result))
+    best = _maximise(trial, given, noises, _NEGLIGIBLE if suspicious else threshold / 2)
+    apart = {part: best.factors[noise] for noise, parts in trial.noises.items() for part in parts}
+    if len(noises) < len(apart) <= _MOST_FACTORS and (best is not given or _is_uneven(trial, best, tail)):
+        extra = _significant_gain(tail, len(apart) - len(noises))
+        finer = _maximise(trial, best._replace(factors=apart), list(apart), extra / 4)
+        if finer.log_likelihood - best.log_likelihood > extra:
+            best, noises = finer, list(apart)
+    if best.log_likelihood - given.log_likelihood <= _significant_gain(tail, len(noises)):
+        return Verdict(trial.innovations(given.result))
+
+    # Put the factors back to 1 in turn, the least needed first, for as long as the likelihood allows.
+    # One that is twice as many standard errors from 1 as the test asks for needs no test.
+    z_scores = {noise: _z_score(best.factors[noise], error) for noise, error in _errors(trial, best, noises).items()}
+    doubtful = [noise for noise in sorted(noises, key=z_scores.__getitem__) if z_scores[noise] ** 2 <= 4 * threshold]
+    changed = list(noises)
+    for noise in doubtful:
+        others = [other for other in changed if other != noise]
+        without = _maximise(trial, _run(trial, best.factors | {noise: 1.0}), others)
+        if best.log_likelihood - without.log_likelihood <= threshold:
+            best, changed = without, others
+    sensors = trial.innovations(best.result)
+    wrong = {noise: best.factors[noise] for noise in changed if not 1 / NOTABLE < best.factors[noise] < NOTABLE}
+
+    # A single culprit may only have been the last one left: see whether another does as well alone.
+    if len(changed) == len(wrong) == 1 and changed[0] in doubtful:
+        unchanged = given._replace(factors=dict.fromkeys(noises, 1.0))
+        alone = {noise: _maximise(trial, unchanged, [noise]) for noise in doubtful if noise not in changed}
+        least = best.log_likelihood - threshold / 2
+        if rivals := {noise: fit.factors[noise] for noise, fit in alone.items() if fit.log_likelihood > least}:
+            return Verdict(sensors, suspects=wrong | rivals)
+    errors = _errors(trial, best, changed) if wrong else {}
+    return Verdict(sensors, wrong, {noise for noise in wrong if errors[noise] > _VAGUE})
 
 
-def _maximise(trial: Trial, fit: Fit, knobs: Sequence[Knob], enough: float = 0.05) -> Fit:
-    """Fisher scoring. It does not begin unless it expects to gain `enough` log-likelihood."""
-    for _ in range(_MOST_ROUNDS if knobs else 0):
-        score, information = _slopes(trial, fit, knobs)
-        now = np.array([fit.factors[knob] for knob in knobs])
-        # A wide P0 is a choice, not a fault.
-        lowest = np.array([1 if knob.role == "P0" else _RANGE[0] for knob in knobs])
-        free, step = np.ones(len(knobs), bool), np.zeros(len(knobs))
-        while free.any():
-            # A variance falls at most tenfold in a round. The others then take the best step given that.
-            held = information[np.ix_(free, ~free)] @ step[~free]
-            step[free] = np.linalg.solve(information[np.ix_(free, free)], score[free] - held)
-            floor = np.maximum(lowest / now, 0.1) - 1
-            if not (stuck := free & (step < floor)).any():
-                break
-            worst = np.argmax(np.where(stuck, floor - step, -np.inf))
-            step[worst], free[worst] = floor[worst], False
-        if step @ score - step @ information @ step / 2 < enough:
-            break
-        for share in (1, 0.3, 0.1, 0.01):
-            proposed = (now * (1 + share * step)).clip(lowest, _RANGE[1])
-            try:
-                new = _at(trial, fit.factors | dict(zip(knobs, proposed.tolist(), strict=True)))
-            except ValueError:  # the filter overflowed
-                continue
-            if new.log_likelihood > fit.log_likelihood:
-                break
-        else:
-            break
-        fit, gained, enough = new, new.log_likelihood - fit.log_likelihood, 0.05
-        if gained < enough:
-            break
-    return fit
+def _significant_gain(tail: float, count: int) -> float:
+    """The gain in log-likelihood that freeing `count` right factors exceeds with probability `tail` (Wilks)."""
+    return float(chi2.isf(tail, count)) / 2
 
 
-def _uneven(found: Sensors, tail: float) -> bool:
+def _z_score(factor: float, error: float) -> float:
+    """How many standard errors a factor is from 1, on the scale that understates it."""
+    return (1 - 1 / factor if factor > 1 else -math.log(factor)) / error
+
+
+def _is_uneven(trial: Trial, fit: _Fit, tail: float) -> bool:
     """Whether some component's innovations are still the wrong size."""
-    for own in found.values():
-        for column in np.moveaxis(own.standardised, -1, 0):
+    for sensor in trial.innovations(fit.result).values():
+        for column in np.moveaxis(sensor.standardised, -1, 0):
             values = column[~np.isnan(column)]
             if len(values) and not mean_square(np.square(values).mean(), len(values), tail).ok:
                 return True
     return False
 
 
-def judge(trial: Trial, tail: float, suspicious: bool) -> Verdict:
-    """A knob is wrong if the likelihood needs it changed even when all the others are free to change.
-
-    `suspicious` says that a check has failed, so that the search is worth making in any case.
-    """
-    knobs, threshold = list(trial.sizes), chi2.isf(tail, 1) / 2
-    given = _at(trial, dict.fromkeys(knobs, 1.0))
-    best = _maximise(trial, given, knobs, 0.05 if suspicious else threshold / 2)
-    apart = [knob._replace(entry=i if size > 1 else None) for knob, size in trial.sizes.items() for i in range(size)]
-    if len(knobs) < len(apart) <= _MOST_KNOBS and (best is not given or _uneven(best.found, tail)):
-        start = best._replace(factors={knob: best.factors[knob._replace(entry=None)] for knob in apart})
-        extra = chi2.isf(tail, len(apart) - len(knobs)) / 2
-        finer = _maximise(trial, start, apart, extra / 4)
-        if finer.log_likelihood - best.log_likelihood > extra:
-            best, knobs = finer, apart
-    if best.log_likelihood - given.log_likelihood <= chi2.isf(tail, len(knobs)) / 2:
-        return Verdict(given.found)
-
-    # Put the knobs back one by one, the least needed first, for as long as the likelihood allows.
-    peak, changed, errors, released = best, list(knobs), _errors(trial, best, knobs), []
-    for knob in sorted(knobs, key=lambda knob: _clarity(peak.factors[knob], errors[knob])):
-        if _clarity(peak.factors[knob], errors[knob]) ** 2 > 4 * threshold:
-            continue
-        others = [other for other in changed if other != knob]
-        without = _maximise(trial, _at(trial, best.factors | {knob: 1.0}), others)
-        if best.log_likelihood - without.log_likelihood <= threshold:
-            best, changed = without, others
-            released.append(knob)
-    wrong = {knob: best.factors[knob] for knob in changed if not 1 / NOTABLE < best.factors[knob] < NOTABLE}
-    if len(changed) == len(wrong) == 1 and _clarity(peak.factors[changed[0]], errors[changed[0]]) ** 2 <= 4 * threshold:
-        rivals = {
-            knob: _maximise(trial, given._replace(factors=dict.fromkeys(knobs, 1.0)), [knob]) for knob in released
-        }
-        close = {
-            k: fit.factors[k] for k, fit in rivals.items() if best.log_likelihood - fit.log_likelihood < threshold / 2
-        }
-        if close:
-            return Verdict(best.found, suspects=wrong | close)
-    errors = _errors(trial, best, changed) if changed else {}
-    return Verdict(best.found, wrong, {knob for knob in wrong if errors[knob] > 0.6})
+def _run(trial: Trial, factors: Factors) -> _Fit:
+    return _Fit(dict(factors), trial.run(factors))
 
 
-def _errors(trial: Trial, fit: Fit, knobs: Sequence[Knob]) -> dict[Knob, float]:
+def _maximise(trial: Trial, fit: _Fit, free: Sequence[Noise], least_gain: float = _NEGLIGIBLE) -> _Fit:
+    """The best fit over the `free` factors. The search does not begin unless it expects to gain `least_gain`."""
+    if not free:
+        return fit
+    objective = _LogFactors(trial, fit, free)
+    scoring = Scoring(objective)
+    for _ in range(_MOST_ROUNDS):
+        found = scoring.derivatives()
+        found = found.holding((found.point <= objective.lowest) & (found.gradient < 0))
+        expected_gain = found.gradient @ _covariance(found) @ found.gradient / 2
+        if expected_gain < least_gain or scoring.advance(found) < _NEGLIGIBLE:
+            break
+        least_gain = _NEGLIGIBLE
+    return objective.fit
+
+
+def _errors(trial: Trial, fit: _Fit, free: Sequence[Noise]) -> dict[Noise, float]:
     """The relative standard error of each factor."""
-    return dict(zip(knobs, np.sqrt(np.linalg.inv(_slopes(trial, fit, knobs)[1]).diagonal()).tolist(), strict=True))
+    cov = _covariance(Scoring(_LogFactors(trial, fit, free)).derivatives())
+    return dict(zip(free, cov.diagonal().sqrt().tolist(), strict=True))
 
 
-def _clarity(factor: float, error: float) -> float:
-    """How many standard errors a factor is from 1, on the scale that understates it."""
-    return (1 - 1 / factor if factor > 1 else -float(np.log(factor))) / error
+def _covariance(derivatives: Derivatives) -> Tensor:
+    """The covariance of the estimated log factors."""
+    information = derivatives.information
+    return torch.linalg.pinv(information + _PRIOR * torch.eye(len(information)).to(information), 0, hermitian=True)
+
+
+class _LogFactors:
+    """The scoring `Objective` whose unknowns are the logs of the `free` factors. `fit` is the best run so far."""
+
+    resolution = _NEGLIGIBLE
+
+    def __init__(self, trial: Trial, fit: _Fit, free: Sequence[Noise]) -> None:
+        self._trial, self._free, self.fit = trial, free, fit
+        self.stages: Sequence[Stage] = trial.problem.stages
+        like = fit.result.log_likelihood
+        self.best, self.highest = like.new_tensor([fit.factors[noise] for noise in free]).log(), fit.log_likelihood
+        # A wide P0 is a choice, not a fault.
+        self.lowest = like.new_tensor([1 if noise.name == "P0" else _RANGE[0] for noise in free]).log()
+        self.in_covariances = torch.ones_like(self.best, dtype=torch.bool)
+
+    def _at(self, point: Tensor) -> _Fit:
+        if torch.equal(point, self.best):
+            return self.fit
+        return _run(self._trial, self.fit.factors | dict(zip(self._free, point.exp().tolist(), strict=True)))
+
+    def log_likelihood(self, point: Tensor) -> float:
+        try:
+            fit = self._at(point := self.rounded(point))
+        except ValueError:
+            return -math.inf
+        if fit.log_likelihood > self.highest:
+            self.fit, self.best, self.highest = fit, point, fit.log_likelihood
+        return fit.log_likelihood
+
+    def results(self, point: Tensor) -> Iterator[Result]:
+        if not math.isfinite((fit := self._at(point)).log_likelihood):
+            raise ValueError("a reading is impossible with these factors")
+        yield fit.result
+
+    def rounded(self, point: Tensor) -> Tensor:
+        return point.maximum(self.lowest).clamp(max=math.log(_RANGE[1]))
+
+    def probes(self, point: Tensor, curvature: Tensor) -> Tensor:
+        return torch.full_like(point, _PROBE)
+
+    def reach(self, point: Tensor) -> Tensor:
+        return torch.full_like(point, math.log(100))

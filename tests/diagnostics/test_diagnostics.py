@@ -287,3 +287,39 @@ def test_compare_raises_for_bad_arguments_but_not_for_a_model_that_overflows():
         pf.compare(model_of(), np.zeros(5), methods=["ptpe", "ekff"])
     table = pf.compare(model_of(f=lambda x: torch.exp(x) + 5), np.full(9, np.nan), methods=["ekf"])
     assert "at step" in table.error["ekf"]
+
+
+def test_an_impossible_reading_is_reported_and_the_others_are_still_judged():
+    model = pf.StateSpaceModel(1, {"noisy": 1, "exact": 1}, Q=0, R={"noisy": 1, "exact": 0}, x0=[2], P0=0)
+    z = {"noisy": np.random.default_rng(0).normal(2, 2, (400, 1)), "exact": np.full((400, 1), 2.0)}
+    z["exact"][[70, 90]] = 3
+    squares = (z["noisy"] - 2) ** 2
+    found = pf.diagnose(model, z)
+    certain, noise = found.findings
+    assert certain.startswith("At 2 steps the filter is certain of part of z['exact']")
+    assert re.fullmatch(r"R\['noisy'\] is about (3\.\d|4|4\.\d) times too small\.", noise)
+    assert_allclose(found.nis.value, squares.mean())
+    assert_allclose(found.reading_coverage.value, np.sum(squares < stats.chi2.ppf(0.95, 1)) / 402)
+    row = pf.compare(model, z, methods="ekf").loc["ekf"]
+    assert (row.log_likelihood, row.nis) == (-np.inf, pytest.approx(squares.mean()))
+
+
+def test_a_reading_that_overflows_the_nis_is_not_taken_for_an_impossible_one():
+    z = torch.tensor(draw(100)[1], dtype=torch.float32)
+    z[50] = 1e25
+    found = pf.diagnose(model_of(), z, blame=False)
+    assert found.track.nis[50] == np.inf
+    assert found.lost_at == 50
+    assert not any("certain" in finding for finding in found.findings)
+
+
+def test_input_noise_and_a_noise_of_dt_alone_are_blamed_by_the_right_factor():
+    def model(input_noise=1.0, density=2.0):
+        return pf.StateSpaceModel(
+            lambda x, u: 0.9 * x + u, 1, Q=0, R=lambda dt: density * dt, x0=[0], P0=1, input_noise=input_noise
+        )
+
+    u = np.sin(np.arange(2000))[:, None]
+    _, z = pf.simulate(model(), u=u, dt=0.25, seed=0)
+    assert factors(pf.diagnose(model(input_noise=0.2), z, u, dt=0.25)) == pytest.approx({"input_noise": 5}, rel=0.2)
+    assert factors(pf.diagnose(model(density=0.5), z, u, dt=0.25)) == pytest.approx({"R": 4}, rel=0.2)

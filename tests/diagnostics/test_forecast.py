@@ -163,3 +163,18 @@ def test_a_simulation_that_leaves_a_functions_domain_says_where():
     model = pf.StateSpaceModel(lambda x: x - 1, torch.log, Q=0, R=0, x0=[[9.0], [2.5]], P0=0)
     with pytest.raises(ValueError, match=r"h returned NaN.* at step 2 in track 1"):
         pf.simulate(model, 5)
+
+
+def test_a_failure_among_repeated_runs_names_the_run_and_the_track():
+    model = pf.StateSpaceModel(lambda x, u: x - u, torch.log, Q=0, R=0, x0=[2.5], P0=0)
+    with pytest.raises(pf.FilterError) as caught:
+        pf.simulate(model, 5, u=[[[0.0]], [[1.0]]], runs=3)
+    assert (caught.value.step, caught.value.track) == (2, (0, 1))
+
+
+def test_a_forecast_takes_other_noises_and_keeps_gradients():
+    level = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    model = pf.StateSpaceModel(1, {"a": 1, "b": 2}, Q=9, R=9, x0=[0.0], P0=1)
+    ahead = pf.forecast(model, steps=3, Q=level, R={"b": 0.25}, differentiable=True)
+    assert_allclose([ahead.z_cov[name][-1].item() for name in "ab"], [2.5 + 9, 4 * 2.5 + 0.25])
+    assert_allclose(torch.autograd.grad(ahead.cov[-1, 0, 0], level)[0], 3)
