@@ -19,6 +19,8 @@ _SHAPE, _SCALE = 1.0, 10.0  # of the inverse gamma distribution that holds a fit
 
 
 class Activation(NamedTuple):
+    """An activation as PyTorch computes it on points, and as the unit whose moments PTPE knows."""
+
     function: Callable[[Tensor], Tensor]
     op: Op
 
@@ -65,16 +67,16 @@ class Linear(nn.Module):
     def weight_var(self) -> Tensor:
         return (2 * self.weight_log_std).exp()
 
-    def _own_variance(self, square: Tensor) -> Tensor:
+    def _added_variance(self, square: Tensor) -> Tensor:
         """What this layer's weights add to each output's variance, given E[h²]. It is correlated with nothing."""
         return functional.linear(square, self.weight_var, (2 * self.bias_log_std).exp())
 
     def forward(self, h: Tensor) -> Gaussian:
-        """For known inputs (batch, inputs)."""
-        return Gaussian(functional.linear(h, self.weight, self.bias), self._own_variance(h * h), None, h)
+        """The output's moments for known inputs (batch, inputs)."""
+        return Gaussian(functional.linear(h, self.weight, self.bias), self._added_variance(h * h), None, h)
 
     def after(self, op: Op, z: Gaussian) -> Gaussian:
-        """For the inputs h = φ(z): Cov = W Cov(h) Wᵀ + diag(Var(W) E[h²] + Var(b)), with Cov(h) by PTPE."""
+        """The output for the inputs h = φ(z): Cov = W Cov(h) Wᵀ + diag(Var(W) E[h²] + Var(b)), with Cov(h) by PTPE."""
         weight = self.weight
         if z.cov is None:
             h = series(op, z.mean, z.var, 2)
@@ -85,10 +87,12 @@ class Linear(nn.Module):
             var, inverse = h.gain**2 * z.var + h.residual, z.var.rsqrt()
             correlation = z.cov * inverse[:, None] * inverse[..., None]
             axes = torch.eye(var.shape[1], dtype=var.dtype, device=var.device).expand_as(correlation)
-            lone = (h.residual - sum_of_squares(h.orders)).clamp(min=0)
-            curved = contract(axes, correlation, torch.stack(h.orders, 1), weight.expand(len(var), -1, -1), lone)
+            uncorrelated = (h.residual - sum_of_squares(h.orders)).clamp(min=0)
+            curved = contract(
+                axes, correlation, torch.stack(h.orders, 1), weight.expand(len(var), -1, -1), uncorrelated
+            )
             passed = weight @ (z.cov * h.gain[:, None] * h.gain[..., None]) @ weight.T + curved
-        cov = passed + torch.diag_embed(self._own_variance(var + h.mean**2))
+        cov = passed + torch.diag_embed(self._added_variance(var + h.mean**2))
         return Gaussian(functional.linear(h.mean, weight, self.bias), diagonal(cov), cov, h.mean)
 
     def divergence(self) -> Tensor:

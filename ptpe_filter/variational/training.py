@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from ..arrays import ArrayLike
 from ..errors import require_integer
-from ..learning.descent import schedule
-from ..learning.fitting import require_rate
+from ..learning.descent import require_rate, schedule
 from ..learning.progress import progress_bar
-from .network import Network
+from .network import Network, examples, lower_bound, standardise
 
 
 def _batches(count: int, size: int, seed: int) -> Iterator[Tensor]:
@@ -59,18 +58,18 @@ def train(
     require_integer("batch_size", batch_size, 1, 2**62)
     require_integer("seed", seed, 0, 2**62)
     require_rate(learning_rate)
-    features, targets = (part.detach() for part in net._examples(x, y, u))
+    features, targets = (part.detach() for part in examples(net, x, y, u))
     if (count := len(features)) < 2:
         raise ValueError("training needs at least 2 rows, got 1")
     if not (weights := [weight for weight in net.parameters() if weight.requires_grad]):
         raise ValueError("net has no parameters that require gradients")
     before, bounds = copy.deepcopy(net.state_dict()), np.empty(updates)
-    net._standardise(features, targets)
+    standardise(net, features, targets)
     optimiser = torch.optim.Adam(weights, learning_rate, betas=(0.9, 0.99), fused=True)
     with torch.enable_grad(), progress_bar("Training", updates, "updates", progress) as bar:
         for update, rows in zip(range(updates), _batches(count, batch_size, seed), strict=False):
             optimiser.zero_grad()
-            bound = net._elbo(features[rows], targets[rows], count) / count
+            bound = lower_bound(net, features[rows], targets[rows], count) / count
             (-bound).backward()
             bounds[update] = bound.item()
             if not math.isfinite(bounds[update] + nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).item()):
