@@ -18,19 +18,19 @@ if TYPE_CHECKING:
     from .dynamics import Recurrent as Recurrent
     from .errors import FallbackWarning as FallbackWarning
     from .errors import FilterError as FilterError
-    from .model.belief import Belief as Belief
-    from .model.state_space import StateSpaceModel as StateSpaceModel
+    from .export import export_c as export_c
     from .filters.online import KalmanFilter as KalmanFilter
     from .filters.sequences import filter as filter
     from .filters.sequences import smooth as smooth
-    from .model.timeline import align as align
     from .filters.track import Track as Track
-    from .export import export_c as export_c
     from .fleet import run_logs as run_logs
     from .io.files import load as load
     from .io.files import save as save
     from .learning import fit as fit
     from .learning import train as train
+    from .model.belief import Belief as Belief
+    from .model.state_space import StateSpaceModel as StateSpaceModel
+    from .model.timeline import align as align
     from .moments.methods import PLDNN as PLDNN
     from .moments.methods import PTPE as PTPE
     from .moments.methods import UKF as UKF

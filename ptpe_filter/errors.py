@@ -53,7 +53,7 @@ def require_integer(name: str, value: object, low: int, high: int) -> None:
 
 def user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside this package and PyTorch, and how far above the caller it is."""
-    frame, depth = sys._getframe(1), 0
+    frame, depth = sys._getframe(1), 0  # noqa: SLF001
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, depth = frame.f_back, depth + 1
     return frame, depth

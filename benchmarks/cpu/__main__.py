@@ -1,4 +1,4 @@
-"""Measure speed, the cost of options, growth and accuracy, and rebuild docs/benchmarks.md: python benchmarks/cpu [NAME ...]"""
+"""Measure speed, options, growth and accuracy, and rebuild docs/benchmarks.md: python benchmarks/cpu [NAME ...]"""
 
 import sys
 from pathlib import Path

@@ -25,7 +25,10 @@ def calls(kind):
     """By name, each for as many steps or calls as `Z` has rows. The first is the plain step."""
     model, net = build(kind)
     model.h = lambda x: torch.tanh(x[..., :1])  # a linear sensor would leave nothing to iterate
-    batch, kf = pf.StateSpaceModel(model.f, model.h, Q=model.Q, R=model.R, x0=model.x0[None], P0=1), pf.KalmanFilter(model, lag=5)
+    batch, kf = (
+        pf.StateSpaceModel(model.f, model.h, Q=model.Q, R=model.R, x0=model.x0[None], P0=1),
+        pf.KalmanFilter(model, lag=5),
+    )
     for reading in Z[:10]:
         kf.predict(), kf.update(reading)
     other, transform = pf.KalmanFilter(model), pf.Transform(lambda x: net(x)[0] if net.hidden else net(x))
@@ -56,4 +59,6 @@ def main():
             named = calls(kind)
             plain, *others = best_times(list(named.values()))
             columns.append([float(time / plain) for time in others])
-    write_section("calls", table(["Call", "MLP", "LSTM"], zip(list(named)[1:], *columns, strict=True)), page="benchmarks.md")
+    write_section(
+        "calls", table(["Call", "MLP", "LSTM"], zip(list(named)[1:], *columns, strict=True)), page="benchmarks.md"
+    )

@@ -54,8 +54,8 @@ class History:
     def smooth(self, stepper: Stepper, present: Estimate) -> Smoothed:
         """The state at the end of each moment, given all of them.
 
-        The calls run again with the weights and noises that they had. Where those are gone, or the calls ran on different
-        engines, they run with the model as it is now.
+        The calls run again with the weights and noises that they had. Where those are gone, or the calls ran on
+        different engines, they run with the model as it is now.
         """
         start, taken = self.moments[0].before, [estimate for moment in self.moments for estimate in moment.after]
         shown = [i == len(moment.calls) - 1 for moment in self.moments for i in range(len(moment.calls))]

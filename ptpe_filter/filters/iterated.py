@@ -65,7 +65,7 @@ def settle(first: Pass, run: Callable[[CovGaussian], Pass], count: int, counted:
 
 
 class IteratedFilter(GaussianFilter):
-    """A `Filter` that refines each update. The gate and the report are those of the first pass, but for the likelihood."""
+    """A `Filter` that refines each update. The gate and the report, but for the likelihood, are the first pass's."""
 
     def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         prior, plain = as_gaussian(belief), super().update(belief, stage, feed)

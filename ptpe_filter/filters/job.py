@@ -34,14 +34,15 @@ class Failure(IntEnum):
         function, noise = stage.function.name, stage.equation.noise_name
         return {
             Failure.BAD_OUTPUT: f"{function} returned NaN or infinity, or its moments overflowed",
-            Failure.BAD_NOISE: f"{noise} returned a covariance that is not finite, symmetric and positive semi-definite",
+            Failure.BAD_NOISE: f"{noise} returned a covariance that is not finite, symmetric and positive "
+            "semi-definite",
             Failure.OVERFLOW: f"the belief overflowed after {function}",
             Failure.INDEFINITE: f"{function} {indefinite_cause(method)}",
         }[self]
 
 
 class StageFailed(Exception):
-    """An engine's account of a failure, by flat track. A driver, which knows the user's axes, makes it a FilterError."""
+    """A failure, by flat track. A driver, which knows the user's axes, makes it a FilterError."""
 
     def __init__(self, cause: str, step: int, track: int) -> None:
         super().__init__(cause)
@@ -87,7 +88,7 @@ class Result(NamedTuple):
 
 
 def fits_components(belief: Distribution, components: int) -> bool:
-    """Whether a filter of that many components can go on with those of `belief`. After a predict it has thrice as many."""
+    """Whether a filter of that many components can go on with those of `belief`. A predict triples them."""
     return isinstance(belief, Mixture) and components > 1 and belief.weights.shape[-1] in (components, 3 * components)
 
 

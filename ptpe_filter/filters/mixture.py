@@ -59,7 +59,7 @@ class MixtureFilter:
         )
 
     def _advance_parts(self, belief: Distribution, stage: TorchStage, feed: Feed) -> tuple[Mixture, Tensor, Report]:
-        """The parts after the stage, with their weights as before it. Also each track's failure, and each part's report."""
+        """The parts after the stage, not yet weighed. Also each track's failure, and each part's report."""
         assert isinstance(belief, Mixture)
         parts = belief if stage.stage.is_linear else split(self.compact(belief), stage, feed)
         shape = tuple(parts.weights.shape)

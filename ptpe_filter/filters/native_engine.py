@@ -86,7 +86,7 @@ class NativeEngine:
 
 
 class NativeStep:
-    """A `Step`. A row of its data holds the known input, z, the noise and the input noise, each where the stage has one."""
+    """A `Step`. A row of its data holds the fields of a `Feed`, in order."""
 
     def __init__(self, engine: NativeEngine, stage: Stage, inputs: Inputs, noise_is_given: bool) -> None:
         layout, kernel, size = engine.layout, engine.kernel, stage.size

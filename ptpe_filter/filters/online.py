@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..arrays import (
     Array,
@@ -271,16 +272,16 @@ class KalmanFilter:
         if isinstance(last, tuple):
             return {call.sensor: estimate.reported(field) for call, estimate in zip(*last, strict=True)}
         found = {sensor: getattr(report, field) for sensor, report in (last or {}).items()}
-        return {
-            sensor: self._for_each_track(default) if value is None else self._kind.give(value.clone())
-            for sensor, value in found.items()
-        }
+        return {sensor: self._for_each_track(default if value is None else value) for sensor, value in found.items()}
 
     def _presented(self, field: str, default: float | None) -> Any:
         values = self._reported(field, default)
         return values if self._sensor_names else values[""] if values else self._for_each_track(default)
 
-    def _for_each_track(self, value: float | None) -> Array:
+    def _for_each_track(self, value: Tensor | float | None) -> Array:
+        """As the user gets it. One track in NumPy has plain numbers."""
+        if isinstance(value, Tensor):
+            return value.item() if self._kind.numpy and not value.ndim else self._kind.give(value.clone())
         if value is None or (self._kind.numpy and not self._batch):
             return value
         dtype = torch.bool if isinstance(value, bool) else self._kind.dtype
@@ -413,7 +414,7 @@ _OWN_ATTRIBUTES = frozenset(
 
 
 def checkpoint_of(kf: KalmanFilter) -> Checkpoint:
-    return kf._checkpoint()
+    return kf._checkpoint()  # noqa: SLF001
 
 
 def resumed(saved: Checkpoint) -> KalmanFilter:

@@ -62,9 +62,9 @@ class Mixture(NamedTuple):
         return CovGaussian(space.plus(heaviest, shift)[..., 0, :], linalg.symmetric(within + between), space)
 
     def merged(self, count: int) -> "Mixture":
-        """Down to `count` components. Each merge takes the pair that loses least, by Runnalls's bound on the divergence.
+        """Down to `count` components. Each merge takes the pair that loses least.
 
-        The loss is judged on the model's own states.
+        The loss is Runnalls's bound on the divergence, judged on the model's own states.
         """
         mixture, own = self, self.space.size
         if self.weights.shape[1] <= count:

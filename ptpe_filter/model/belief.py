@@ -42,13 +42,13 @@ class Belief:
 def belief_of(distribution: Distribution, kind: Kind) -> Belief:
     """For the user. Nothing may write to `distribution` afterwards."""
     belief = Belief.__new__(Belief)
-    belief._distribution, belief._kind = distribution, kind
+    belief._distribution, belief._kind = distribution, kind  # noqa: SLF001
     return belief
 
 
 def kind_of_start(definition: Definition, start: Belief | None) -> Kind:
     """The type of results that follow a belief, or else x0."""
-    return start._kind if isinstance(start, Belief) else definition.kind
+    return start._kind if isinstance(start, Belief) else definition.kind  # noqa: SLF001
 
 
 def starting_belief(definition: Definition, start: Belief | None, kind: Kind, name: str = "start") -> Distribution:
@@ -57,7 +57,7 @@ def starting_belief(definition: Definition, start: Belief | None, kind: Kind, na
         return _gaussian(definition.x0, definition.P0, ("x0", "P0"), kind).in_space(definition.space)
     if not isinstance(start, Belief):
         raise TypeError(f"{name} must be a Belief, such as track.final or kf.belief, got {type(start).__name__}")
-    distribution = start._distribution
+    distribution = start._distribution  # noqa: SLF001
     if distribution.size < definition.size:
         raise ValueError(f"{name} has {distribution.size} values, and the model has {definition.size} states")
     return map_tensors(distribution, lambda x: x.to(kind.device, kind.dtype)).in_space(definition.space)

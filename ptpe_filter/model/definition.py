@@ -33,7 +33,7 @@ class NoisyNetwork(nn.Module):
 
 
 def total_noise(network: NoisyNetwork, cov: Tensor, name: str) -> nn.Module:
-    return network._noise_with(cov, name)
+    return network._noise_with(cov, name)  # noqa: SLF001
 
 
 @dataclass(frozen=True, eq=False)

@@ -249,4 +249,4 @@ def definition_of(model: StateSpaceModel) -> Definition:
     """The model's parts as they are now."""
     if not isinstance(model, StateSpaceModel):
         raise TypeError(f"model must be a StateSpaceModel, got {type(model).__name__}")
-    return model._current_definition()
+    return model._current_definition()  # noqa: SLF001

@@ -128,7 +128,7 @@ class Layout:
 class PackedFunction:
     """A function with a copy of today's weights. It owns everything that `struct` points to.
 
-    Its input has `latent` columns, and its outputs at `angles` may jump by 2π. With `jacobian`, J itself can be asked for.
+    Its input has `latent` columns, and its outputs at `angles` may jump by 2π. With `jacobian`, it can give J too.
     """
 
     def __init__(

@@ -36,7 +36,7 @@ class NativeTransform:
         return [np.ndarray(shape, self._dtype, results, offset) for shape, offset in self._layout]
 
     def propagate(self, rows: np.ndarray) -> tuple[bytearray, int]:
-        """For checked `rows` of the mean, the covariance and the whole known input. Also the first that failed, or −1."""
+        """For checked `rows` of mean, covariance and whole known input. Also the first that failed, or −1."""
         head, work = (self._kernel.address, addressof(self._packed.struct)), self._kernel.workspace(self._work)
         results: tuple[bytearray, int] = core.propagate(*head, len(rows), address(rows), address(work))
         return results
