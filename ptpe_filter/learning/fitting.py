@@ -103,16 +103,14 @@ def fit(
     with torch.inference_mode(False), torch.no_grad():
         problem = _pose(model, z, u, dt)
         search, converged = _maximise(model, problem, settings, None)
-        for rounds_left in reversed(range(_ROUNDS if gate else 0)):
-            assert gate is not None
-            rejected = search.likelihood.rejected(search.improvement, gate)
-            if all(torch.equal(marks, search.likelihood.left_out[sensor]) for sensor, marks in rejected.items()):
-                break
-            if rounds_left:
-                search, converged = _maximise(model, problem.recompiled(definition_of(model)), settings, rejected)
-            else:
-                message = f"the gate's decisions were still changing after {_ROUNDS} fits: try a gate nearer to 1"
+        fits = 1
+        while gate and (rejected := _new_rejections(search, gate)):
+            if fits == _ROUNDS:
+                message = f"the gate's decisions were still changing after {fits} fits: try a gate nearer to 1"
                 warn(message, RuntimeWarning)
+                break
+            search, converged = _maximise(model, problem.recompiled(definition_of(model)), settings, rejected)
+            fits += 1
     if not converged and epochs is None:
         warn(f"fit was still improving after {search.epochs} epochs: call it again, or set epochs", RuntimeWarning)
     return np.array(search.history)
@@ -130,7 +128,14 @@ def _pose(model: StateSpaceModel, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> 
     return problem
 
 
+def _new_rejections(search: Search, gate: float) -> Marks | None:
+    """The readings that the fitted model's gate rejects, or None if those are the ones that the fit left out."""
+    rejected, left_out = search.likelihood.rejected(search.improvement, gate), search.likelihood.left_out
+    return None if all(torch.equal(marks, left_out[sensor]) for sensor, marks in rejected.items()) else rejected
+
+
 def _default_optimiser(unknowns: Unknowns, problem: Problem, options: Options) -> str:
+    """Adam for many weights, scoring where a run is cheap or autograd may be blind, and else L-BFGS."""
     count = len(unknowns.origin)
     if count - unknowns.first_weight > _FEW:
         return "adam"
