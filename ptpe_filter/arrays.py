@@ -200,8 +200,8 @@ def gradients(wanted: bool) -> Iterator[None]:
 
 
 def broadcast_batches(shapes: Mapping[str, Sequence[int]]) -> tuple[int, ...]:
-    if len(found := {tuple(shape) for shape in shapes.values() if shape}) < 2:
-        return found.pop() if found else ()
+    if len(batched := {tuple(shape) for shape in shapes.values() if shape}) < 2:
+        return batched.pop() if batched else ()
     try:
         return np.broadcast_shapes(*map(tuple, shapes.values()))
     except ValueError:

@@ -186,6 +186,9 @@ class Stepper:
 
         knows_size = stage.hidden or (compiled.definition is definition and compiled.knows_size)
         name = self.options.engine_for(self._kind, [stage]) if self._usual_engine == "native" else "torch"
+        if stage.function.obstacle not in self._warned_of:
+            warn_if_fallback(stage.function, self.options.method)
+            self._warned_of.add(stage.function.obstacle)
         engine = self._engine(name, definition.space, compiled.size if knows_size else estimate.engine.layout.size)
         if old and old.stage is stage and old.step.engine is engine and old.step.is_current():
             return old, inputs
@@ -206,9 +209,6 @@ class Stepper:
             stage = compiled.stand_in_stage(h, noise_is_given=noise_is_given)
         if not call.measures:
             compiled.warn_of_unused_inputs()
-        if stage.function.obstacle not in self._warned_of:
-            warn_if_fallback(stage.function, self.options.method)
-            self._warned_of.add(stage.function.obstacle)
         return stage
 
     def _feed(self, stage: Stage, inputs: Inputs, call: Call) -> Feed:

@@ -2,9 +2,10 @@
 
 #define SETTLED R(1e-7) /* a move, in standard deviations, too small to go on for */
 
-/* Each of the four arrays holds the moments of the whole state at `count` times. */
+/* Each of the four arrays holds the moments of the state's first `size` variables, at `count` times. */
 typedef struct {
     const ptpe_filter *filter;
+    int size;
     int64_t count;
     real *about, *posterior; /* where the best pass so far linearised, and what it found */
     real *trial, *result;    /* likewise for the pass in progress */
@@ -13,19 +14,19 @@ typedef struct {
     int settled;
 } iteration;
 
-static iteration carve_iteration(arena *a, const ptpe_filter *filter, int64_t count) {
-    const size_t times = (size_t)count, length = (size_t)gaussian_length(filter->size);
+static iteration carve_iteration(arena *a, const ptpe_filter *filter, int size, int64_t count) {
+    const size_t times = (size_t)count, length = (size_t)gaussian_length(size);
     iteration it;
-    it.filter = filter, it.count = count, it.share = 1, it.settled = 0;
+    it.filter = filter, it.size = size, it.count = count, it.share = 1, it.settled = 0;
     it.about = carve_reals(a, times, length), it.posterior = carve_reals(a, times, length);
     it.trial = carve_reals(a, times, length), it.result = carve_reals(a, times, length);
-    it.scales = carve_reals(a, times, (size_t)filter->size);
+    it.scales = carve_reals(a, times, (size_t)size);
     return it;
 }
 
 /* `about` and `posterior` must be those of the first pass. */
 static void begin_iteration(iteration *it) {
-    const int size = it->filter->size;
+    const int size = it->size;
     for (int64_t t = 0; t < it->count; t++) {
         for (int i = 0; i < size; i++) {
             const real var = FACTOR_ROW(it->about + t * gaussian_length(size), size, i)[i];
@@ -36,7 +37,7 @@ static void begin_iteration(iteration *it) {
 }
 
 static void propose_trial(const iteration *it) {
-    const int size = it->filter->size;
+    const int size = it->size;
     const ptrdiff_t length = gaussian_length(size);
     for (int64_t t = 0; t < it->count; t++) {
         const real *about = it->about + t * length, *posterior = it->posterior + t * length;
@@ -50,7 +51,7 @@ static void propose_trial(const iteration *it) {
 
 /* Judge the pass that went from `trial` to `result`. Gives whether it is now the best. */
 static int accept_trial(iteration *it, int failed) {
-    const int size = it->filter->size;
+    const int size = it->size;
     real before = 0, after = 0, onward = 0;
     int spread_moved = 0;
     for (int64_t t = 0; !failed && t < it->count; t++) {
@@ -85,7 +86,7 @@ static void carve_iterated_step(iterated_step *u, arena *a, const ptpe_filter *f
     u->iterates = may_iterate && stage->measures;
     carve_step(&u->step, a, filter, stage, size, u->iterates || (may_iterate && size > filter->size));
     if (!u->iterates) return;
-    u->iteration = carve_iteration(a, filter, 1);
+    u->iteration = carve_iteration(a, filter, stage->function.latent - stage->noisy_size, 1);
     u->prior = carve_reals(a, 1, (size_t)gaussian_length(size));
     u->candidate = carve_reals(a, 1, (size_t)gaussian_length(size));
 }
@@ -96,23 +97,23 @@ static int advance_iterated(iterated_step *u, const real *gaussian, const ptpe_d
     step *s = &u->step;
     if (!PTPE_WITH_ITERATIONS || !u->iterates) return advance_gaussian(s, gaussian, data, next);
     iteration *it = &u->iteration;
-    const int size = s->filter->size, recurrent = s->stage->hidden_size > 0;
+    const int size = it->size, recurrent = s->stage->hidden_size > 0;
     copy_reals(u->prior, gaussian, gaussian_length(s->size));
     int failure = advance_gaussian(s, u->prior, data, next), improved = 0;
     if (failure || !s->readings) return failure;
     s->hidden = 0;
-    if (recurrent) failure = advance_about(s, u->prior, data, NULL, u->candidate);
+    if (recurrent) failure = advance_about(s, u->prior, data, (leading_moments){NULL, 0}, u->candidate);
     write_moments(it->about, u->prior, s->size, size);
     write_moments(it->posterior, recurrent ? u->candidate : next, s->size, size);
     begin_iteration(it);
     for (int pass = 1; !failure && !it->settled && pass < s->filter->iterations; pass++) {
         propose_trial(it);
-        const int failed = advance_about(s, u->prior, data, it->trial, u->candidate);
+        const int failed = advance_about(s, u->prior, data, (leading_moments){it->trial, size}, u->candidate);
         if (!failed) write_moments(it->result, u->candidate, s->size, size);
         if (!accept_trial(it, failed)) continue;
         if (!recurrent) copy_reals(next, u->candidate, gaussian_length(s->size));
         ((real *)data->report)[PTPE_LOG_LIKELIHOOD] = s->log_likelihood, improved = 1;
     }
     s->hidden = s->stage->hidden_size;
-    return recurrent && improved ? advance_about(s, u->prior, data, it->about, next) : failure;
+    return recurrent && improved ? advance_about(s, u->prior, data, (leading_moments){it->about, size}, next) : failure;
 }

@@ -49,7 +49,7 @@ static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
     carve_smoother(&q->smoother, a, filter, q->relinearises ? filter->size : filter->state_size, segments);
     q->projection = carve_projection(a, filter, filter->state_size);
     if (!q->relinearises) return;
-    q->iteration = carve_iteration(a, filter, segments + 1);
+    q->iteration = carve_iteration(a, filter, filter->size, segments + 1);
     q->start = carve_reals(a, 1, (size_t)gaussian_length(filter->size));
     q->belief = carve_reals(a, 1, (size_t)gaussian_length(filter->size));
     q->rejected = (uint8_t *)carve(a, (size_t)segments);
@@ -147,7 +147,8 @@ static int run_trial(sequence *q) {
             if (is_stopped(job)) return PTPE_STOPPED;
             select_outputs(s, q->rejected[segment] ? NULL : (const real *)data.z);
             augment_belief(job->filter, q->augmented, q->belief);
-            const int failure = advance_about(s, q->augmented, &data, q->iteration.trial + segment * length, q->augmented);
+            const leading_moments about = {q->iteration.trial + segment * length, job->filter->size};
+            const int failure = advance_about(s, q->augmented, &data, about, q->augmented);
             if (failure) return failure;
             record_segment(&q->smoother, segment + 1, q->augmented, q->belief);
         }

@@ -123,16 +123,22 @@ static void linearise_stage(step *s, const real *gaussian, const ptpe_data *data
     linearise(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
 }
 
+/* The moments of a state's first `size` variables, which include a function's inputs. */
+typedef struct {
+    const real *at;
+    int size;
+} leading_moments;
+
 /* Linearise about the moments `about`, and restate the result for `gaussian`:
  *     mean += J (m - m_about),   G = J L */
-static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data *data, const real *about) {
+static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
     const ptpe_function *f = &s->stage->function;
     const linearisation *l = &s->l;
     const int own = f->input_size - s->stage->noisy_size;
     for (int c = 0; c <= f->latent; c++) clear(ROW(l->input, c), f->input_size);
     for (int i = 0; i < own; i++) {
-        const real *cov = FACTOR_ROW(about, s->filter->size, input_row(s, i));
-        l->input.at[i] = about[input_row(s, i)];
+        const real *cov = FACTOR_ROW(about.at, about.size, input_row(s, i));
+        l->input.at[i] = about.at[input_row(s, i)];
         for (int j = 0; j < own; j++) ROW(s->small.cov, i)[j] = cov[input_row(s, j)];
     }
     factor_lower(&s->small, own);
@@ -141,7 +147,7 @@ static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data
     linearise_with_jacobian(&s->l, exact_inputs(s, data));
     for (int i = 0; i < own; i++) {
         const int row = input_row(s, i);
-        const real shift = state_difference(s->filter, row, gaussian[row], about[row]);
+        const real shift = state_difference(s->filter, row, gaussian[row], about.at[row]);
         for (int o = 0; o < f->output_size; o++) l->output.at[o] += shift * ROW(l->jacobian, i)[o];
     }
     write_input(s, l->input, gaussian, data);
@@ -376,11 +382,11 @@ static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data
 }
 
 /* The stage again, for the outputs that are selected, linearised about the moments `about` if they are given. */
-static int advance_about(step *s, const real *gaussian, const ptpe_data *data, const real *about, real *next) {
+static int advance_about(step *s, const real *gaussian, const ptpe_data *data, leading_moments about, real *next) {
     if (!is_idle(s)) {
-        if (about && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
+        if (about.at && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
         else linearise_stage(s, gaussian, data);
-        find_noise(s, about ? about : gaussian, data);
+        find_noise(s, about.at ? about.at : gaussian, data);
     }
     const int failure = innovate(s, gaussian, data);
     return failure ? failure : correct(s, gaussian, next);
