@@ -15,7 +15,7 @@ from .. import linalg
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.joint import Latent
 from ..gaussian.mixtures import Mixture
-from ..linalg.tolerances import half_digits
+from ..linalg.tolerances import half_digits, rounding
 from ..model.stage import Feed
 from ..nests import map_tensors, zip_tensors
 from .torch_stage import TorchStage
@@ -74,8 +74,8 @@ def _split_offset(mean: Tensor, latent: Latent, stage: TorchStage, feed: Feed) -
         scale = spread + linalg.gram(torch.cat(bends, -1)) / 4
         root = linalg.cholesky(scale + half_digits(scale) * torch.diag_embed(linalg.diagonal(scale)))
         white = torch.cat([linalg.solve_lower(root, bend) for bend in bends], 1)
-        direction = _strongest(white)
-    nonlinearity = white.square().sum((1, 2)) / 4
+        nonlinearity = white.square().sum((1, 2)) / 4
+        direction = _strongest(white) * (nonlinearity > rounding(white))[:, None]  # rounding error has no direction
     offset = direction * (_WIDEST_SPLIT * (nonlinearity / _TOO_NONLINEAR).clamp(max=1).sqrt())[:, None]
     return torch.where(linalg.all_finite(offset)[:, None], offset, 0)  # no bend, or one outside the function's domain
 

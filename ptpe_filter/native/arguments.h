@@ -122,7 +122,8 @@ static int write_rows(const reader *r, enum sharing fit, int64_t count, enum val
     for (int64_t track = 0; fit && track < r->tracks; track++) {
         const double *numbers = r->numbers + (fit == SHARED ? 0 : track * count);
         for (int64_t i = 0; i < count; i++) {
-            if ((allowed != FINITE_OR_MISSING && isnan(numbers[i])) || (allowed == NOT_NEGATIVE && numbers[i] < 0)) return 0;
+            if ((allowed != FINITE_OR_MISSING && isnan(numbers[i])) || (allowed == NOT_NEGATIVE && numbers[i] < 0))
+                return 0;
             if (!write_real(r, to.at + track * to.stride, i, numbers[i])) return 0;
         }
     }

@@ -88,7 +88,8 @@ FUNCTION(linearise) {
     const ptpe_kernel *kernel = KERNEL;
     const ptpe_function *function = ADDRESS(const ptpe_function *, 1);
     const int64_t tracks = PyLong_AsLongLong(args[2]);
-    void *inputs = ADDRESS(void *, 3), *known = ADDRESS(void *, 4), *results = ADDRESS(void *, 5), *work = ADDRESS(void *, 6);
+    void *inputs = ADDRESS(void *, 3), *known = ADDRESS(void *, 4), *results = ADDRESS(void *, 5),
+         *work = ADDRESS(void *, 6);
     Py_BEGIN_ALLOW_THREADS
     WITHOUT_DENORMALS(kernel->linearise(function, tracks, inputs, known, results, work));
     Py_END_ALLOW_THREADS
@@ -203,7 +204,8 @@ FUNCTION(assign) {
     return next;
 }
 
-/* A stage's data is a row for each track: the known input, z, the noise and the input noise, from the given places on. */
+/* A stage's data is a row for each track: the known input, z, the noise and the input noise, from the given places on.
+ */
 typedef struct {
     reader reader;
     const ptpe_filter *filter;
@@ -240,7 +242,8 @@ FUNCTION(read_call) {
             memcpy(to.at + track * to.stride + i * real_size, source, (size_t)real_size);
         }
     }
-    if (z != Py_None && !read_sized_vector(r, z, m, FINITE_OR_MISSING, columns_from(r, to, p->z_at))) return decline(data);
+    if (z != Py_None && !read_sized_vector(r, z, m, FINITE_OR_MISSING, columns_from(r, to, p->z_at)))
+        return decline(data);
     if (noise != Py_None && !read_covariance(r, noise, m, columns_from(r, to, p->noise_at))) return decline(data);
     return data;
 }
@@ -260,8 +263,9 @@ FUNCTION(advance) {
         const ptpe_data data = {row, row + p->z_at * real_size, row + p->noise_at * real_size,
                                 row + p->input_noise_at * real_size, PyBytes_AS_STRING(reports) + track * report_bytes,
                                 p->stage->measures};
-        WITHOUT_DENORMALS(p->failure = r->kernel->advance(p->filter, p->stage, beliefs.at + track * beliefs.stride, &data,
-                                                          PyBytes_AS_STRING(next) + track * beliefs.stride, r->work));
+        WITHOUT_DENORMALS(p->failure =
+                              r->kernel->advance(p->filter, p->stage, beliefs.at + track * beliefs.stride, &data,
+                                                 PyBytes_AS_STRING(next) + track * beliefs.stride, r->work));
         if (p->failure) return p->failed_track = track, Py_DECREF(reports), decline(next);
     }
     PyObject *pair = PyTuple_Pack(2, next, reports);

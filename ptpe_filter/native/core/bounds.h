@@ -113,7 +113,8 @@ static void constrain_gaussian(const projection *p, real *gaussian, int size) {
     if (is_outside(p->filter, gaussian)) {
         for (int i = 0; i < p->filter->state_size; i++) {
             for (int j = 0; j < size; j++) {
-                p->rows[(ptrdiff_t)i * size + j] = dot(FACTOR_ROW(gaussian, size, i), FACTOR_ROW(gaussian, size, j), i + 1);
+                p->rows[(ptrdiff_t)i * size + j] =
+                    dot(FACTOR_ROW(gaussian, size, i), FACTOR_ROW(gaussian, size, j), i + 1);
             }
         }
         project_mean(p, gaussian, size);

@@ -22,7 +22,8 @@ static real dot(const real *a, const real *b, int count) {
 /* L L' (n, n), for the corner of a lower-triangular matrix whose rows are `stride` apart. */
 static void write_cov(real *cov, const real *lower, ptrdiff_t stride, int n) {
     for (ptrdiff_t i = 0; i < n; i++) {
-        for (int j = 0; j <= i; j++) cov[i * n + j] = cov[j * n + i] = dot(lower + i * stride, lower + j * stride, j + 1);
+        for (int j = 0; j <= i; j++)
+            cov[i * n + j] = cov[j * n + i] = dot(lower + i * stride, lower + j * stride, j + 1);
     }
 }
 

@@ -46,7 +46,8 @@ static void load_factor(matrix columns, const real *gaussian, int size, real sca
 /* Make `a` the Gaussian with the moments of a mixture of `a` and `b`, in which `b` has the weight `share`:
  *     P = (1 - share) P_a + share P_b + share (1 - share) d d',   with d the difference of the means.
  * `w` needs 2 * size + 1 columns. */
-static void pool_gaussians(const ptpe_filter *filter, const factoring *w, real *a, const real *b, real share, int size) {
+static void pool_gaussians(const ptpe_filter *filter, const factoring *w, real *a, const real *b, real share,
+                           int size) {
     const real spread = LIBM(sqrt)(share * (1 - share));
     real *between = ROW(w->columns, 2 * size);
     load_factor(w->columns, a, size, LIBM(sqrt)(1 - share));

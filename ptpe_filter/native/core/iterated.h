@@ -81,7 +81,8 @@ typedef struct {
     real *prior, *candidate;
 } iterated_step;
 
-static void carve_iterated_step(iterated_step *u, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size) {
+static void carve_iterated_step(iterated_step *u, arena *a, const ptpe_filter *filter, const ptpe_stage *stage,
+                                int size) {
     const int may_iterate = PTPE_WITH_ITERATIONS && filter->iterations > 1 && !stage->is_linear;
     u->iterates = may_iterate && stage->measures;
     carve_step(&u->step, a, filter, stage, size, u->iterates || (may_iterate && size > filter->size));

@@ -66,7 +66,8 @@ static void transpose(matrix to, matrix source, int rows, int columns) {
             vec a[8], b[8];
             UNROLL for (int k = 0; k < 8; k++) a[k] = load(ROW(source, smaller(o + k, rows - 1)) + i);
             UNROLL for (int round = 0; round < 3; round++) {
-                UNROLL for (int k = 0; k < 8; k++) b[k] = _mm512_permutex2var_pd(a[k % 4 * 2], k < 4 ? even : odd, a[k % 4 * 2 + 1]);
+                UNROLL for (int k = 0; k < 8; k++) b[k] =
+                    _mm512_permutex2var_pd(a[k % 4 * 2], k < 4 ? even : odd, a[k % 4 * 2 + 1]);
                 UNROLL for (int k = 0; k < 8; k++) a[k] = b[k];
             }
             UNROLL for (int k = 0; k < 8; k++) {
@@ -185,7 +186,8 @@ static void triangularise(real **root, matrix columns, int count, int rows, int 
         }
         real norm = LIBM(sqrt)(square);
         root[i] = NULL;
-        const int is_rounding = norm <= (floors ? floors[i] : 0) || (i >= readings && square <= ROUNDING * ROUNDING * s->left[i]);
+        const int is_rounding =
+            norm <= (floors ? floors[i] : 0) || (i >= readings && square <= ROUNDING * ROUNDING * s->left[i]);
         if (is_rounding && 0 * square == 0) continue; /* an overflow stays in the result, where it is noticed */
         real entry = s->entries[pivot], sign = entry < 0 ? -1 : 1, head = entry + sign * norm;
         real scale = 1 / (norm * sign * head), *column = s->busy[pivot];

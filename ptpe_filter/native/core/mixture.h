@@ -51,8 +51,8 @@ static void report_mixture(const mixer *x, step *s, int count, const ptpe_data *
     if (s->used) report[PTPE_NIS] = dot(white, white, s->used);
 }
 
-/* Multiply each weight by its part's likelihood, in logs. Gives the log of their sum. Where every part finds the reading
- * impossible, the weights stay. */
+/* Multiply each weight by its part's likelihood, in logs. Gives the log of their sum. Where every part finds the
+ * reading impossible, the weights stay. */
 static real reweigh(real *parts, ptrdiff_t length, real *scores, int count) {
     real best = -R(INFINITY), sum = 0;
     int informative = 0;

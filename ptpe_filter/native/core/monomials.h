@@ -54,8 +54,10 @@ INLINE void project_rows(matrix sums, matrix parents, const real *variable, matr
                          const int outputs) {
     const int most = TILE_VECTORS * 4 / outputs >= 4 ? 4 : 2;
     int p = 0;
-    for (; p + most <= rows; p += most) project_tile(from(sums, p, 0), from(parents, p, 0), variable, weighted, count, most, outputs);
-    for (; p + 2 <= rows; p += 2) project_tile(from(sums, p, 0), from(parents, p, 0), variable, weighted, count, 2, outputs);
+    for (; p + most <= rows; p += most)
+        project_tile(from(sums, p, 0), from(parents, p, 0), variable, weighted, count, most, outputs);
+    for (; p + 2 <= rows; p += 2)
+        project_tile(from(sums, p, 0), from(parents, p, 0), variable, weighted, count, 2, outputs);
     if (p < rows) project_tile(from(sums, p, 0), from(parents, p, 0), variable, weighted, count, 1, outputs);
 }
 
@@ -101,13 +103,15 @@ static void sum_monomials(matrix half, const sweep *s, const monomial_space *w) 
     const real *ways = s->constants + s->f->monomials;
     for (int degree = 2; degree <= top_degree(s->f); degree++) {
         const int count = degree == 2 ? s->f->sources : s->f->unit_sources;
-        for (int o = 0; o < m; o++) multiply_rows(ROW(w->weighted, o), ROW(s->slopes, o), ROW(s->orders, degree - 2), count);
+        for (int o = 0; o < m; o++)
+            multiply_rows(ROW(w->weighted, o), ROW(s->slopes, o), ROW(s->orders, degree - 2), count);
         int row = 0;
         for (int c = 0, run = 1; c < s->latent; row += run, c++, run = next_run(run, degree, c)) {
             project_run(s, w, degree, c, row, run);
         }
         EACH_VECTOR(i, m) {
-            for (int p = 0; p < row; p++) store(ROW(w->scaled_sums, p) + i, R(0.5) * ways[p] * load(ROW(w->sums, p) + i));
+            for (int p = 0; p < row; p++)
+                store(ROW(w->scaled_sums, p) + i, R(0.5) * ways[p] * load(ROW(w->sums, p) + i));
         }
         multiply(half, transposed(w->sums), w->scaled_sums, m, row, m, 1);
         ways += row;

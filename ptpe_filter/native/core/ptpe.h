@@ -91,7 +91,8 @@ typedef struct {
 /* The state, and the kind of filter.
  *
  * A Gaussian is (size + 1, size): the mean, then the lower-triangular factor of the covariance. With one component, a
- * belief is one Gaussian. With more, it is 3 * components slots of a weight and a Gaussian; weight 0 marks a free one. */
+ * belief is one Gaussian. With more, it is 3 * components slots of a weight and a Gaussian; weight 0 marks a free one.
+ */
 typedef struct {
     const uint8_t *angles; /* for each of the model's own states, whether it is an angle, or NULL */
     const void *bounds;    /* (2, state_size), the lower and the upper ones, or NULL */

@@ -39,7 +39,8 @@ static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
         a->used = GAP ? end : start;
         carve_runner(a->base ? q->runners + i : &measured, a, filter, job->feeds[i].stage, size);
         end = a->used > end ? a->used : end;
-        q->relinearises |= job->smooth && filter->iterations > 1 && !is_mixture(filter) && !job->feeds[i].stage->is_linear;
+        q->relinearises |=
+            job->smooth && filter->iterations > 1 && !is_mixture(filter) && !job->feeds[i].stage->is_linear;
     }
     a->used = end;
     q->summaries = carve_summaries(a, filter);

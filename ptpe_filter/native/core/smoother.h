@@ -1,7 +1,8 @@
 /* The backward pass (gaussian/square_root.py and gaussian/mixtures.py).
  *
  * Going forward, a belief is augmented at the start of each *segment* of stages, and recorded at its end. Going back,
- * the smoother carries what all the readings say about the end of a segment, and turns that into the same for its start.
+ * the smoother carries what all the readings say about the end of a segment, and turns that into the same for its
+ * start.
  *
  * One Gaussian is augmented by its whitened error. The filter's own reflections leave that as offset + M xi + N eta, in
  * terms of the new whitened error xi, so the backward pass inverts nothing.
@@ -83,8 +84,8 @@ static void record_segment(const smoother *b, int64_t index, real *augmented, re
         return;
     }
     const ptrdiff_t length = component_length(filter, wide);
-    const int count =
-        merge_components(&b->merger, augmented, gather_components(augmented, augmented, most_components(filter), length));
+    const int count = merge_components(&b->merger, augmented,
+                                       gather_components(augmented, augmented, most_components(filter), length));
     clear_reals(record, record_length(b)), clear_reals(belief, belief_length(filter, size));
     copy_reals(record, augmented, count * length);
     for (int k = 0; k < count; k++) {
@@ -129,7 +130,8 @@ static void pool_ancestors(const smoother *b, const real *record, const real *sh
     }
     for (int i = 0; i < wide; i++) {
         const real *row = FACTOR_ROW(gaussian, wide, i);
-        b->floors[i] = i < size ? HALF_DIGITS * LIBM(sqrt)(dot(row, row, i + 1)) + EXACTNESS * LIBM(fabs)(gaussian[i]) : 0;
+        b->floors[i] =
+            i < size ? HALF_DIGITS * LIBM(sqrt)(dot(row, row, i + 1)) + EXACTNESS * LIBM(fabs)(gaussian[i]) : 0;
     }
     load_factor(w->columns, gaussian, wide, 1);
     triangularise(w->root, w->columns, wide, wide, 0, b->floors, &w->space);

@@ -15,7 +15,8 @@ INLINE void polynomials(vec *sums, const vec *x, const real *terms, const int de
 static const real EXP_SERIES[] = {R(1. / 479001600), R(1. / 39916800), R(1. / 3628800), R(1. / 362880), R(1. / 40320),
                                   R(1. / 5040), R(1. / 720), R(1. / 120), R(1. / 24), R(1. / 6), R(1. / 2), R(1), R(1)};
 
-/* For x <= 0, exp(x) = scale exp(result), with a result within log(2) / 2. Far down, scale stays a tiny normal number. */
+/* For x <= 0, exp(x) = scale exp(result), with a result within log(2) / 2. Far down, scale stays a tiny normal number.
+ */
 INLINE vec reduce_exponent(vec x, vec *scale, const int rough) {
     const int bits = PTPE_FLOAT ? 23 : 52;
     const real bias = PTPE_FLOAT ? 127 : 1023, shift = R(1.5) * R((whole)1 << bits) + bias;
@@ -79,8 +80,10 @@ INLINE void densities(vec *heights, const vec *t, const int count, const int rou
 /* Phi(-t) / density(t), for t >= 0. */
 INLINE void mills_ratios(vec *ratios, const vec *t, const int count, const int rough) {
     vec u[TOGETHER], v[TOGETHER];
-    UNROLL for (int i = 0; i < count; i++) u[i] = reciprocal_to(1 + t[i] * R(1 / MILLS_KNEE), rough), v[i] = 2 * u[i] - 1;
-    polynomials(ratios, v, rough ? ROUGH_MILLS : MILLS, (int)((rough ? sizeof ROUGH_MILLS : sizeof MILLS) / sizeof(real)) - 1, count);
+    UNROLL for (int i = 0; i < count; i++) u[i] = reciprocal_to(1 + t[i] * R(1 / MILLS_KNEE), rough),
+                                           v[i] = 2 * u[i] - 1;
+    polynomials(ratios, v, rough ? ROUGH_MILLS : MILLS,
+                (int)((rough ? sizeof ROUGH_MILLS : sizeof MILLS) / sizeof(real)) - 1, count);
     UNROLL for (int i = 0; i < count; i++) ratios[i] *= u[i];
 }
 

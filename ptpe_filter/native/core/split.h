@@ -97,17 +97,18 @@ static real choose_split(splitter *p, step *s, const real *gaussian, const ptpe_
     }
     for (int c = 0; c < p->width; c++) p->direction[c] = 1 / LIBM(sqrt)(R(c + 1));
     normalise(p->direction, p->width);
-    real nonlinearity = 1;
-    for (int probe = 0; probe < SPLIT_PROBES && nonlinearity > 0; probe++) {
+    real nonlinearity = 0;
+    for (int probe = 0; probe < SPLIT_PROBES; probe++) {
         probe_bends(p, s, data);
         whiten_bends(p, s);
         nonlinearity = follow_bends(p, 2 * s->used) / 4;
+        if (nonlinearity <= ROUNDING) return 0;
     }
     return WIDEST_SPLIT * (nonlinearity < TOO_NONLINEAR ? LIBM(sqrt)(nonlinearity / TOO_NONLINEAR) : 1);
 }
 
-/* Narrow `component` by `spread` along `direction`, and write its two outer parts at `others`. With s = L direction, the
- * parts lie at 0 and at sqrt(2) spread s either way, and have the covariance P - spread^2 s s'. */
+/* Narrow `component` by `spread` along `direction`, and write its two outer parts at `others`. With s = L direction,
+ * the parts lie at 0 and at sqrt(2) spread s either way, and have the covariance P - spread^2 s s'. */
 static void split_component(const splitter *p, const merger *m, real *component, real spread, real *others) {
     const int size = m->size;
     const ptrdiff_t length = component_length(m->filter, size);

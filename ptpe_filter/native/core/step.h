@@ -34,7 +34,8 @@ typedef struct {
 } step;
 
 /* With `relinearises`, it can linearise about another Gaussian than the one that it advances. */
-static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size, int relinearises) {
+static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size,
+                       int relinearises) {
     const ptpe_function *f = &stage->function;
     const int outputs = f->output_size, rows = size + stage->measures * stage->size;
     const int small = larger(stage->size, relinearises ? f->input_size : stage->noisy_size);
@@ -151,7 +152,8 @@ static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data
         for (int o = 0; o < f->output_size; o++) l->output.at[o] += shift * ROW(l->jacobian, i)[o];
     }
     write_input(s, l->input, gaussian, data);
-    multiply(from(l->output, 1, 0), as_is(from(l->input, 1, 0)), l->jacobian, f->latent, f->input_size, f->output_size, 0);
+    multiply(from(l->output, 1, 0), as_is(from(l->input, 1, 0)), l->jacobian, f->latent, f->input_size, f->output_size,
+             0);
 }
 
 /* Innovate */
@@ -239,8 +241,8 @@ static int factor_sum(const step *s, int count) {
 }
 
 /* Add each reading's *term size* to `terms`: its deviation if the inputs were independent, and each also
- * uncertain by a small share of its mean (gaussian/algebra.py). That measures what cancels in a reading of what is already known. It takes a
- * second linearisation, which overwrites the first. */
+ * uncertain by a small share of its mean (gaussian/algebra.py). That measures what cancels in a reading of what is
+ * already known. It takes a second linearisation, which overwrites the first. */
 static void measure_terms(step *s, const real *gaussian, const ptpe_data *data) {
     const ptpe_function *f = &s->stage->function;
     const matrix input = s->l.input, output = s->l.output;
@@ -357,7 +359,8 @@ static void report_prediction(const step *s, const ptpe_data *data) {
     for (int i = 0; i < m; i++) {
         z_mean[i] = s->l.output.at[i];
         for (int j = 0; j <= i; j++) {
-            z_cov[i * m + j] = z_cov[j * m + i] = s->noise_is_valid ? output_cov(&s->l, i, j) + noise_at(s, i, j) : R(NAN);
+            z_cov[i * m + j] = z_cov[j * m + i] =
+                s->noise_is_valid ? output_cov(&s->l, i, j) + noise_at(s, i, j) : R(NAN);
         }
     }
     report_innovation(s->stage, (const real *)data->z, (real *)data->report);

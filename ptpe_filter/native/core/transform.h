@@ -41,7 +41,8 @@ static void linearise_each(const ptpe_function *f, int64_t count, const void *in
 static void difference_known(transform *t, real *slopes) {
     const ptpe_function *f = t->l.sweep.f;
     for (int j = 0; j < f->known_size; j++) {
-        const real given = t->known[j], step = (PTPE_FLOAT ? R(4.9e-3) : R(6.1e-6)) * (given != 0 ? LIBM(fabs)(given) : 1);
+        const real given = t->known[j],
+                   step = (PTPE_FLOAT ? R(4.9e-3) : R(6.1e-6)) * (given != 0 ? LIBM(fabs)(given) : 1);
         for (int side = -1; side <= 1; side += 2) {
             t->known[j] = given + R(side) * step;
             linearise(&t->l, t->known, PTPE_LEVEL_NONLINEAR);

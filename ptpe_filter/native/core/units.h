@@ -46,7 +46,8 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
         densities(heights, ts, TOGETHER, 1), mills_ratios(ratios, ts, TOGETHER, 1);
         UNROLL for (int i = 0; i < TOGETHER; i++) {
             const real *row = group + 4 * i;
-            const vec root = roots[i], inverse = root * root, t = ts[i], bell = heights[i] * root, gate = heights[i] * ratios[i];
+            const vec root = roots[i], inverse = root * root, t = ts[i], bell = heights[i] * root,
+                      gate = heights[i] * ratios[i];
             if (gate_only) {
                 centre += row[1] * gate;
             } else {
@@ -59,7 +60,8 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
             UNROLL for (int k = 0; k <= last; k++) {
                 sums[k] += term;
                 if (shifted) shifts[k] += row[0] * term;
-                vec next = top == USUAL_TOP && k ? step * term - R(k) * ratio * before : hermite_next(term, before, step, ratio, k);
+                vec next = top == USUAL_TOP && k ? step * term - R(k) * ratio * before
+                                                 : hermite_next(term, before, step, ratio, k);
                 before = term, term = next;
             }
         }
@@ -110,7 +112,8 @@ INLINE void usual_sigmoid(expansion *e, const real *table, int terms, vec mean, 
     e->mean = indicator(side) + sign * centre, e->gain = gain;
 }
 
-INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, const int top) {
+INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s,
+                        const int top) {
     const real *table = constants + op->data[0];
     if (op->unit == PTPE_SOFTPLUS) {
         mixture(e, table, op->rows, mean, var, s, top, PTPE_SOFTPLUS);
@@ -309,7 +312,8 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
         smooth_unit(e, op, constants, mean, var, s, top);
         if (lane_bits((var < CERTAIN) & first_lanes(count))) {
             tangent exact = unit_at(op, constants, mean, count);
-            e->mean = choose(var < CERTAIN, exact.value, e->mean), e->gain = choose(var < CERTAIN, exact.slope, e->gain);
+            e->mean = choose(var < CERTAIN, exact.value, e->mean),
+            e->gain = choose(var < CERTAIN, exact.slope, e->gain);
         }
         break;
     case PTPE_CLAMP: clamp_unit(e, op, mean, var, s, top); break;
@@ -336,7 +340,8 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
 }
 
 /* The expansion to order `top`, of which the last two orders carry the tail. Only the first `count` lanes matter. */
-static void expand(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count, int top) {
+static void expand(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
+                   int top) {
     if (top == USUAL_TOP) expand_to(e, op, constants, mean, var, s, count, USUAL_TOP);
     else expand_to(e, op, constants, mean, var, s, count, top);
 }
