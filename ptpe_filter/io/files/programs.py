@@ -12,7 +12,8 @@ from ...program.ir import Level, Op, Program, Span, level_of
 from ...program.pointwise import UNITS
 from ...program.tables import DEGREE
 from . import schema
-from .container import Tensors
+from .schema import require
+from .tensors import Tensors
 
 _HIGHEST_POWER = 170  # whose factorial is the last finite one
 _BYTES_PER_VALUE = 8 * 600  # a capture tries a batch of up to 258 rows
@@ -42,14 +43,15 @@ _PARAMETERS: dict[str, Callable[..., bool]] = {
 
 
 def describe(
-    program: Program, constants: Sequence[Tensor], given: Sequence[schema.Role], tensors: Tensors, prefix: str
+    program: Program, constants: Sequence[Tensor], given: schema.InputSet, tensors: Tensors, prefix: str
 ) -> schema.Program:
+    """The variant for the inputs `given`. Its constants go among `tensors`, under names that begin with `prefix`."""
     names = [tensors.put(f"{prefix}.{i}", constant, narrow=True) for i, constant in enumerate(constants)]
     ops = [
         schema.Op(op.kind, op.size, op.inputs, tuple(map(_number, op.params)), _at(names, op.constants), op.unit)
         for op in program.ops
     ]
-    return schema.Program(tuple(given), tuple(ops), program.output)
+    return schema.Program(given, tuple(ops), program.output)
 
 
 def _at(names: Sequence[str], positions: Sequence[int]) -> tuple[str, ...]:
@@ -58,11 +60,6 @@ def _at(names: Sequence[str], positions: Sequence[int]) -> tuple[str, ...]:
 
 def _number(value: float) -> schema.Number:
     return value if not math.isinf(value) else "inf" if value > 0 else "-inf"
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 def restore(
@@ -79,16 +76,16 @@ def restore(
         try:
             inputs = tuple(_span(span, ops) for span in entry.inputs)
             op = Op(entry.kind, entry.size, Level.KNOWN, inputs, tuple(map(float, entry.params)), (), entry.unit)
-            own = [(tensors.integer if op.kind == "gather" else tensors.wide)(name) for name in entry.constants]
-            weights += sum(constant.numel() for constant in own)
+            operands = [(tensors.integer if op.kind == "gather" else tensors.wide)(name) for name in entry.constants]
+            weights += sum(constant.numel() for constant in operands)
             values += sum(span.size for span in inputs)
             require(weights + values <= schema.MOST_READS, f"the program reads over {schema.MOST_READS:,} numbers")
-            _check_counts(op, len(own))
-            _check_sizes(op, own, known_size)
+            _check_counts(op, len(operands))
+            _check_sizes(op, operands, known_size)
             level = level_of(op.kind, op.unit, [ops[span.block].level for span in inputs])
         except ValueError as fault:
             raise ValueError(f"operation {number} ({entry.unit or entry.kind!r}): {fault}") from None
-        for name, constant in zip(entry.constants, own, strict=True):
+        for name, constant in zip(entry.constants, operands, strict=True):
             if name not in positions:
                 positions[name] = len(constants)
                 constants.append(constant)
