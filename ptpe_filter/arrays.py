@@ -36,15 +36,19 @@ class Kind(NamedTuple):
 
     @property
     def like(self) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device=self.device)
+        """An empty tensor of this type on this device, from which to make others."""
+        return device_constant((), self.dtype, self.device)
 
     def take(self, value: ArrayLike, name: str) -> Tensor:
         """`value` as a tensor of this kind. It may share the caller's memory."""
-        return as_tensor(value, name).to(self.device, self.dtype)
+        tensor = as_tensor(value, name)
+        return (
+            tensor if (tensor.dtype, tensor.device) == (self.dtype, self.device) else tensor.to(self.device, self.dtype)
+        )
 
     def give(self, tensor: Tensor) -> Array:
         """A result, as the user gets it."""
-        return tensor.detach().numpy()[()] if self.numpy else tensor
+        return tensor.numpy(force=True)[()] if self.numpy else tensor
 
 
 def as_tensor(value: ArrayLike, name: str) -> Tensor:
@@ -85,7 +89,8 @@ def _first(bad: Any) -> str:
 
 def require_finite(tensor: Tensor, name: str, *, missing: bool = False) -> Tensor:
     """With `missing`, NaN is allowed."""
-    if math.isfinite(tensor.detach().nansum() if missing else tensor.detach().sum()):  # one pass, and no copy
+    values = tensor.detach() if tensor.requires_grad else tensor
+    if math.isfinite((values.nansum() if missing else values.sum()).item()):  # one pass, and no copy
         return tensor
     bad = tensor.isinf() if missing else ~tensor.isfinite()
     if bad.any():

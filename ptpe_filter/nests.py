@@ -50,6 +50,6 @@ def choose(condition: Tensor, yes: Nest, no: Nest) -> Nest:
 
 def unflatten(tree: Nest, batch: tuple[int, ...]) -> Nest:
     """Give every tensor the leading axes `batch`, in place of its first."""
-    if len(batch) == 1:
-        return tree
+    if len(batch) < 2:
+        return tree if batch else map_tensors(tree, lambda tensor: tensor[0])
     return map_tensors(tree, lambda tensor: tensor.reshape((*batch, *tensor.shape[1:])))

@@ -77,7 +77,7 @@ class NativeFilter:
         """It may share their memory. A mixture's free slots repeat the first component, with no weight."""
         shape = (self.size + 1, self.size)
         if self._components == 1:
-            return unpack(rows.unflatten(1, shape), SqrtGaussian, self.space)
+            return unpack(rows.view(-1, *shape), SqrtGaussian, self.space)
         slots = rows.unflatten(1, (3 * self._components, -1))
         slots = slots if slots[:, self._components :, 0].any() else slots[:, : self._components]
         packed = torch.where(slots[..., :1] > 0, slots[..., 1:], slots[:, :1, 1:]).unflatten(2, shape)

@@ -138,14 +138,15 @@ def estimate(problem: Problem, options: Options, *, smooth: bool = False) -> Res
 def as_track(problem: Problem, result: Result) -> Track:
     """The result as the user gets it: with their leading axes, their type of array and their sensors' names."""
     definition, kind = problem.compiled.definition, problem.readings.kind
-    mean, cov, log_likelihood, final, reports = unflatten(result, problem.readings.batch)
-    by_sensor = {stage.sensor: report for stage, report in zip(problem.stages, reports, strict=True) if stage.measures}
+    batch = problem.readings.batch
+    mean, cov, log_likelihood, final = unflatten(result[:4], batch)
+    sensors, reports = [stage.sensor for stage in problem.stages[1:]], result.reports[1:]
 
     def reported(field: str) -> object:
-        values = {sensor: getattr(report, field) for sensor, report in by_sensor.items()}
-        if any(value is None for value in values.values()):
+        if getattr(reports[0], field) is None:
             return None
-        return definition.presented({sensor: kind.give(value) for sensor, value in values.items()})
+        values = unflatten([getattr(report, field) for report in reports], batch)
+        return definition.presented(dict(zip(sensors, map(kind.give, values), strict=True)))
 
     return Track(
         mean=kind.give(mean),

@@ -32,8 +32,8 @@ def flattened(belief: Distribution, batch: tuple[int, ...]) -> Distribution:
 
 def pack(gaussian: Gaussian) -> Tensor:
     """(..., N + 1, N): the mean, and then the factor or the covariance. The C core and files hold Gaussians so."""
-    return torch.cat([gaussian.mean[..., None, :], gaussian[1]], -2)
+    return torch.cat([gaussian.mean.unsqueeze(-2), gaussian[1]], -2)
 
 
 def unpack(packed: Tensor, form: type[SqrtGaussian] | type[CovGaussian], space: Space) -> Gaussian:
-    return form(packed[..., 0, :], packed[..., 1:, :], space)
+    return form(packed.select(-2, 0), packed.narrow(-2, 1, packed.shape[-1]), space)

@@ -1,5 +1,6 @@
 """Factors of covariances that may be singular or badly scaled. No rule here depends on the units of a variable."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -146,8 +147,10 @@ def triangularise(rows: Tensor, readings: int = 0, floor: Tensor | None = None) 
 
 def lower_factor(cov: Tensor) -> Tensor:
     """The lower-triangular factor (..., n, n), as accurate as a singular `cov` allows. It keeps no gradients."""
-    if cov.is_cpu and cov.count_nonzero() == diagonal(cov).count_nonzero():
-        return cov.detach().clamp(min=0).sqrt()
+    if cov.is_cpu:  # most starts are diagonal, and NumPy finds that out several times sooner
+        array = cov.numpy(force=True)
+        if np.count_nonzero(array) == np.count_nonzero(array.diagonal(0, -2, -1)):
+            return torch.from_numpy(np.sqrt(np.maximum(array, 0)))
     known = torch.diag_embed(diagonal(cov) == 0)  # such as a hidden state at the start
     if (root := _well_conditioned(cov.detach() + known)) is not None:
         return root.masked_fill(known, 0)

@@ -65,7 +65,8 @@ def starting_belief(definition: Definition, start: Belief | None, kind: Kind, na
 
 def _gaussian(mean: ArrayLike, cov: ArrayLike, names: tuple[str, str], kind: Kind) -> CovGaussian:
     """Checked. It may share the caller's memory."""
-    centre = require_finite(torch.atleast_1d(kind.take(mean, names[0])), names[0])
+    centre = require_finite(kind.take(mean, names[0]), names[0])
+    centre = centre if centre.ndim else centre[None]
     matrix = as_covariance(cov, size := centre.shape[-1], names[1], kind)
     batch = broadcast_batches({names[0]: centre.shape[:-1], names[1]: matrix.shape[:-2]})
     if batch:

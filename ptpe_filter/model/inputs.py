@@ -50,9 +50,9 @@ def first_row(tensor: Tensor) -> Tensor:
 
 
 def side_by_side(parts: Sequence[Tensor], like: Tensor) -> Tensor:
-    """Vectors (..., k_i), joined. Their leading axes broadcast."""
+    """Vectors (..., k_i), joined. Their leading axes broadcast. Without any, it gives the empty tensor `like`."""
     if len(parts) < 2:
-        return parts[0] if parts else like.new_empty(0)
+        return parts[0] if parts else like
     batch = broadcast_batches({str(i): part.shape[:-1] for i, part in enumerate(parts)})
     return torch.cat([part.expand(*batch, -1) for part in parts], -1)
 

@@ -58,7 +58,7 @@ class Readings:
 
     def feed(self, stage: Stage) -> Feed:
         """What `stage` consumes."""
-        known = stage.known(map_tensors(self.inputs, distinct), self.kind.like)
+        known = stage.known(Inputs(*(x if x is None else distinct(x) for x in self.inputs)), self.kind.like)
         return Feed(
             known=known.expand(self.tracks, self.steps, -1),
             z=self.z[stage.sensor] if stage.measures else None,
