@@ -6,7 +6,7 @@ from typing import Any
 from ..arrays import ArrayLike, Kind, gradients
 from ..filters.job import Result
 from ..filters.options import Options
-from ..filters.sequences import estimate
+from ..filters.sequences import run_problem
 from ..model.belief import Belief
 from ..model.problem import Problem, kind_of_readings, pose
 from ..model.state_space import StateSpaceModel, definition_of
@@ -44,4 +44,4 @@ class FilterCall:
         """Filter, in the type of `z`."""
         with gradients(self.options.differentiable):
             problem = self.pose(self.options.result_kind(kind_of_readings(definition_of(self.model), self.z)))
-            return problem, estimate(problem, self.options)
+            return problem, run_problem(problem, self.options)

@@ -11,7 +11,7 @@ from ..arrays import Array, ArrayLike, gradients
 from ..errors import require_integer, require_memory
 from ..filters.job import Failure
 from ..filters.options import Options
-from ..filters.sequences import as_track, estimate
+from ..filters.sequences import as_track, run_problem
 from ..filters.torch_stage import TorchStage
 from ..filters.track import Track
 from ..gaussian.distributions import as_gaussian
@@ -62,7 +62,7 @@ def forecast(
         problem = pose_unread(definition_of(model), start, steps, u, dt, Q=Q, R=R)
         readings = problem.readings
         problem = problem._replace(readings=replace(readings, kind=settings.result_kind(readings.kind)))
-        return as_track(problem, estimate(problem, settings))
+        return as_track(problem, run_problem(problem, settings))
 
 
 @torch.no_grad()

@@ -12,9 +12,8 @@ from ..model.inputs import Inputs
 from ..model.stage import Feed, Stage
 from .options import Options
 
-Opaque = (
-    Any  # a belief, a stage's data or a report, which only the engine that made it can read. None is ever written to.
-)
+# A belief, a stage's data or a report, which only the engine that made it can read. Once made, it never changes.
+Opaque = Any
 
 
 class Layout(NamedTuple):
@@ -45,11 +44,14 @@ class Step(Protocol):
     def is_current(self) -> bool:
         """Whether it may serve another call: the model's weights and covariances still have the same values."""
 
-    def take(self, feed: Feed) -> Opaque:
+    def pack(self, feed: Feed) -> Opaque:
         """The data of a call, from checked arguments with one flat axis of tracks."""
 
     def advance(self, belief: Opaque, data: Opaque) -> tuple[Opaque, Opaque]:
         """The new belief, and the report. Raises `StageFailed`."""
+
+    def advance_longer(self, belief: Distribution, data: Opaque) -> Distribution:
+        """The new belief, from any that has further variables at its end. Those only ride along."""
 
     def reported(self, report: Opaque, field: str) -> Array:
         """One field of an update's report, by its name in `Report`, as the user gets it."""

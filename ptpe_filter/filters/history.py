@@ -6,72 +6,119 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike, as_tensor, gradients
-from .engine import Smoothed
+from ..gaussian.distributions import own_moments
+from ..linalg.tolerances import half_digits
+from .engine import Opaque, Smoothed, Step
+from .job import StageFailed
+from .links import Link, joint_across, smooth_along
 from .stepper import Call, Estimate, Stepper
 
 
-class Moment(NamedTuple):
+class PastStep(NamedTuple):
     """One time step: a predict and the updates after it. The very first may have no predict."""
 
     before: Estimate
+    predict: Call  # whose u and dt its updates see
     calls: list[Call]
-    after: list[Estimate]  # each call. A filter that was loaded or copied has none for the calls before that.
+    after: list[Estimate]  # each call, but for those that ran before the filter was loaded
+    loaded_links: tuple[Link, ...] = ()  # of those
+
+    def links(self) -> tuple[Link, ...]:
+        own_calls = self.calls[len(self.calls) - len(self.after) :]
+        return (*self.loaded_links, *map(_link, own_calls, self.after))
+
+    def calls_with_estimates(self) -> list[tuple[Call, Estimate | None]]:
+        return list(zip(self.calls, [*[None] * (len(self.calls) - len(self.after)), *self.after], strict=True))
 
 
 class History:
-    """The present moment, and up to `lag` before it."""
+    """The present time step, and up to `lag` before it."""
 
-    def __init__(self, lag: int, moments: Iterable[Moment] = ()) -> None:
-        self.lag, self.moments = lag, deque(moments, maxlen=lag + 1)
+    def __init__(self, lag: int, steps: Iterable[PastStep] = ()) -> None:
+        self.lag, self.steps = lag, deque(steps, maxlen=lag + 1)
 
-    def add(self, before: Estimate, call: Call, after: Estimate) -> None:
-        """Remember a call that has succeeded. Its u and dt must be copies that nothing edits."""
-        if not call.measures or not self.moments:
-            self.moments.append(Moment(before, [], []))
+    def copy(self) -> "History":
+        return History(self.lag, (step._replace(calls=[*step.calls], after=[*step.after]) for step in self.steps))
+
+    def add(self, before: Estimate, call: Call, after: Estimate, predict: Call) -> None:
+        """Remember a call that has succeeded, and the last predict. Its u and dt must be copies that nothing edits."""
+        if not call.measures or not self.steps:
+            self.steps.append(PastStep(before, predict, [], []))
         measures, sensor, u, dt, z, noise, h = call
-        moment = self.moments[-1]
-        moment.calls.append(Call(measures, sensor, u, dt, private_copy(z), private_copy(noise), private_copy(h)))
-        moment.after.append(after)
+        step = self.steps[-1]
+        step.calls.append(Call(measures, sensor, u, dt, private_copy(z), private_copy(noise), private_copy(h)))
+        step.after.append(after)
 
     def insert(self, stepper: Stepper, late: Sequence[Call], delay: int) -> tuple[Estimate, list[Estimate]]:
         """Put updates `delay` predicts back, and run every call since then again. Gives the present estimate, and that
         after each of `late`. If any call fails, nothing changes.
         """
-        then, *since = (self.moments[i] for i in range(-delay - 1, 0))
-        own_calls = _with_late(then.calls, late)
-        again, estimate = History(delay), then.before
-        for call in [*own_calls, *(call for moment in since for call in moment.calls)]:
-            before, estimate = estimate, stepper.take(estimate, call)
-            again.add(before, call, estimate)
+        then, *since = (self.steps[i] for i in range(-delay - 1, 0))
+        again, estimate, own_calls = History(delay), then.before, _with_late(then, late)
+        for step in (then, *since):
+            for call, first_time in own_calls if step is then else step.calls_with_estimates():
+                before, estimate = estimate, stepper.run_again(estimate, call, first_time)
+                again.add(before, call, estimate, step.predict)
         for _ in range(delay + 1):
-            self.moments.pop()
-        self.moments.extend(again.moments)
-        return estimate, again.moments[0].after[len(own_calls) - len(late) :] if late else []
+            self.steps.pop()
+        self.steps.extend(again.steps)
+        return estimate, again.steps[0].after[len(own_calls) - len(late) :] if late else []
 
     def smooth(self, stepper: Stepper, present: Estimate) -> Smoothed:
-        """The state at the end of each moment, given all of them.
+        """The state at the end of each time step, given all of them.
 
-        The calls run again with the weights and noises that they had. Where those are gone, or the calls ran on
-        different engines, they run with the model as it is now.
+        The calls run again as a job, with the weights and noises that they had. Where those are gone, today's model
+        serves if it leads to the same beliefs. Failing that, the links do.
         """
-        start, taken = self.moments[0].before, [estimate for moment in self.moments for estimate in moment.after]
-        shown = [i == len(moment.calls) - 1 for moment in self.moments for i in range(len(moment.calls))]
-        steps = [(each.step, each.data) for each in taken if each.step and each.engine is start.engine]
+        start, taken = self.steps[0].before, [estimate for step in self.steps for estimate in step.after]
+        shown = [i == len(step.calls) - 1 for step in self.steps for i in range(len(step.calls))]
+        runs = [(each.step, each.data) for each in taken if each.step and each.can_repeat_on(start.engine)]
         with gradients(stepper.options.differentiable):
-            if len(steps) < len(shown):
-                start, steps = stepper.again(start, [call for moment in self.moments for call in moment.calls], present)
-            return start.engine.smooth(start.belief, steps, shown)
+            if len(runs) < len(shown):
+                start, runs = stepper.remade(start, [call for step in self.steps for call in step.calls], present)
+                if not _retraces(start, runs, shown, [*(step.before for step in self.steps), present][1:]):
+                    return smooth_along([step.links() for step in self.steps])
+            return start.engine.smooth(start.belief, runs, shown)
 
 
-def _with_late(calls: Sequence[Call], late: Sequence[Call]) -> list[Call]:
-    """A moment's calls, and `late` ones, which see its inputs and take the place of a sensor's empty reading."""
-    predict = Call(False) if calls[0].measures else calls[0]
-    sensors = {(call.sensor, call.h is None) for call in late}
-    kept = [call for call in calls if not ((call.sensor, call.h is None) in sensors and _is_empty_update(call))]
-    return kept + [call._replace(u=predict.u if call.u is None else call.u, dt=predict.dt) for call in late]
+def _link(call: Call, after: Estimate) -> Link:
+    assert after.step is not None
+    joint = joint_across(after.step, after.origin, after.data) if after.joint is None else after.joint
+    score = after.reported("log_likelihood") if call.measures else 0
+    score = torch.as_tensor(score, dtype=joint.mean.dtype, device=joint.mean.device)
+    return Link(joint, score.flatten().expand(len(joint.mean)))
+
+
+def _retraces(
+    start: Estimate, runs: Sequence[tuple[Step, Opaque]], shown: Sequence[bool], ends: Sequence[Estimate]
+) -> bool:
+    """Whether the beliefs after the runs that are `shown` are `ends`, to rounding."""
+    belief, expected = start.belief, iter(ends)
+    for (step, data), is_shown in zip(runs, shown, strict=True):
+        try:
+            belief, _ = step.advance(belief, data)
+        except StageFailed:
+            return False
+        if is_shown:
+            found, known = own_moments(step.engine.distribution(belief)), own_moments(next(expected).distribution())
+            if not all(torch.allclose(a, b, half_digits(b), 0) for a, b in zip(found, known, strict=True)):
+                return False
+    return True
+
+
+def _with_late(step: PastStep, late: Sequence[Call]) -> list[tuple[Call, Estimate | None]]:
+    """A step's calls, and `late` ones, which see its inputs and take the place of a sensor's empty reading."""
+    sensors, u, dt = {(call.sensor, call.h is None) for call in late}, step.predict.u, step.predict.dt
+    kept = [
+        (call, after)
+        for call, after in step.calls_with_estimates()
+        if not ((call.sensor, call.h is None) in sensors and _is_empty_update(call))
+    ]
+    return [*kept, *((call._replace(u=u if call.u is None else call.u, dt=dt), None) for call in late)]
 
 
 def _is_empty_update(call: Call) -> bool:

@@ -87,9 +87,9 @@ class Result(NamedTuple):
     reports: Sequence[Report]  # for each stage, with the leading axes (tracks, steps)
 
 
-def fits_components(belief: Distribution, components: int) -> bool:
-    """Whether a filter of that many components can go on with those of `belief`. A predict triples them."""
-    return isinstance(belief, Mixture) and components > 1 and belief.weights.shape[-1] in (components, 3 * components)
+def for_components(belief: Mixture, components: int) -> Mixture:
+    """As a filter of that many components can go on with it. A predict triples them."""
+    return belief if belief.weights.shape[-1] in (components, 3 * components) else belief.resized(components)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ..gaussian.space import Space
 from ..model.stage import Feed
 from ..nests import map_tensors, unflatten
 from .gaussian import GaussianFilter, without_rejected
-from .job import Report, fits_components
+from .job import Report, for_components
 from .protocol import Outcome, advance
 from .splitting import for_each_component, split
 from .torch_stage import TorchStage
@@ -26,7 +26,8 @@ class MixtureFilter:
         self._each, self._options = each, each.options
 
     def init(self, start: Distribution) -> Mixture:
-        if isinstance(start, Mixture) and fits_components(start, self._options.components):
+        if isinstance(start, Mixture):
+            start = for_components(start, self._options.components)
             return Mixture(start.weights, CovGaussian.of(start.components))
         return Mixture.of(CovGaussian.of(as_gaussian(start)), self._options.components)
 

@@ -32,10 +32,8 @@ class NativeEngine:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.tracks, self.kernel = layout, math.prod(layout.batch), kernel_for(layout.kind.dtype)
-        self.filter, self.dtype = (
-            NativeFilter(layout.space, layout.size, layout.options, self.kernel),
-            self.kernel.numpy_type,
-        )
+        self.filter = NativeFilter(layout.space, layout.size, layout.options, self.kernel)
+        self.dtype = self.kernel.numpy_type
         size, work = layout.space.size, core.belief_work(self.kernel.address, addressof(self.filter.struct))
         self._reader = ArgumentReader(self.kernel, layout.batch, widest=size, cov_size=size, work=work)
         self._scratch = self.kernel.empty(self.tracks * size**2)
@@ -102,9 +100,8 @@ class NativeStep:
             known, like.new_full((size,), math.nan) if stage.measures else None, noise, stage.input_cov(layout.kind)
         )
         blank = flat_feed(blank, stage, layout.batch)
-        self._starts = [0, *itertools.accumulate(0 if part is None else math.prod(part.shape[1:]) for part in blank)][
-            :4
-        ]
+        widths = [0 if part is None else math.prod(part.shape[1:]) for part in blank]
+        self._starts = [0, *itertools.accumulate(widths[:-1])]  # of each field, in a row of data
 
         covs = [cov for cov in (stage.equation.noise, stage.input_noise) if isinstance(cov, Tensor)]
         self._entries = (*stage.slots, *(entry for function in stage.functions for entry in function.entries))
@@ -115,10 +112,22 @@ class NativeStep:
         self._reader = ArgumentReader(kernel, layout.batch, widest=max(u_size, matrix_size), cov_size=size, work=work)
         self._sources = np.array(stage.known_sources(inputs), np.int32)
         self._inputs = kernel.empty(engine.tracks * (u_size + 1 + matrix_size))
+        _, z_at, noise_at, input_noise_at = self._starts
         self._plan = structs.StagePlan(
-            *(self._reader.struct, addressof(engine.filter.struct), addressof(self.stage.struct)),
-            *(self._entries, self._snapshots, self.take(blank), address(self._sources), address(self._inputs)),
-            *(u_size, matrix_size, *self._starts[1:], self._report_size),
+            reader=self._reader.struct,
+            filter=addressof(engine.filter.struct),
+            stage=addressof(self.stage.struct),
+            entries=self._entries,
+            snapshots=self._snapshots,
+            blank=self.pack(blank),
+            sources=address(self._sources),
+            inputs=address(self._inputs),
+            u_size=u_size,
+            matrix_size=matrix_size,
+            z_at=z_at,
+            noise_at=noise_at,
+            input_noise_at=input_noise_at,
+            report_size=self._report_size,
         )
         self._plan_address = addressof(self._plan)
         hosted = any(function.hosted for function in stage.functions)  # PyTorch computes part of the known input
@@ -127,7 +136,7 @@ class NativeStep:
     def is_current(self) -> bool:
         return bool(core.unchanged(self._entries, self._snapshots))
 
-    def take(self, feed: Feed) -> bytes:
+    def pack(self, feed: Feed) -> bytes:
         return torch.cat([part.flatten(1) for part in feed if part is not None], 1).numpy(force=True).tobytes()
 
     def advance(self, belief: bytes, data: bytes) -> tuple[bytes, bytes]:
@@ -138,6 +147,13 @@ class NativeStep:
             cause = Failure(self._plan.failure).cause(self.stage.stage, self.engine.layout.options.method)
             raise StageFailed(cause, 0, self._plan.failed_track)
         return result
+
+    def advance_longer(self, belief: Distribution, data: bytes) -> Distribution:
+        layout = self.engine.layout
+        filter = NativeFilter(layout.space, belief.size, layout.options, self.engine.kernel)
+        rows = filter.rows_of(belief)
+        Run(filter, [self.stage], [self.feed_struct(data)], layout.options.method).on(rows.numpy())
+        return filter.belief_in(rows)
 
     def reported(self, report: bytes, field: str) -> Array:
         layout = self.engine.layout

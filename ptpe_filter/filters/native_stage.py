@@ -13,7 +13,7 @@ from ..moments.methods import EKF
 from ..native import structs
 from ..native.kernels import Kernel
 from ..native.packing import address, angle_flags, pack_function
-from .job import Report, fits_components
+from .job import Report, for_components
 from .options import Options
 
 REPORT_SCALARS = 3  # at the front of every report: see `ptpe_report` in core/ptpe.h
@@ -68,8 +68,7 @@ class NativeFilter:
         """New rows (tracks, ·), from any belief over a flat batch."""
         if self._components == 1:
             return pack(SqrtGaussian.of(as_gaussian(belief))).flatten(1)
-        if not (isinstance(belief, Mixture) and fits_components(belief, self._components)):
-            belief = Mixture.of(as_gaussian(belief), 1)
+        belief = for_components(belief, self._components) if isinstance(belief, Mixture) else Mixture.of(belief, 1)
         slots = torch.cat([belief.weights[..., None].detach(), pack(SqrtGaussian.of(belief.components)).flatten(2)], -1)
         return torch.nn.functional.pad(slots, (0, 0, 0, 3 * self._components - slots.shape[1])).flatten(1)
 

@@ -2,8 +2,9 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,18 +22,22 @@ from ..arrays import (
     require_within,
 )
 from ..errors import filter_error, require_integer
-from ..gaussian.distributions import Distribution, as_gaussian, flattened
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import Distribution, as_gaussian, flattened, with_own_mean
 from ..model.belief import Belief, belief_of, starting_belief
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs, step_vector
 from ..model.state_space import StateSpaceModel, definition_of
 from ..moments.methods import Method, resolve_method
 from ..nests import map_tensors, unflatten
-from .history import History, Moment, private_copy
+from .history import History, PastStep, private_copy
 from .job import Report, StageFailed
+from .links import Link
 from .options import Options
 from .stepper import Call, Estimate, Stepper
 from .track import Track
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,14 @@ class PredictedReading:
     cov: Array
 
 
+class SavedStep(NamedTuple):
+    """A time step that a filter with a lag remembers."""
+
+    before: Distribution
+    calls: tuple[Call, ...]
+    links: tuple[Link, ...]
+
+
 class Checkpoint(NamedTuple):
     """The whole state of a running filter. Beliefs and reports have its leading axes."""
 
@@ -58,12 +71,18 @@ class Checkpoint(NamedTuple):
     belief: Distribution
     u: ArrayLike = None  # of the last predict, as they were given
     dt: ArrayLike = None
-    reports: dict[str, Report] | None = (
-        None  # of the last update, for each sensor that it named. Any field may be None.
-    )
-    past: tuple[
-        tuple[Distribution, tuple[Call, ...]], ...
-    ] = ()  # the belief before each remembered step, and its calls
+    reports: dict[str, Report] | None = None  # of the last update, for each sensor. Any of their fields may be None.
+    past: tuple[SavedStep, ...] = ()
+
+
+class _Overridable(Generic[Value]):
+    """A read-only property that gives way to an attribute of the same name, which a subclass may have of its own."""
+
+    def __init__(self, read: Callable[["KalmanFilter"], Value]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, kf: "KalmanFilter | None", owner: type | None = None) -> Value:
+        return self if kf is None else self._read(kf)  # type: ignore[return-value]
 
 
 class KalmanFilter:
@@ -128,9 +147,9 @@ class KalmanFilter:
         """
         call = Call(False, "", u if u is None else private_copy(u), dt if dt is None else private_copy(dt), None, Q)
         with self._lock:
-            estimate = self._stepper.take(self._estimate, call)
+            estimate = self._stepper.run(self._estimate, call)
             if self._history.lag:
-                self._history.add(self._estimate, call, estimate)
+                self._history.add(self._estimate, call, estimate, call)
             self._estimate, self._last_predict = estimate, call
 
     def update(self, z: ArrayLike, *, u: ArrayLike = None, R: ArrayLike = None, h: Any = None, delay: int = 0) -> None:
@@ -138,7 +157,7 @@ class KalmanFilter:
 
         Args:
             z: The reading (..., m), NaN where missing, or None. With named sensors, a dict of those that reported.
-            u: The input that `h` sees. By default, that of the last `predict`.
+            u: The input that `h` sees. By default, that of the `predict` before the reading was taken.
             R: In place of the model's, for this reading.
             h: In place of the model's, for this reading: a matrix, a module or a function.
             delay: How many predicts ago the reading was taken, at most `lag`. The steps since then are run again.
@@ -149,12 +168,15 @@ class KalmanFilter:
         with self._lock:
             if type(delay) is not int or delay:
                 require_integer("delay", delay, 0, 1_000_000)
-            u = private_copy(u) if u is not None else None if delay else self._last_predict.u
+            if u is not None:
+                u = private_copy(u)
+            elif not delay:  # a late reading sees the input of its own step
+                u = self._last_predict.u
             calls = self._updates(z, u, R, h)
             if delay:
                 self._estimate, estimates = self._insert_late(calls, delay)
             else:
-                self._estimate, estimates = self._take_all(calls)
+                self._estimate, estimates = self._run_all(calls)
             self._last_update = calls, estimates
 
     def predict_reading(
@@ -184,7 +206,7 @@ class KalmanFilter:
         The first is the fixed-lag estimate. Assigning `x`, `P` or `belief` starts the record afresh.
         """
         with self._lock:
-            if not self._history.moments:
+            if not self._history.steps:
                 raise ValueError("smoothed needs KalmanFilter(..., lag=) and at least one step")
             try:
                 results = self._history.smooth(self._stepper, self._estimate)
@@ -203,20 +225,20 @@ class KalmanFilter:
         sensors = self._by_sensor({} if z is None and self._sensor_names else z, R)
         return [Call(True, sensor, u, dt, own, noise, h) for sensor, (own, noise) in sensors.items()]
 
-    def _take_all(self, calls: list[Call]) -> tuple[Estimate, list[Estimate]]:
+    def _run_all(self, calls: list[Call]) -> tuple[Estimate, list[Estimate]]:
         """The present estimate after `calls`, and that after each. They are remembered only once all have succeeded."""
         estimate, estimates = self._estimate, []
         for call in calls:
-            estimates.append(estimate := self._stepper.take(estimate, call))
+            estimates.append(estimate := self._stepper.run(estimate, call))
         if self._history.lag:
             for before, call, after in zip([self._estimate, *estimates], calls, estimates, strict=False):
-                self._history.add(before, call, after)
+                self._history.add(before, call, after, self._last_predict)
         return estimate, estimates
 
     def _insert_late(self, calls: list[Call], delay: int) -> tuple[Estimate, list[Estimate]]:
         history = self._history
-        if delay >= len(history.moments):
-            remembered = max(0, len(history.moments) - 1)
+        if delay >= len(history.steps):
+            remembered = max(0, len(history.steps) - 1)
             raise ValueError(f"delay is {delay}, and the filter remembers {remembered} of lag={history.lag} steps")
         return history.insert(self._stepper, calls, delay)
 
@@ -243,9 +265,9 @@ class KalmanFilter:
     @property
     def rejected(self) -> Any:
         """Whether the gate turned the last update's reading away, (...). With named sensors, a dict."""
-        return self._for_each_track(False) if self._last_update is None else self._presented("rejected", False)
+        return self._presented("rejected", False)
 
-    @property
+    @_Overridable
     def innovation(self) -> Any:
         """The last update's reading less its prediction, (..., m), NaN where missing. With named sensors, a dict.
 
@@ -253,12 +275,12 @@ class KalmanFilter:
         """
         return self._presented("innovation", None)
 
-    @property
+    @_Overridable
     def innovation_cov(self) -> Any:
         """The covariance S of the whole `innovation`, (..., m, m), with R included. With named sensors, a dict."""
         return self._presented("z_cov", None)
 
-    @property
+    @_Overridable
     def nis(self) -> Any:
         """The normalised innovation squared νᵀ S⁻¹ ν over what was read, (...), or NaN if nothing was.
 
@@ -275,8 +297,10 @@ class KalmanFilter:
         return {sensor: self._for_each_track(default if value is None else value) for sensor, value in found.items()}
 
     def _presented(self, field: str, default: float | None) -> Any:
+        if self._last_update is None:
+            return self._for_each_track(default)
         values = self._reported(field, default)
-        return values if self._sensor_names else values[""] if values else self._for_each_track(default)
+        return values if self._sensor_names else values[""]
 
     def _for_each_track(self, value: Tensor | float | None) -> Array:
         """As the user gets it. One track in NumPy has plain numbers."""
@@ -291,7 +315,7 @@ class KalmanFilter:
 
     @property
     def x(self) -> Array:
-        """A copy of the mean (..., n). Assign to change it."""
+        """A copy of the mean (..., n). Assign to change it. A mixture's components move together."""
         estimate = self._estimate
         return estimate.engine.mean(estimate.belief)
 
@@ -301,14 +325,16 @@ class KalmanFilter:
             if self._assign_lightly(value, is_mean=True):
                 return
             with gradients(self._stepper.options.differentiable):
-                belief = as_gaussian(self._estimate.distribution())
+                belief = self._estimate.distribution()
                 x = require_finite(step_vector(value, "x", self._kind, self._batch, belief.space.size), "x")
-                mean = torch.cat([flatten_batch(x, self._batch, 1), belief.mean[:, belief.space.size :]], -1)
-                self._restart(self._stepper.start(belief._replace(mean=mean)))
+                self._restart(self._stepper.start(with_own_mean(belief, flatten_batch(x, self._batch, 1))))
 
     @property
     def P(self) -> Array:
-        """A copy of the covariance (..., n, n). Assigning it keeps the hidden state's distribution given `x`."""
+        """A copy of the covariance (..., n, n).
+
+        Assigning it keeps the hidden state's distribution given `x`, and makes a mixture one Gaussian.
+        """
         estimate = self._estimate
         return estimate.engine.cov(estimate.belief)
 
@@ -352,7 +378,7 @@ class KalmanFilter:
     def _restart(self, estimate: Estimate) -> None:
         """Take a belief that no step led to."""
         self._estimate = estimate
-        self._history.moments.clear()
+        self._history.steps.clear()
 
     # Copying, pickling and saving
 
@@ -360,19 +386,21 @@ class KalmanFilter:
         require_integer("lag", saved.lag, 0, 1_000_000)
         definition = definition_of(saved.model)
         self._kind, self._batch, self._lock = saved.kind, saved.belief.batch, threading.RLock()
-        self._stepper = Stepper(saved.model, saved.options, saved.kind, self._batch)
+        self._stepper = Stepper(saved.model, saved.options, saved.kind, self._batch, has_lag=saved.lag > 0)
         # A model keeps its sensors' names for life.
         self._sensor_names = tuple(definition.sensors) if definition.has_named_sensors else ()
         self._by_sensor = definition.by_sensor
 
-        def estimate_of(belief: Distribution) -> Estimate:
+        def own(belief: Distribution) -> Distribution:
             converted = map_tensors(belief, lambda x: x.to(saved.kind.device, saved.kind.dtype))
-            return self._stepper.start(flattened(converted.in_space(definition.space), self._batch))
+            return flattened(converted.in_space(definition.space), self._batch)
 
-        self._estimate = estimate_of(saved.belief)
-        self._history = History(
-            saved.lag, (Moment(estimate_of(before), list(calls), []) for before, calls in saved.past)
-        )
+        def past_step(step: SavedStep) -> PastStep:
+            links = tuple(Link(CovGaussian.of(as_gaussian(own(joint))), total.flatten()) for joint, total in step.links)
+            return PastStep(self._stepper.start(own(step.before)), step.calls[0], list(step.calls), [], links)
+
+        self._estimate = self._stepper.start(own(saved.belief))
+        self._history = History(saved.lag, map(past_step, saved.past))
         self._last_predict = Call(False, "", saved.u, saved.dt)
         self._last_update = saved.reports
 
@@ -384,9 +412,20 @@ class KalmanFilter:
             reports = self._last_update
             if isinstance(reports, tuple):
                 reports = {call.sensor: estimate.whole_report() for call, estimate in zip(*reports, strict=True)}
-            past = tuple((belief_in(moment.before), tuple(moment.calls)) for moment in self._history.moments)
+            with gradients(False):
+                past = tuple(
+                    SavedStep(belief_in(step.before), tuple(step.calls), unflatten(step.links(), self._batch))
+                    for step in self._history.steps
+                )
             state = belief_in(self._estimate), self._last_predict.u, self._last_predict.dt, reports, past
         return Checkpoint(self.model, self._stepper.options, self._history.lag, self._kind, *state)
+
+    def __copy__(self) -> "KalmanFilter":
+        """A quick copy with a belief and a past of its own. It shares the model, so the two take turns."""
+        twin = type(self).__new__(type(self))
+        with self._lock:
+            vars(twin).update(vars(self), _history=self._history.copy())
+        return twin
 
     def __getstate__(self) -> tuple[Checkpoint, dict[str, object]]:
         """With whatever else a user or a subclass has put on the object."""

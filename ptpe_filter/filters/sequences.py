@@ -107,10 +107,10 @@ def _track(
     with gradients(options.differentiable):
         kind = options.result_kind(kind_of_readings(definition, z))
         problem = pose(definition, kind, z, u, dt, start=start, Q=Q, R=R)
-        return as_track(problem, estimate(problem, options, smooth=smooth))
+        return as_track(problem, run_problem(problem, options, smooth=smooth))
 
 
-def estimate(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
+def run_problem(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
     """Run a problem on the engine that suits it. The result has one flat axis of tracks."""
     readings, kind = problem.readings, problem.readings.kind
     engine = options.engine_for(kind, problem.stages)

@@ -23,7 +23,11 @@ def identify(h: ArrayLike) -> tuple[Hashable, ArrayLike]:
     Equal callables share a key, and so do all matrices of one shape.
     """
     if callable(h) or isinstance(h, str | os.PathLike):
-        return (h if isinstance(h, Hashable) else id(h)), None
+        try:
+            hash(h)
+        except TypeError:  # as for a dataclass that holds an array
+            return id(h), None
+        return h, None
     matrix = h if isinstance(h, Tensor) or type(h) is np.ndarray else as_tensor(h, "h")
     if given := _given_matrix(matrix.shape):
         return given, matrix

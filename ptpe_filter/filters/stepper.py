@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..arrays import Array, ArrayLike, Kind, as_numpy, gradients, require_finite
 from ..errors import filter_error
+from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian
 from ..gaussian.space import Space
 from ..model.compiled import CompiledModel, GivenMatrix
@@ -24,6 +25,7 @@ from ..model.state_space import StateSpaceModel, definition_of
 from ..moments.linearise import warn_if_fallback
 from .engine import Engine, Layout, Opaque, Step
 from .job import Report, StageFailed
+from .links import joint_across
 from .native_engine import NativeEngine
 from .options import Options
 from .stand_ins import StandIns, identify
@@ -50,6 +52,12 @@ class Estimate(NamedTuple):
     step: Step | None = None
     data: Opaque = None
     report: Opaque = None
+    origin: Opaque = None  # the belief that the step began from
+    joint: CovGaussian | None = None  # that of a `Link`, noted at once if the step calls the user's own Python code
+
+    def can_repeat_on(self, engine: Engine) -> bool:
+        """Whether its step and data still mean what they did, for a belief on `engine`."""
+        return self.engine is engine and self.joint is None
 
     def distribution(self) -> Distribution:
         """With one flat axis of tracks."""
@@ -79,7 +87,7 @@ class _Prepared(NamedTuple):
     step: Step
 
 
-def _kind_of(call: Call) -> tuple[Hashable, ArrayLike]:
+def _call_key(call: Call) -> tuple[Hashable, ArrayLike]:
     """A key that all calls share which one step can serve, and the call's h if that is a known input."""
     measures, sensor, u, dt, _, noise, h = call
     stand_in, matrix = (None, None) if h is None else identify(h)
@@ -89,11 +97,13 @@ def _kind_of(call: Call) -> tuple[Hashable, ArrayLike]:
 class Stepper:
     """Keeps a step ready for each kind of call. Nothing that it holds is part of the filter's state."""
 
-    def __init__(self, model: StateSpaceModel, options: Options, kind: Kind, batch: tuple[int, ...]) -> None:
+    def __init__(
+        self, model: StateSpaceModel, options: Options, kind: Kind, batch: tuple[int, ...], *, has_lag: bool
+    ) -> None:
         if not math.prod(batch):
             raise ValueError(f"an online filter needs at least one track, and the model's leading axes are {batch}")
         self.model, self.options, self._kind, self._batch = model, options, kind, batch
-        self._usual_engine = options.engine_for(kind)
+        self._usual_engine, self._has_lag = options.engine_for(kind), has_lag
         self._engines: dict[tuple[str, Layout], Engine] = {}
         self._prepared: dict[Hashable, _Prepared] = {}
         self._stand_ins = StandIns()
@@ -111,25 +121,41 @@ class Stepper:
         engine = self._engine(self._usual_engine, space, belief.size)
         return Estimate(engine, engine.init(belief.in_space(space)))
 
-    def take(self, estimate: Estimate, call: Call) -> Estimate:
+    def run(self, estimate: Estimate, call: Call) -> Estimate:
         """The estimate after `call`."""
-        key, matrix = _kind_of(call)
+        key, matrix = _call_key(call)
         prepared = self._prepared.get(key)
         if prepared is not None and (step := prepared.step).engine is estimate.engine:
             arguments = call.u, call.dt, matrix, call.z, call.noise
-            if data := step.read(*arguments) or step.read(*map(as_numpy, arguments)):
+            if (data := step.read(*arguments)) is None:
+                data = step.read(*map(as_numpy, arguments))
+            if data is not None:
                 return self._advance(step, estimate.belief, data)
-        with gradients(self.options.differentiable):
-            prepared, inputs = self._prepare(estimate, call)
-            data = prepared.step.take(self._feed(prepared.stage, inputs, call))
-            return self._advance(prepared.step, self._moved(estimate, prepared).belief, data)
+        try:
+            with gradients(self.options.differentiable):
+                return self._run_checked(estimate, call)
+        except BaseException:
+            if prepared is None:  # a first call that fails must not fix the size of u
+                self._prepared.pop(key, None)
+            raise
+
+    def run_again(self, estimate: Estimate, call: Call, first_time: Estimate | None) -> Estimate:
+        """A past call, with the model as it is now. A function given as its h stays as it was captured, since a lambda
+        that was made in a loop would now see the loop's last values.
+        """
+        if callable(call.h) and first_time and first_time.step and first_time.can_repeat_on(estimate.engine):
+            with gradients(self.options.differentiable):
+                return self._advance(first_time.step, estimate.belief, first_time.data)
+        return self.run(estimate, call)
 
     def predict_reading(self, estimate: Estimate, call: Call) -> tuple[Array, Array]:
-        """The mean and covariance that an update without a reading reports."""
-        taken = self.take(estimate, call)
-        mean, cov = taken.reported("z_mean"), taken.reported("z_cov")
-        if not math.isfinite(mean.sum() + cov.sum()):  # taking that very reading fails, and says why
-            self.take(estimate, call._replace(z=torch.as_tensor(mean).nan_to_num(0, 0, 0)))
+        """The mean and covariance that an update would report. `call` has no reading."""
+        blind = self.run(estimate, call)
+        mean, cov = blind.reported("z_mean"), blind.reported("z_cov")
+        # Only an update that has a reading splits a mixture's components, and raises where the prediction is invalid.
+        if self.options.components > 1 or not math.isfinite((mean.sum() + cov.sum()).item()):
+            seeing = self.run(estimate, call._replace(z=torch.as_tensor(mean).detach().nan_to_num(0, 0, 0)))
+            return seeing.reported("z_mean"), seeing.reported("z_cov")
         return mean, cov
 
     def recapture(self, estimate: Estimate) -> Estimate:
@@ -142,7 +168,7 @@ class Stepper:
                 estimate = self._moved(estimate, self._prepare(estimate, Call(equation.measures, equation.sensor))[0])
         return estimate
 
-    def again(
+    def remade(
         self, start: Estimate, calls: Sequence[Call], present: Estimate
     ) -> tuple[Estimate, list[tuple[Step, Opaque]]]:
         """`start`, and the steps and data of the past `calls`, all on one engine and with the model as it is now."""
@@ -155,21 +181,29 @@ class Stepper:
                 step = engine.prepare(prepared.stage, inputs, noise_is_given=call.noise is not None)
             if prepared.stage.hidden:
                 start = self._moved(start, prepared._replace(step=step))
-            steps.append((step, step.take(self._feed(prepared.stage, inputs, call))))
+            steps.append((step, step.pack(self._feed(prepared.stage, inputs, call))))
         return self._moved(start, prepared._replace(step=step)), steps
 
     def _advance(self, step: Step, belief: Opaque, data: Opaque) -> Estimate:
         try:
-            belief, report = step.advance(belief, data)
+            after, report = step.advance(belief, data)
         except StageFailed as failed:
             raise filter_error(failed.cause, None, failed.track, self._batch) from None
-        return Estimate(step.engine, belief, step, data, report)
+        return Estimate(step.engine, after, step, data, report, belief)
 
     # The general route
 
+    def _run_checked(self, estimate: Estimate, call: Call) -> Estimate:
+        prepared, inputs = self._prepare(estimate, call)
+        step, belief = prepared.step, self._moved(estimate, prepared).belief
+        after = self._advance(step, belief, step.pack(self._feed(prepared.stage, inputs, call)))
+        if self._has_lag and not all(function.program for function in prepared.stage.functions):
+            return after._replace(joint=joint_across(step, belief, after.data))
+        return after
+
     def _prepare(self, estimate: Estimate, call: Call) -> tuple[_Prepared, Inputs]:
         """What serves `call`, made anew as far as the model has changed, and the call's checked inputs."""
-        (key, matrix), definition = _kind_of(call), definition_of(self.model)
+        (key, matrix), definition = _call_key(call), definition_of(self.model)
         inputs = Inputs.of_step(call.u, call.dt, self._kind, self._batch)
         if matrix is not None:
             matrix = as_map(matrix, "h")

@@ -72,7 +72,7 @@ class TorchStep:
     def is_current(self) -> bool:
         return False
 
-    def take(self, feed: Feed) -> Feed:
+    def pack(self, feed: Feed) -> Feed:
         return map_tensors(feed, torch.clone)
 
     def advance(self, belief: Distribution, feed: Feed) -> tuple[Distribution, Report]:
@@ -82,6 +82,9 @@ class TorchStep:
             cause = Failure(int(outcome.failure[track])).cause(self.stage.stage, self.engine.layout.options.method)
             raise StageFailed(cause, 0, track)
         return _laid_out_afresh(outcome.belief), outcome.report
+
+    def advance_longer(self, belief: Distribution, feed: Feed) -> Distribution:
+        return self.advance(self.engine.init(belief), feed)[0]
 
     def reported(self, report: Report, field: str) -> Array:
         value = getattr(report, field)

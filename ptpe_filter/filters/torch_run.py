@@ -80,7 +80,7 @@ def _blank(series: Tensor) -> float:
     return math.nan if series.is_floating_point() else 0
 
 
-class _Step(NamedTuple):
+class _StepResult(NamedTuple):
     """What one time step gives."""
 
     belief: Distribution
@@ -142,7 +142,7 @@ class _Run:
         final = map_tensors(final, Tensor.contiguous)
         return Result(self.means.finish(self.ended), self.covs.finish(self.ended), log_likelihood, final, reports)
 
-    def step(self, belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None) -> _Step:
+    def step(self, belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None) -> _StepResult:
         """Every stage in turn. With captured functions on a GPU, it involves the host only to search among bounds."""
         job, total = self.job, feeds[0].known.new_zeros(len(feeds[0].known))
         failures, reports, moments, records = [], [], [], []
@@ -164,7 +164,7 @@ class _Run:
             else:
                 moments.append(self.filter.moments(belief))
         total = total if ended is None else total.masked_fill(ended, 0)
-        return _Step(
+        return _StepResult(
             belief.present() if job.smooth else belief, total, torch.stack(failures, 1), reports, moments, records
         )
 

@@ -24,6 +24,16 @@ def own_moments(belief: Distribution) -> tuple[Tensor, Tensor]:
     return own.mean, own.cov
 
 
+def with_own_mean(belief: Distribution, mean: Tensor) -> Distribution:
+    """Moved so that the model's own states have the `mean` (B, n). The hidden ones stay."""
+    size = belief.space.size
+    if not isinstance(belief, Mixture):
+        return belief._replace(mean=torch.cat([mean, belief.mean[:, size:]], -1))
+    own, hidden = belief.components.mean.tensor_split([size], -1)
+    moved = belief.space.plus(mean[:, None], belief.space.minus(own, own_moments(belief)[0][:, None]))
+    return belief._replace(components=belief.components._replace(mean=torch.cat([moved, hidden], -1)))
+
+
 def flattened(belief: Distribution, batch: tuple[int, ...]) -> Distribution:
     """Broadcast to the leading axes `batch`, and those merged into one."""
     axes = len(belief.batch)
@@ -32,7 +42,8 @@ def flattened(belief: Distribution, batch: tuple[int, ...]) -> Distribution:
 
 def pack(gaussian: Gaussian) -> Tensor:
     """(..., N + 1, N): the mean, and then the factor or the covariance. The C core and files hold Gaussians so."""
-    return torch.cat([gaussian.mean.unsqueeze(-2), gaussian[1]], -2)
+    spread = gaussian.chol if isinstance(gaussian, SqrtGaussian) else gaussian.cov
+    return torch.cat([gaussian.mean.unsqueeze(-2), spread], -2)
 
 
 def unpack(packed: Tensor, form: type[SqrtGaussian] | type[CovGaussian], space: Space) -> Gaussian:

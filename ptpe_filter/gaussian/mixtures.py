@@ -78,6 +78,15 @@ class Mixture(NamedTuple):
             mixture = zip_tensors([mixture.picked(others), pooled], lambda parts: torch.cat(parts, 1))
         return mixture
 
+    def resized(self, count: int) -> "Mixture":
+        """With `count` components: merged down to that, or joined by copies of the first, which have no weight."""
+        mixture, held = Mixture(self.weights, CovGaussian.of(self.components)), self.weights.shape[1]
+        if held >= count:
+            return mixture.merged(count)
+        places = torch.arange(count, device=self.weights.device).expand(len(self.weights), -1)
+        padded = mixture.picked(places.masked_fill(places >= held, 0))
+        return padded._replace(weights=padded.weights * (places < held))
+
     def picked(self, indices: Tensor) -> "Mixture":
         """The components `indices` (B, count) of each track."""
         return map_tensors(self, lambda x: x.take_along_dim(indices.reshape(*indices.shape, *[1] * (x.ndim - 2)), 1))

@@ -18,7 +18,7 @@ from ..arrays import flatten_batch
 from ..errors import FilterError, require_memory
 from ..filters.job import Report, Result
 from ..filters.options import Options
-from ..filters.sequences import estimate
+from ..filters.sequences import run_problem
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
 from ..model.problem import Problem
@@ -169,7 +169,7 @@ class Likelihood:
         if self._last_cut is None or self._last_cut[:2] != (readings, stretches):
             self._last_cut = readings, stretches, readings.select(stretches)
         noises = {name: self._rows(values[name], stretches, 2)[:, None] for name in readings.noises}
-        return estimate(self._problem._replace(readings=self._last_cut[2].with_noises(noises), start=start), options)
+        return run_problem(self._problem._replace(readings=self._last_cut[2].with_noises(noises), start=start), options)
 
     # Readings that do not count
 

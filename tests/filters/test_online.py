@@ -1,6 +1,7 @@
 """The online driver: its two routes to a call's data, batches, stand-ins for h, and what it remembers."""
 
 import copy
+import dataclasses
 import gc
 import weakref
 
@@ -208,3 +209,81 @@ def test_a_covariance_that_overflows_is_a_failure(engine, options):
     kf = pf.KalmanFilter(pf.StateSpaceModel(1e200 * EYE, EYE, Q=1, R=1, x0=[0, 0], P0=1), engine=engine, **options)
     with pytest.raises(pf.FilterError, match="overflowed"):
         kf.predict()
+
+
+def test_a_predict_whose_noise_is_a_function_takes_the_light_route(monkeypatch):
+    kf = pf.KalmanFilter(pf.StateSpaceModel(1, 1, Q=lambda x: x**2, R=1, x0=[2.0], P0=1))
+    kf.predict()
+    monkeypatch.delattr(Stepper, "_prepare")
+    kf.predict()
+    close(kf.P, [[9.0]])
+
+
+def test_a_first_call_that_fails_does_not_fix_the_size_of_u():
+    kf = pf.KalmanFilter(pf.StateSpaceModel(lambda x, u: x + u.sum(-1, keepdim=True), 1, Q=1, R=1, x0=[0.0], P0=1))
+    with pytest.raises(ValueError, match="Q"):
+        kf.predict([1.0, 2.0], Q=-1)
+    kf.predict([1.0, 2.0, 3.0], Q=1)
+    close(kf.x, [6.0])
+
+
+def test_a_stand_in_need_not_have_a_hash():
+    @dataclasses.dataclass(frozen=True)
+    class Offset:
+        by: np.ndarray
+
+        def __call__(self, x):
+            return x + torch.as_tensor(self.by)
+
+    kf = pf.KalmanFilter(pf.StateSpaceModel(1, 1, Q=1, R=1, x0=[0.0], P0=1))
+    kf.update(3.0, h=Offset(np.ones(1)))
+    close(kf.x, [1.0])
+
+
+def test_a_subclass_may_have_its_own_innovation():
+    class Mine(pf.KalmanFilter):
+        def update(self, z):
+            self.innovation, self.nis = z - self.x, "mine"
+            super().update(z)
+
+    kf = Mine(pf.StateSpaceModel(1, 1, Q=1, R=1, x0=[0.0], P0=1))
+    kf.update(2.0)
+    assert kf.innovation == [2.0] and kf.nis == "mine"
+    close(kf.innovation_cov, [[2.0]])
+
+
+def test_named_sensors_have_no_innovation_before_the_first_update():
+    kf = pf.KalmanFilter(pf.StateSpaceModel(1, {"gps": 1}, Q=1, R={"gps": 1}, x0=[0.0], P0=1))
+    assert kf.innovation is None and np.isnan(kf.nis) and kf.rejected is False
+
+
+def two_modes(engine, components):
+    model = pf.StateSpaceModel(1, torch.square, Q=0.01, R=0.01, x0=[0.1], P0=2)
+    kf = pf.KalmanFilter(model, engine=engine, components=components)
+    kf.predict()
+    return kf
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_a_mixture_predicts_the_reading_that_its_update_reports(engine):
+    kf = two_modes(engine, 4)
+    expected = kf.predict_reading()
+    kf.update(2.0)
+    close(expected.mean, 2.0 - kf.innovation)
+    close(expected.cov, kf.innovation_cov)
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+@pytest.mark.parametrize("components", [2, 4, 5])
+def test_a_mixture_keeps_its_modes_when_it_is_moved_or_resized(engine, components):
+    first, second = two_modes(engine, 4), two_modes(engine, components)
+    for _ in range(4):
+        first.update(2.0)
+    second.belief = first.belief
+    close(second.x, first.x)
+    close(second.P, first.P)
+    second.x = first.x + 10
+    close(second.P, first.P)
+    # One Gaussian would go most of the way to this reading. Of two narrow modes, the nearer one takes it.
+    second.update(10.6, h=[[1.0]], R=0.1)
+    assert abs(second.x[0] - (10 + np.sqrt(2))) < 0.3

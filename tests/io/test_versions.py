@@ -116,3 +116,11 @@ def test_an_inconsistent_checkpoint_with_a_correct_checksum_is_refused(name, edi
     (tmp_path / "file").write_bytes(container.encode(edited, tensors.arrays))
     with pytest.raises(ValueError, match=f"cannot be loaded: .*{message}"):
         pf.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("name", [name for name, (_, options, _) in CASES.items() if options.get("lag")])
+def test_a_version_1_checkpoint_smooths_as_its_release_did_after_the_model_has_changed(name):
+    kf = pf.load(fixture(1, name))
+    kf.model.Q = 50.0
+    tolerance = 1e-5 if checkpoint_of(kf).kind.dtype == torch.float32 else 1e-9
+    assert_close(np.array(kf.smoothed().mean.tolist()), recorded(1, name)["later"]["smoothed"], tolerance)

@@ -10,7 +10,8 @@ from torch import Tensor
 from ...arrays import ArrayLike, as_tensor, require_finite, require_within
 from ...errors import require_integer
 from ...filters.job import Report
-from ...filters.online import Checkpoint
+from ...filters.links import Link
+from ...filters.online import Checkpoint, SavedStep
 from ...filters.options import Options
 from ...filters.stepper import Call
 from ...gaussian.covariance import CovGaussian
@@ -51,7 +52,7 @@ class FilterWriter:
             reports=None
             if reports is None
             else {sensor: self._report(report, f"report.{i}") for i, (sensor, report) in enumerate(reports.items())},
-            past=tuple(self._moment(*moment, f"past.{i}") for i, moment in enumerate(checkpoint.past)),
+            past=tuple(self._moment(step, f"past.{i}") for i, step in enumerate(checkpoint.past)),
         )
 
     def _put(self, key: str, value: ArrayLike) -> schema.Name | None:
@@ -71,9 +72,14 @@ class FilterWriter:
             innovation_cov=self._put(f"{key}.innovation_cov", report.z_cov),
         )
 
-    def _moment(self, before: Distribution, calls: tuple[Call, ...], key: str) -> schema.Moment:
-        described = (self._call(call, f"{key}.{i}") for i, call in enumerate(calls))
-        return schema.Moment(self._belief(before, f"{key}.before"), tuple(described))
+    def _moment(self, step: SavedStep, key: str) -> schema.Moment:
+        calls = tuple(self._call(call, f"{key}.{i}") for i, call in enumerate(step.calls))
+        links = tuple(self._link(link, f"filter.{key}.link.{i}") for i, link in enumerate(step.links))
+        return schema.Moment(self._belief(step.before, f"{key}.before"), calls, links)
+
+    def _link(self, link: Link, key: str) -> schema.Link:
+        put = self._tensors.put
+        return schema.Link(put(key, pack(link.joint)), put(f"{key}.log_likelihood", link.log_likelihood))
 
     def _call(self, call: Call, key: str) -> schema.Call:
         if callable(call.h) or isinstance(call.h, str | os.PathLike):
@@ -170,13 +176,23 @@ class FilterReader:
         require_within(value.shape, self._batch, what)
         return value.to(self._kind.dtype).expand(self._batch)
 
-    def _moment(self, saved: schema.Moment, *, is_first: bool) -> tuple[Distribution, tuple[Call, ...]]:
+    def _moment(self, saved: schema.Moment, *, is_first: bool) -> SavedStep:
         first, *others = calls = tuple(map(self._call, saved.calls))
         require(
             (is_first or not first.measures) and all(call.measures for call in others),
             "each past step must be one predict and then its updates",
         )
-        return self._belief(saved.before), calls
+        return SavedStep(self._belief(saved.before), calls, tuple(map(self._link, saved.links)))
+
+    def _link(self, saved: schema.Link) -> Link:
+        packed = require_finite(self._tensors.real(saved.joint).to(self._kind.dtype), "a link")
+        shapes = [(*self._batch, 2 * size + 1, 2 * size) for size in (self._whole_size, self._definition.size)]
+        require(
+            packed.shape in shapes, f"the link {saved.joint!r} must have shape {shapes[0]}, got {tuple(packed.shape)}"
+        )
+        log_likelihood = self._for_each_track(saved.log_likelihood, "log_likelihood")
+        assert log_likelihood is not None
+        return Link(CovGaussian.of(unpack(packed, CovGaussian, self._definition.space)), log_likelihood)
 
     def _call(self, saved: schema.Call) -> Call:
         """Its arrays are checked as those of any other call are, if it is ever run again."""

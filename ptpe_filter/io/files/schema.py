@@ -133,11 +133,19 @@ class Call(Record):
     noise: Name | None = None
 
 
+class Link(Record):
+    """What the smoother needs to know of one or more calls, if the model can no longer repeat them."""
+
+    joint: Name  # packed, with a covariance: the state after them, and then the error that it had before
+    log_likelihood: Name
+
+
 class Moment(Record):
     """A step that a filter with a lag remembers."""
 
     before: Belief
     calls: Annotated[tuple[Call, ...], Meta(min_length=1)]
+    links: Annotated[tuple[Link, ...], Meta(min_length=1)]
 
 
 class Report(Record):

@@ -1,17 +1,18 @@
 """Read a description of format version 1, and restate it in today's terms.
 
 A model has the same records in both, but its programs spell one unit differently. A filter had one form for all its
-beliefs, a total in place of each sensor's report, and the smoother's joint beliefs, which are now found again at need.
+beliefs, a total in place of each sensor's report, and one link for each past step, in that form too.
 """
 
 from collections.abc import Sequence
 from typing import Annotated
 
+import torch
 from msgspec import Meta
 from msgspec.structs import replace
 
 from . import schema
-from .schema import Name, Record
+from .schema import Name, Record, require
 from .tensors import Tensors
 
 _ELU_ALPHA = 2.0**40  # of the ELU that stands for a capped exponential
@@ -61,7 +62,7 @@ def upgrade(old: Description, tensors: Tensors) -> schema.Description:
     for function in old.model.functions:
         for program in function.programs:
             program.ops = tuple(_with_capped_exponential(op, program.ops, tensors) for op in program.ops)
-    return schema.Description(old.model, None if old.filter is None else _filter(old.filter, old.model))
+    return schema.Description(old.model, None if old.filter is None else _filter(old.filter, old.model, tensors))
 
 
 def _with_capped_exponential(op: schema.Op, ops: Sequence[schema.Op], tensors: Tensors) -> schema.Op:
@@ -84,12 +85,16 @@ def _with_capped_exponential(op: schema.Op, ops: Sequence[schema.Op], tensors: T
     return op
 
 
-def _filter(old: Filter, model: schema.Model) -> schema.Filter:
+def _filter(old: Filter, model: schema.Model, tensors: Tensors) -> schema.Filter:
     def belief(saved: Belief) -> schema.Belief:
         if saved.mixture is None:
             return schema.Belief(saved.packed, old.factored)
         weights, components = saved.mixture
         return schema.Belief(components, factored=False, weights=weights)
+
+    def moment(saved: Moment) -> schema.Moment:
+        joint = _unwhitened_joint(saved, tensors) if old.factored else saved.joint
+        return schema.Moment(belief(saved.before), saved.calls, (schema.Link(joint, saved.log_likelihood),))
 
     moments = old.past.moments if old.past else ()
     return schema.Filter(
@@ -104,8 +109,19 @@ def _filter(old: Filter, model: schema.Model) -> schema.Filter:
         u=old.u,
         dt=old.dt,
         reports=_reports(old, model),
-        past=tuple(schema.Moment(belief(moment.before), moment.calls) for moment in moments),
+        past=tuple(map(moment, moments)),
     )
+
+
+def _unwhitened_joint(moment: Moment, tensors: Tensors) -> Name:
+    """A factored joint held the earlier error in units of the earlier factor. Restate it, with a covariance."""
+    joint, before = tensors.real(moment.joint).double(), tensors.real(moment.before.packed).double()
+    size = before.shape[-1] if before.ndim > 1 else 0
+    fits = before.shape[-2:] == (size + 1, size) and joint.shape == (*before.shape[:-2], 2 * size + 1, 2 * size)
+    require(fits, f"the link {moment.joint!r} does not fit the belief before it")
+    state, error = torch.cat([joint[..., :1, :].mT, joint[..., 1:, :]], -1).split(size, -2)
+    mean, rows = torch.cat([state, before[..., 1:, :] @ error], -2).tensor_split([1], -1)
+    return tensors.put(f"{moment.joint}.cov", torch.cat([mean.mT, rows @ rows.mT], -2))
 
 
 def _reports(old: Filter, model: schema.Model) -> dict[str, schema.Report] | None:

@@ -1,0 +1,45 @@
+"""Smooth an online filter's past without its model, for when the calls can no longer be run as they were."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.mixtures import Mixture
+from .engine import Opaque, Smoothed, Step
+from .torch_smoother import reported
+
+
+class Link(NamedTuple):
+    """What the smoother needs to know of one or more calls. A mixture counts as the Gaussian of the same moments."""
+
+    joint: CovGaussian  # of the state after them, and the error that the state had before
+    log_likelihood: Tensor
+
+
+def joint_across(step: Step, before: Opaque, data: Opaque) -> CovGaussian:
+    """Take the step with a copy of the state's error riding along."""
+    belief = step.engine.distribution(before)
+    start: Distribution
+    if isinstance(belief, Mixture):
+        means, parts = belief.components.mean, CovGaussian.of(belief.components).augmented()
+        errors = belief.space.minus(means, belief.collapsed().mean[:, None])
+        start = Mixture(belief.weights, parts._replace(mean=torch.cat([means, errors], -1)))
+    else:
+        start = CovGaussian.of(belief).augmented()
+    return CovGaussian.of(as_gaussian(step.advance_longer(start, data)))
+
+
+def smooth_along(steps: Sequence[Sequence[Link]]) -> Smoothed:
+    """The state after each time step's last link, given all of them."""
+    carried, states = steps[-1][-1].joint.present().last_error(), list[CovGaussian]()
+    for links in reversed(steps):
+        states.insert(0, reported(links[-1].joint.present().smoothed(carried.leading(links[-1].joint.size // 2))))
+        for joint, _ in reversed(links):
+            carried = joint.step_back(carried.leading(joint.size // 2))  # hidden states may have joined since
+    total = torch.stack([link.log_likelihood for links in steps for link in links]).sum(0)
+    means, covs, _ = zip(*states, strict=True)
+    return Smoothed(torch.stack(means, 1), torch.stack(covs, 1), total)
