@@ -185,7 +185,7 @@ class _Search:
         elif _is_library_callable(item) or any(item is safe for safe in _SAFE_BUILTINS):
             return
         elif kind.__dictoffset__ and not isinstance(item, type | ModuleType):
-            self._visit_class(kind)
+            self._visit_class_of(item)
             self._add_namespace(vars(item))
             self._watch_identity(functools.partial(vars, item))
         else:
@@ -202,10 +202,14 @@ class _Search:
             elif not name.startswith("_"):
                 self.entries.append((attributes, name, value))
         for table in (attributes["_parameters"], attributes["_buffers"], attributes["_modules"]):
-            self._watch(table.__len__)
+            self._watch(functools.partial(list, table) if len(table) > 1 else table.__len__)  # the order counts too
             for name in table:
                 self._follow(table, name)
-        self._visit_class(type(module))
+        self._visit_class_of(module)
+
+    def _visit_class_of(self, instance: object) -> None:
+        self._watch(functools.partial(type, instance))  # `__class__` can be assigned
+        self._visit_class(type(instance))
 
     def _visit_class(self, kind: type) -> None:
         """That of an instance. Code that names a class of the user's may run its `__init__`, and is not watched."""
@@ -222,6 +226,7 @@ class _Search:
             self._names.update(field.name for field in dataclasses.fields(kind))
             skipped = skipped | {"__eq__", "__hash__"}
         self._add_namespace(members)
+        self._watch(functools.partial(getattr, kind, "__bases__"))
         # Operators call special methods without naming them. Those of a compiled class will end the search.
         self._names.update(name for name in members.keys() - skipped if name[:2] == "__" and callable(members[name]))
         for base in kind.__bases__:

@@ -184,6 +184,55 @@ def operator_of_an_object(_):
     return functools.partial(lambda f, x: f(x), gain), lambda: setattr(gain, "value", 3.0)
 
 
+@case(watched=True)
+def order_of_a_module_dict(_):
+    shifted = layer()
+    shifted.bias = nn.Parameter(torch.tensor([-1.0], dtype=torch.float64))
+    layers = nn.ModuleDict({"shifted": shifted, "plain": layer()})  # 2 (2 x − 1), and then 2 (2 x) − 1
+
+    def fx(x):
+        for each in layers.values():
+            x = each(x)
+        return x
+
+    return fx, lambda: layers.update({"shifted": layers.pop("shifted")})
+
+
+class Two:
+    def gain(self):
+        return 2.0
+
+
+class Three:
+    def gain(self):
+        return 3.0
+
+
+@case(watched=True)
+def class_of_an_object(_):
+    source = Two()
+    return lambda x: torch.clone(x) * source.gain(), lambda: setattr(source, "__class__", Three)
+
+
+@case(watched=True)
+def base_of_a_class(_):
+    class Child(Two):
+        pass
+
+    source = Child()
+    return lambda x: torch.clone(x) * source.gain(), lambda: setattr(Child, "__bases__", (Three,))
+
+
+@case(watched=True)
+def class_of_a_module(_):
+    class Triple(nn.Module):
+        def forward(self, x):
+            return 3 * x
+
+    net = Scale()
+    return net, lambda: setattr(net, "__class__", Triple)
+
+
 @case(watched=False)
 def computed_name(_):
     net, name = Scale(), "gain"
