@@ -23,6 +23,8 @@ from .points import Hooks, SigmaPoints, points_of_method, regress
 # stale, or that holds a value which may never come again, costs more than one for a new index or flag.
 _BUDGET, _COST_OF_CAPTURE, _COST_OF_STALE, _EARNED_BY_CALL = 32.0, 1.0, 4.0, 0.02
 _MOST_KEPT = 64
+_CHECK_DISTANCES = (1.0, 2.0, 0.5, 3.0)  # in standard deviations, at successive calls
+_CHECK_DIRECTIONS = 64
 _FEW_INTEGERS = 3  # an integer that has had more values than this is data, unless it only works as an index
 _CHANGES_TOO_OFTEN = (
     "what it depends on changes too often to capture it each time: pass changing values to it as numbers or arrays, "
@@ -46,6 +48,7 @@ class Callback:
         self._captures: dict[Hashable, CapturedCallback] = {}  # by the values that they hold as constants
         self._values_seen: list[set[Hashable]] = [set() for _ in arguments.leaves]
         self._budget = _BUDGET
+        self._checks_made = 0
         if not isinstance(invocation.fn, nn.Module):
             self._try_on_arrays(x)
 
@@ -69,7 +72,7 @@ class Callback:
             self._budget += _EARNED_BY_CALL
         if self._captures and (found := self._captures.get(key := self._constants(arguments, bound))):
             found.load(fn, arguments)
-            if found.is_current() and (not found.needs_call or self._reproduces(found, _probe(gaussian))):
+            if found.is_current() and (not found.needs_call or self._reproduces_around(found, gaussian)):
                 self.captured = found
                 return
             del self._captures[key]
@@ -90,8 +93,18 @@ class Callback:
             return bound
         return bound, *[fingerprint(leaf) for i, leaf in enumerate(arguments.leaves) if i not in inputs]
 
-    def _reproduces(self, captured: CapturedCallback, probe: np.ndarray) -> bool:
-        row = np.r_[probe, captured.initial_hidden + 0.125] if captured.hidden_size else probe
+    def _reproduces_around(self, captured: CapturedCallback, gaussian: ArrayGaussian) -> bool:
+        """At two opposite points of the belief, whose direction and distance change from call to call."""
+        size = gaussian.state_size
+        centre = gaussian.mean[:size]
+        offset = gaussian.chol[:size, :size].dot(_check_offsets(size)[self._checks_made % _CHECK_DIRECTIONS])
+        self._checks_made += 1
+        if captured.hidden_size:
+            centre, offset = np.r_[centre, captured.initial_hidden], np.r_[offset, np.full(captured.hidden_size, 0.125)]
+        with np.errstate(all="ignore"):  # a point may lie outside the callback's domain
+            return self._reproduces(captured, centre + offset) and self._reproduces(captured, centre - offset)
+
+    def _reproduces(self, captured: CapturedCallback, row: np.ndarray) -> bool:
         try:
             truth = self.value_on_array(row) if self.takes_arrays else captured.call(row[None])[0]
         except Exception:  # the probe may lie outside its domain, so let the recorded operations decide
@@ -285,3 +298,11 @@ def _probe(gaussian: ArrayGaussian) -> np.ndarray:
 @functools.cache
 def _probe_offsets(size: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(0.3, 0.7, size) / math.sqrt(size)
+
+
+@functools.cache
+def _check_offsets(size: int) -> np.ndarray:
+    """(_CHECK_DIRECTIONS, size), in standard deviations. Every entry of a row is close to that row's distance."""
+    rng, shape = np.random.default_rng(0), (_CHECK_DIRECTIONS, size)
+    distances = np.resize(_CHECK_DISTANCES, _CHECK_DIRECTIONS)[:, None]
+    return distances * rng.uniform(0.9, 1.1, shape) * rng.choice([-1.0, 1.0], shape)

@@ -4,8 +4,8 @@ A call of even a small network costs more than a step of the filter. But most ca
 numbers and arrays, through names that their bytecode spells out, and those can be compared in a microsecond or two.
 
 The search follows every global, closure variable and default of the user's functions. Each attribute name in their code
-is looked up in every object and class that has been found, since the code does not say whose attribute it is. The
-search gives up at anything that it does not know to be safe, and such a callback is then called at each step.
+is looked up in every object, class and Python module that has been found, since the code does not say whose attribute
+it is. The search gives up at anything that it does not know to be safe. Such a callback is then called at each step.
 """
 
 import abc
@@ -182,6 +182,9 @@ class _Search:
             self._visit(item.fget)
         elif isinstance(item, ModuleType) and _is_library(item.__name__):
             self._add_namespace(vars(item), may_grow=True)
+        elif kind is ModuleType and "__getattr__" not in vars(item):
+            self._add_namespace(vars(item))
+            self._watch(functools.partial(type, item))
         elif _is_library_callable(item) or any(item is safe for safe in _SAFE_BUILTINS):
             return
         elif kind.__dictoffset__ and not isinstance(item, type | ModuleType):

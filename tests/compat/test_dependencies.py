@@ -2,9 +2,12 @@
 
 import functools
 import math
+import os
+import random
 import sys
+import time
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -240,6 +243,13 @@ def computed_name(_):
 
 
 @case(watched=False)
+def computed_attribute_of_a_python_module(_):
+    settings, values = ModuleType("settings"), {"gain": 2.0}
+    settings.__getattr__ = lambda name: values[name] if name in values else getattr(object(), name)
+    return lambda x: torch.clone(x) * settings.gain, lambda: values.update(gain=3.0)
+
+
+@case(watched=True)
 def other_python_module(monkeypatch):
     module = sys.modules[__name__]
     return lambda x: torch.clone(x) * module.GAIN, lambda: monkeypatch.setattr(module, "GAIN", 3.0)
@@ -294,9 +304,59 @@ def test_a_change_takes_effect_at_the_next_step(name, calls, monkeypatch):
     fx, edit = make(monkeypatch)
     kf = ExtendedKalmanFilter(1, 1, fx=fx)
     assert_allclose([moved(kf) for _ in range(5)], 2)
-    assert len(calls) == (1 if watched else 4)
+    assert len(calls) == 2 * (1 if watched else 4)  # a check is a call on each side of the mean
     edit()
     assert_allclose([moved(kf) for _ in range(3)], 3)
+
+
+def mean_from_standard_normal(kf):
+    kf.x, kf.P = np.zeros(kf.dim_x), np.eye(kf.dim_x)
+    kf.predict()
+    return kf.x
+
+
+@pytest.mark.parametrize("watched", [True, False])
+@pytest.mark.parametrize("steps_before", [1, 2, 3, 4])
+@pytest.mark.parametrize(("limit", "sign"), [("floor", 1), ("ceiling", -1)])
+def test_a_limit_that_moves_to_the_mean_takes_effect_at_the_next_step(limit, sign, steps_before, watched):
+    settings, names = ModuleType("settings"), ("floor", "ceiling")
+    settings.floor, settings.ceiling = -100.0, 100.0
+
+    def by_name(x):
+        return x.clamp(min=settings.floor).clamp(max=settings.ceiling)
+
+    def by_getattr(x):
+        return x.clamp(min=getattr(settings, names[0])).clamp(max=getattr(settings, names[1]))
+
+    fx = by_name if watched else by_getattr
+    assert (dependencies_of([fx], []) is not None) == watched
+    kf = ExtendedKalmanFilter(1, 1, fx=fx)
+    for _ in range(steps_before):
+        assert_allclose(mean_from_standard_normal(kf), 0, atol=1e-9)
+    setattr(settings, limit, 0.0)
+    assert_allclose(mean_from_standard_normal(kf), sign / math.sqrt(2 * math.pi))
+
+
+@pytest.mark.parametrize("state", range(3))
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_unwatched_limit_in_the_tail_of_one_state_takes_effect_within_four_steps(state, sign):
+    settings, name, tail = SimpleNamespace(floors=[-100.0] * 3), "floors", 2.5
+    kf = ExtendedKalmanFilter(3, 1, fx=lambda x: (sign * x).clamp(min=x.new_tensor(getattr(settings, name))))
+    mean_from_standard_normal(kf)
+    settings.floors[state] = -tail
+    means = [mean_from_standard_normal(kf) for _ in range(4)]
+    expected = math.exp(-(tail**2) / 2) / math.sqrt(2 * math.pi) - tail * math.erfc(tail / math.sqrt(2)) / 2
+    assert_allclose(means[-1], expected * np.eye(3)[state], atol=1e-9)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("root", [torch.sqrt, lambda x: x**0.5])
+def test_a_check_outside_the_domain_of_a_callback_is_harmless(root):
+    settings, name = SimpleNamespace(gain=2.0), "gain"
+    kf = ExtendedKalmanFilter(1, 1, fx=lambda x: getattr(settings, name) * root(x), method="ekf")
+    for settings.gain in [2.0] * 12 + [3.0] * 12:
+        kf.P = np.eye(1)
+        assert_allclose(moved(kf), settings.gain)
 
 
 def test_a_weight_that_is_transposed_in_its_own_memory_takes_effect():
@@ -337,4 +397,17 @@ def test_an_object_among_the_arguments_is_watched():
     "fn", [lambda x: x + np.random.rand(), lambda x: x + torch.load("offset"), lambda x: x + eval("GAIN"), open]
 )
 def test_code_that_reads_the_outside_world_is_not_watched(fn):
+    assert dependencies_of([fn], []) is None
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x + time.time(),
+        lambda x: x + random.gauss(0, 1),
+        lambda x: x + random.getrandbits(1),
+        lambda x: x + os.path.getsize("offset"),
+    ],
+)
+def test_python_modules_that_read_the_outside_world_are_not_watched(fn):
     assert dependencies_of([fn], []) is None
