@@ -10,6 +10,7 @@ it is. The search gives up at anything that it does not know to be safe. Such a 
 
 import abc
 import builtins
+import ctypes
 import dataclasses
 import dis
 import functools
@@ -46,6 +47,8 @@ _NEVER_IN_A_CALL = {
 }
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _MOST_OBJECTS = 10_000
+_MOST_BYTES_COPIED = 2**14  # a copy of an array this small is quicker than asking for its address
+_MOST_BYTES_COMPARED = 2**20  # a callback reads little of a larger array, as of a map, so calling it is quicker
 _ABSENT = object()
 
 
@@ -116,6 +119,16 @@ class _Search:
         if tensor.ndim > 1:
             self._watch(tensor.stride)
 
+    def _watch_array(self, array: np.ndarray) -> None:
+        if array.nbytes > _MOST_BYTES_COMPARED:
+            raise _Unwatchable
+        if array.nbytes <= _MOST_BYTES_COPIED or not array.flags.forc:
+            self._watch(lambda: (array.shape, array.dtype, array.tobytes()))
+            return
+        self._watch(lambda: (array.shape, array.dtype, array.strides))  # first, since a resize frees the memory
+        address = array.ctypes.data
+        self.snapshots.append((lambda: array.ctypes.data, address, ctypes.string_at(address, array.nbytes)))
+
     def _follow(self, table: Mapping[Any, object], key: object) -> None:
         """Watch an entry, and search what it holds."""
         if isinstance(table, dict):
@@ -151,7 +164,7 @@ class _Search:
             self._watch_layout(item)
             self.snapshots.append(snapshot(item))
         elif kind is np.ndarray and not item.dtype.hasobject:
-            self._watch(lambda: (item.shape, item.tobytes()))
+            self._watch_array(item)
         elif kind in (tuple, list):
             if kind is list:
                 held = tuple(item)

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+import tracemalloc
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 
@@ -159,6 +160,31 @@ def nested_containers(_):
 def array_entry(_):
     world = SimpleNamespace(gains=np.array([4.0]))
     return lambda x: torch.clone(x) * math.sqrt(world.gains[0]), lambda: world.gains.fill(9)
+
+
+def reading_the_last_cell(grid):
+    grid[-1, -1] = 2.0
+    return lambda x: torch.clone(x) * grid[-1, -1], lambda: grid.__setitem__((-1, -1), 3.0)
+
+
+@case(watched=True)
+def array_compared_in_place(_):
+    return reading_the_last_cell(np.zeros((300, 300)))
+
+
+@case(watched=True)
+def array_in_column_order(_):
+    return reading_the_last_cell(np.zeros((300, 200)).T)
+
+
+@case(watched=True)
+def array_with_gaps(_):
+    return reading_the_last_cell(np.zeros((300, 300))[::-2, ::2])
+
+
+@case(watched=False)
+def array_too_large_to_compare(_):
+    return reading_the_last_cell(np.zeros((1000, 1000)))
 
 
 @case(watched=True)
@@ -369,6 +395,19 @@ def test_a_weight_that_is_transposed_in_its_own_memory_takes_effect():
             kf.predict()
             assert_allclose(kf.x, column)
         net.weight.data = net.weight.data.T
+
+
+@pytest.mark.parametrize("side", [300, 1000])
+def test_a_step_does_not_copy_a_large_array(side):
+    grid = np.full((side, side), 2.0)
+    kf = ExtendedKalmanFilter(1, 1, fx=reading_the_last_cell(grid)[0])
+    assert_allclose([moved(kf) for _ in range(3)], 2)
+    tracemalloc.start()
+    try:
+        assert_allclose(moved(kf), 2)
+        assert tracemalloc.get_traced_memory()[1] < grid.nbytes / 10
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_callback_that_counts_its_calls_goes_on_being_called():
