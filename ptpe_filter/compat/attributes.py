@@ -1,11 +1,15 @@
 """Attributes that behave as plain ones, though networks stay out of `__dict__` and some results are found on demand."""
 
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class _WithDict:
@@ -34,16 +38,18 @@ class Attributes(_WithDict):
     computed when it or `__dict__` is first read, and is an ordinary attribute from then on.
     """
 
-    __slots__ = ("_attributes", "_deferred", "_networks")
+    __slots__ = ("_attributes", "_deferred", "_networks", "_turn_lock")
     _attributes: dict[str, Any]  # the real `__dict__`
     _deferred: dict[str, Callable[[], np.ndarray]]
     _networks: dict[str, Callable[..., Any]]
+    _turn_lock: threading.RLock  # held for a step, and while a deferred result is computed
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         self = super().__new__(cls)
         object.__setattr__(self, "_attributes", vars(_WithDict)["__dict__"].__get__(self))
         object.__setattr__(self, "_deferred", {})
         object.__setattr__(self, "_networks", {})
+        object.__setattr__(self, "_turn_lock", threading.RLock())
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -51,10 +57,12 @@ class Attributes(_WithDict):
         if name not in Attributes.__slots__:
             if name in self._networks:
                 return self._networks[name]
-            if name in self._deferred:
-                self._attributes[name] = result = self._deferred[name]()
-                del self._deferred[name]
-                return result
+            with self._turn_lock:
+                if name in self._deferred:
+                    self._attributes[name] = self._deferred[name]()
+                    del self._deferred[name]
+                if name in self._attributes:  # also if another thread has just put it there
+                    return self._attributes[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -72,8 +80,9 @@ class Attributes(_WithDict):
             object.__delattr__(self, name)
 
     def _complete(self) -> dict[str, Any]:
-        for name in list(self._deferred):
-            getattr(self, name)
+        with self._turn_lock:
+            for name in list(self._deferred):
+                getattr(self, name)
         return self._attributes
 
     __dict__ = _CompleteDict(_complete)  # type: ignore[assignment]
@@ -93,3 +102,14 @@ class Attributes(_WithDict):
                 table.clear()
                 table.update(content)
             raise
+
+
+def takes_turns(method: _Method) -> _Method:
+    """Make calls on one object from several threads run one after another."""
+
+    @functools.wraps(method)
+    def in_turn(self: Attributes, /, *args: object, **kwargs: object) -> object:
+        with self._turn_lock:
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, in_turn)

@@ -19,7 +19,7 @@ from ..filters import supplied
 from ..filters.supplied import ArrayGaussian, ArrayLinearisation, ArrayStage, Noise, Update
 from ..moments.methods import Method, resolve_method
 from .arguments import UserFunction
-from .attributes import Attributes
+from .attributes import Attributes, takes_turns
 from .callback import Callback, Callbacks
 from .conversion import as_array, as_vector, finite, is_finite
 from .points import Hook, Hooks, SigmaPoints
@@ -72,6 +72,7 @@ class DropInFilter(Attributes):
         self._log_likelihood: float | None = 0.0
         self._mahalanobis: float | None = 0.0
 
+    @takes_turns
     def __getstate__(self) -> _Pickled:
         """Captures are left out, and made again when they are needed."""
         return dict(vars(self)), dict(self._networks), replace(self._estimate)

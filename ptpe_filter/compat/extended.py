@@ -10,6 +10,7 @@ from ..dynamics import Recurrent
 from ..filters.supplied import ArrayGaussian, ArrayStage
 from ..moments.methods import ClosedForm, Method
 from .arguments import Invocation, UserFunction, parameters_of
+from .attributes import takes_turns
 from .base import DropInFilter, from_function, linear_stage
 from .conversion import as_array, as_matrix, as_vector, finite
 from .points import NO_HOOKS, Hook, Hooks
@@ -52,12 +53,14 @@ class ExtendedKalmanFilter(DropInFilter):
         self.B: Array = 0
         self._I = np.eye(dim_x)
 
+    @takes_turns
     def predict_x(self, u: ArrayLike = _NO_INPUT) -> None:
         """Advance `x` alone. If a subclass overrides this, `predict` takes the new mean from it."""
         gaussian, stage = self._dynamics(self._gaussian(), u)
         mean, forcing = from_function(stage.about(gaussian).mean, stage.name)[: self._dim_x], self._forcing(u)
         self.x = self._shaped_as_x(mean if forcing is None else mean + forcing)
 
+    @takes_turns
     def predict(self, u: ArrayLike = _NO_INPUT) -> None:
         """x = F x + B u and P = F P Fᵀ + Q, or their like through `fx`."""
         before = self._gaussian()
@@ -121,6 +124,7 @@ class ExtendedKalmanFilter(DropInFilter):
             return None
         return as_matrix(B if B.ndim else B * np.eye(self._dim_x), "B", self._dim_x, len(u)) @ u
 
+    @takes_turns
     def update(
         self,
         z: ArrayLike,
@@ -171,6 +175,7 @@ class ExtendedKalmanFilter(DropInFilter):
             prior, stage = self._stage(callback, prior, hooks)
         self._update(prior, stage, z, reading, R, hooks)
 
+    @takes_turns
     def predict_update(
         self,
         z: ArrayLike,

@@ -16,6 +16,7 @@ from ..filters import supplied
 from ..filters.supplied import ArrayGaussian, ArrayLinearisation, ArrayStage
 from ..moments.methods import UKF, ClosedForm, Method
 from .arguments import Invocation, UserFunction, parameters_of
+from .attributes import takes_turns
 from .base import DropInFilter, linear_stage, noise_of, update_with_hooks
 from .conversion import as_array, as_vector, finite
 from .points import FilterpyPoints, Hook, Hooks, SigmaPoints, checked_points, regress
@@ -106,6 +107,7 @@ class UnscentedKalmanFilter(DropInFilter):
         takes_dt = any(parameter.name == "dt" for parameter in found)
         return Invocation("fx", fn, (), fx_args | {"dt": dt} if takes_dt else fx_args, size)
 
+    @takes_turns
     def predict(self, dt: ArrayLike = None, UT: Hook = None, fx: UserFunction | None = None, **fx_args: object) -> None:
         """Advance the state by one step.
 
@@ -126,6 +128,7 @@ class UnscentedKalmanFilter(DropInFilter):
         self._publish(prior, "x_prior", "P_prior")
         self._defer("sigmas_f", functools.partial(_state_sigmas, points, prior))
 
+    @takes_turns
     def update(
         self, z: ArrayLike, R: ArrayLike = None, UT: Hook = None, hx: UserFunction | None = None, **hx_args: object
     ) -> None:
@@ -149,6 +152,7 @@ class UnscentedKalmanFilter(DropInFilter):
         out = self._update(prior, stage, z, reading, R, hooks, self.state_add)
         self._defer("sigmas_h", functools.partial(_reading_sigmas, points, out, size))
 
+    @takes_turns
     def compute_process_sigmas(self, dt: ArrayLike, fx: UserFunction | None = None, **fx_args: object) -> None:
         """Set `sigmas_f` to the current sigma points, passed through `fx`. `predict` uses an override of this."""
         invocation, gaussian = self._dynamics(dt, fx, fx_args), self._gaussian()
@@ -161,6 +165,7 @@ class UnscentedKalmanFilter(DropInFilter):
         readings = Hooks(None, self.residual_z).subtract(as_array(sigmas_h, "sigmas_h"), as_vector(z, "z"))
         return states.T * self.Wc @ readings
 
+    @takes_turns
     def batch_filter(
         self,
         zs: ArrayLike,
@@ -198,6 +203,7 @@ class UnscentedKalmanFilter(DropInFilter):
                     saver.save()
         return means, covariances
 
+    @takes_turns
     def rts_smoother(
         self,
         Xs: ArrayLike,

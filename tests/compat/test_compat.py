@@ -8,6 +8,7 @@ import math
 import pickle
 import sys
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import filterpy.kalman as fp
@@ -301,6 +302,45 @@ def test_copies_carry_on_alike_and_apart(clone):
     kf.batch_filter(Z[:2])
     other = clone(kf)
     assert_array_equal(kf.batch_filter(Z[:3])[0], other.batch_filter(Z[:3])[0])
+
+
+def run_together(*tasks):
+    """Each in a thread of its own, with frequent switches between them."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(tasks)) as pool:
+            for future in [pool.submit(task) for task in tasks]:
+                future.result()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [lambda: UKF(1, 1, 1.0, None, lambda x: x + 1), lambda: EKF(1, 1, fx=lambda x: x + 1)])
+def test_predictions_from_several_threads_take_turns(make):
+    kf = make()
+    run_together(*[lambda: [kf.predict() for _ in range(1000)]] * 3)
+    assert_allclose([kf.x.item(), kf.P.item()], [3000, 3001])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [lambda: UKF(1, 1, 1.0, lambda x: 1 * x, None), lambda: EKF(1, 1, hx=lambda x: 1 * x)])
+def test_updates_reads_and_copies_from_several_threads_take_turns(make):
+    kf = make()
+
+    def update():
+        for _ in range(500):
+            kf.update(1.0)
+            assert 0 < kf.K.item() < 0.51
+
+    def clone():
+        for _ in range(100):
+            other = copy.deepcopy(kf)
+            assert_allclose(other.x.item() + other.P.item(), 1)
+
+    run_together(update, update, clone)
+    assert_allclose([kf.x.item(), kf.P.item()], [1000 / 1001, 1 / 1001])
 
 
 # Networks
