@@ -17,6 +17,7 @@ from ..filters.supplied import ArrayGaussian, ArrayLinearisation
 from ..moments.methods import UKF, ClosedForm, Method, PointMethod
 from .arguments import NO_ARGUMENTS, Arguments, Invocation, LeafKind, UserFunction, fingerprint
 from .captured import CapturedCallback, Convention
+from .dependencies import MOST_BYTES_COPIED
 from .points import Hooks, SigmaPoints, points_of_method, regress
 
 # Captures take milliseconds, so each callback has a budget of them, which steady use slowly restores. One that goes
@@ -274,15 +275,22 @@ def _identify(fn: UserFunction) -> tuple[Hashable, Hashable]:
                 pass
         # A decorator's wrapper is told apart by what it wraps.
         inner = [item.__code__ if type(item) is FunctionType else id(item) for item in bound if _is_inner(item)]
-        return (code, *inner), tuple(map(fingerprint, bound))
+        return (code, *inner), tuple(map(_mark_of_bound, bound))
     if type(fn) is MethodType:
         return (fn.__func__, id(fn.__self__)), None
     if type(fn) is functools.partial:
         inner_code, inner_bound = _identify(fn.func)
-        return (inner_code,), (inner_bound, *fn.keywords, *map(fingerprint, (*fn.args, *fn.keywords.values())))
+        return (inner_code,), (inner_bound, *fn.keywords, *map(_mark_of_bound, (*fn.args, *fn.keywords.values())))
     if isinstance(fn, nn.Module) or not hasattr(fn, "__dict__"):
         return id(fn), None
     return id(type(fn)), id(fn)
+
+
+def _mark_of_bound(item: object) -> Hashable:
+    """A large array counts by where it lies. Edits to it are noticed as those to a global array are."""
+    if type(item) is np.ndarray and item.nbytes > MOST_BYTES_COPIED:
+        return item.dtype, item.shape, item.strides, item.ctypes.data
+    return fingerprint(item)
 
 
 def _is_inner(item: object) -> bool:

@@ -47,7 +47,7 @@ _NEVER_IN_A_CALL = {
 }
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _MOST_OBJECTS = 10_000
-_MOST_BYTES_COPIED = 2**14  # a copy of an array this small is quicker than asking for its address
+MOST_BYTES_COPIED = 2**14  # a copy of an array this small is quicker than asking for its address
 _MOST_BYTES_COMPARED = 2**20  # a callback reads little of a larger array, as of a map, so calling it is quicker
 _ABSENT = object()
 
@@ -122,7 +122,7 @@ class _Search:
     def _watch_array(self, array: np.ndarray) -> None:
         if array.nbytes > _MOST_BYTES_COMPARED:
             raise _Unwatchable
-        if array.nbytes <= _MOST_BYTES_COPIED or not array.flags.forc:
+        if array.nbytes <= MOST_BYTES_COPIED or not array.flags.forc:
             self._watch(lambda: (array.shape, array.dtype, array.tobytes()))
             return
         self._watch(lambda: (array.shape, array.dtype, array.strides))  # first, since a resize frees the memory

@@ -410,6 +410,17 @@ def test_a_step_does_not_copy_a_large_array(side):
         tracemalloc.stop()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [100, 400])
+def test_new_lambdas_over_views_of_large_arrays_follow_their_contents(side):
+    maps, kf = np.ones((2, side, side)), ExtendedKalmanFilter(1, 1)
+    for gains in ([2.0, 3.0], [5.0, 7.0]):
+        maps[:, 0, 0] = gains
+        for index in [0, 1] * 20:
+            kf.fx = (lambda grid: lambda x: torch.clone(x) * grid[0, 0])(maps[index])
+            assert_allclose(moved(kf), gains[index])
+
+
 def test_a_callback_that_counts_its_calls_goes_on_being_called():
     count = [0]
 
