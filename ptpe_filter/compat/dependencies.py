@@ -4,12 +4,13 @@ A call of even a small network costs more than a step of the filter. But most ca
 numbers and arrays, through names that their bytecode spells out, and those can be compared in a microsecond or two.
 
 The search follows every global, closure variable and default of the user's functions. Each attribute name in their code
-is looked up in every object and class that has been found, since the code does not say whose attribute it is. The
-search gives up at anything that it does not know to be safe, and such a callback is then called at each step.
+is looked up in every object, class and Python module that has been found, since the code does not say whose attribute
+it is. The search gives up at anything that it does not know to be safe. Such a callback is then called at each step.
 """
 
 import abc
 import builtins
+import ctypes
 import dataclasses
 import dis
 import functools
@@ -46,6 +47,8 @@ _NEVER_IN_A_CALL = {
 }
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _MOST_OBJECTS = 10_000
+MOST_BYTES_COPIED = 2**14  # a copy of an array this small is quicker than asking for its address
+_MOST_BYTES_COMPARED = 2**20  # a callback reads little of a larger array, as of a map, so calling it is quicker
 _ABSENT = object()
 
 
@@ -116,6 +119,16 @@ class _Search:
         if tensor.ndim > 1:
             self._watch(tensor.stride)
 
+    def _watch_array(self, array: np.ndarray) -> None:
+        if array.nbytes > _MOST_BYTES_COMPARED:
+            raise _Unwatchable
+        if array.nbytes <= MOST_BYTES_COPIED or not array.flags.forc:
+            self._watch(lambda: (array.shape, array.dtype, array.tobytes()))
+            return
+        self._watch(lambda: (array.shape, array.dtype, array.strides))  # first, since a resize frees the memory
+        address = array.ctypes.data
+        self.snapshots.append((lambda: array.ctypes.data, address, ctypes.string_at(address, array.nbytes)))
+
     def _follow(self, table: Mapping[Any, object], key: object) -> None:
         """Watch an entry, and search what it holds."""
         if isinstance(table, dict):
@@ -151,7 +164,7 @@ class _Search:
             self._watch_layout(item)
             self.snapshots.append(snapshot(item))
         elif kind is np.ndarray and not item.dtype.hasobject:
-            self._watch(lambda: (item.shape, item.tobytes()))
+            self._watch_array(item)
         elif kind in (tuple, list):
             if kind is list:
                 held = tuple(item)
@@ -182,10 +195,13 @@ class _Search:
             self._visit(item.fget)
         elif isinstance(item, ModuleType) and _is_library(item.__name__):
             self._add_namespace(vars(item), may_grow=True)
+        elif kind is ModuleType and "__getattr__" not in vars(item):
+            self._add_namespace(vars(item))
+            self._watch(functools.partial(type, item))
         elif _is_library_callable(item) or any(item is safe for safe in _SAFE_BUILTINS):
             return
         elif kind.__dictoffset__ and not isinstance(item, type | ModuleType):
-            self._visit_class(kind)
+            self._visit_class_of(item)
             self._add_namespace(vars(item))
             self._watch_identity(functools.partial(vars, item))
         else:
@@ -202,10 +218,14 @@ class _Search:
             elif not name.startswith("_"):
                 self.entries.append((attributes, name, value))
         for table in (attributes["_parameters"], attributes["_buffers"], attributes["_modules"]):
-            self._watch(table.__len__)
+            self._watch(functools.partial(list, table) if len(table) > 1 else table.__len__)  # the order counts too
             for name in table:
                 self._follow(table, name)
-        self._visit_class(type(module))
+        self._visit_class_of(module)
+
+    def _visit_class_of(self, instance: object) -> None:
+        self._watch(functools.partial(type, instance))  # `__class__` can be assigned
+        self._visit_class(type(instance))
 
     def _visit_class(self, kind: type) -> None:
         """That of an instance. Code that names a class of the user's may run its `__init__`, and is not watched."""
@@ -222,6 +242,7 @@ class _Search:
             self._names.update(field.name for field in dataclasses.fields(kind))
             skipped = skipped | {"__eq__", "__hash__"}
         self._add_namespace(members)
+        self._watch(functools.partial(getattr, kind, "__bases__"))
         # Operators call special methods without naming them. Those of a compiled class will end the search.
         self._names.update(name for name in members.keys() - skipped if name[:2] == "__" and callable(members[name]))
         for base in kind.__bases__:
