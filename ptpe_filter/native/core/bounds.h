@@ -1,5 +1,7 @@
 /* Move a mean to the most probable point within bounds. gaussian/bounds.py explains the method. */
 
+#define LONGEST_ARC (2 * PI * R(1.000001)) /* with room for bounds that were rounded to float */
+
 typedef struct {
     const ptpe_filter *filter;
     real *rows;           /* (state_size, size): the first rows of the covariance */
@@ -25,6 +27,15 @@ INLINE real bound_of(const ptpe_filter *filter, int i, int side) {
 INLINE real clamped(const ptpe_filter *filter, int i, real x) {
     const real low = bound_of(filter, i, 1), high = bound_of(filter, i, -1);
     return x < low ? low : x > high ? high : x;
+}
+
+/* Turn each angle whose bounds mark an arc by whole turns, to within half a turn of the arc's centre. */
+static void unwrap_to_arcs(const ptpe_filter *filter, real *mean) {
+    for (int i = 0; filter->bounds && filter->angles && i < filter->state_size; i++) {
+        const real low = bound_of(filter, i, 1), high = bound_of(filter, i, -1);
+        if (!filter->angles[i] || high - low > LONGEST_ARC) continue;
+        mean[i] -= 2 * PI * LIBM(floor)((mean[i] - (low + high) / 2) / (2 * PI) + R(0.5));
+    }
 }
 
 static int is_outside(const ptpe_filter *filter, const real *mean) {
@@ -110,6 +121,7 @@ static void project_mean(const projection *p, real *mean, int size) {
 
 /* Bring a Gaussian's mean within the bounds, and wrap its angles. */
 static void constrain_gaussian(const projection *p, real *gaussian, int size) {
+    unwrap_to_arcs(p->filter, gaussian);
     if (is_outside(p->filter, gaussian)) {
         for (int i = 0; i < p->filter->state_size; i++) {
             for (int j = 0; j < size; j++) {
@@ -125,6 +137,7 @@ static void constrain_gaussian(const projection *p, real *gaussian, int size) {
 /* Likewise, for the mean and covariance of the model's own states. */
 INLINE void constrain_moments(const projection *p, real *mean, const real *cov) {
     const int n = p->filter->state_size;
+    unwrap_to_arcs(p->filter, mean);
     if (is_outside(p->filter, mean)) copy_reals(p->rows, cov, (ptrdiff_t)n * n), project_mean(p, mean, n);
     wrap_angles(p->filter->angles, mean, n);
 }
