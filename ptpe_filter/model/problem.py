@@ -1,7 +1,7 @@
 """Read a model and the data of whole sequences together. Every entry point that takes sequences does so here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,7 +75,9 @@ def pose(
     logs = {equation: _log(own, equation.label("z"), kind, lengths) for equation, (own, _) in sensors.items()}
     first = next(iter(logs.values()))
     steps = first.shape[-2 if first.ndim > 1 else 0]
-    inputs = _inputs(u, dt, kind, steps, lengths, one_track=first.ndim < 3)
+    inputs = _inputs(u, dt, kind, steps, lengths)
+    if first.ndim < 3 and inputs.dt is not None and inputs.dt.shape == (steps, 1, 1):
+        inputs = inputs._replace(dt=inputs.dt[:, 0])  # a column beside one track's rows
     noises = {definition.dynamics: Q} | {equation: noise for equation, (_, noise) in sensors.items()}
     return _assemble(definition, kind, steps, lengths, inputs, start, noises, logs)
 
@@ -97,13 +99,17 @@ def pose_unread(
     if ragged_lengths(u):
         raise ValueError("u must have the same number of steps in every track")
     if steps is None:
+        times = None if dt is None else as_tensor(dt, "dt")
         counts = [] if u is None else list(as_tensor(u, "u").shape[-2:][:1])
-        if not (counts := counts + ([] if dt is None else list(as_tensor(dt, "dt").shape[-1:]))):
+        if not (counts := counts + ([] if times is None else list(times.shape[-1:]))):
             raise ValueError("give steps, or else u or dt with an entry for each step")
         steps = max(counts)
+        if steps == 1 and times is not None and times.ndim > 1 and (rows := times.shape[-2]) > 1:
+            other_tracks = pose_unread(definition, start, rows, u, times.flatten()[:1], Q=Q, R=R).readings.batch
+            steps = rows if _runs_through_time(rows, [other_tracks]) else 1
     require_integer("steps", steps, 0, 2**40)
     kind = kind_of_start(definition, start)
-    inputs = _inputs(u, dt, kind, steps, None, one_track=True)
+    inputs = _inputs(u, dt, kind, steps, None)
     sensors = definition.by_sensor(definition.presented(dict.fromkeys(definition.sensors)), R)
     noises = {definition.dynamics: Q} | {definition.sensors[name]: noise for name, (_, noise) in sensors.items()}
     return _assemble(definition, kind, int(steps), None, inputs, start, noises, {})
@@ -134,6 +140,9 @@ def _assemble(
     shapes = {"the starting belief": belief.batch} | {name: x.shape[:-2] for name, x in inputs.given.items()}
     shapes |= {stage.equation.label("z"): z[stage.sensor].shape[:-2] for stage in stages[1:]}
     shapes |= {name: cov.shape[:-3] for name, cov in (covs | {"input_noise": input_cov}).items() if cov is not None}
+    other_batches = (shape for name, shape in shapes.items() if name != "dt")
+    if (dt := inputs.dt) is not None and _is_column(dt, steps) and _runs_through_time(steps, other_batches):
+        inputs, shapes["dt"] = inputs._replace(dt=dt[..., 0]), dt.shape[:-3]
     batch = broadcast_batches(shapes)
 
     def flat(tensor: Tensor, trailing: int) -> Tensor:
@@ -145,6 +154,16 @@ def _assemble(
     counts = None if lengths is None else tuple(flatten_batch(torch.tensor(lengths, device="cpu"), batch, 0).tolist())
     readings = Readings(kind, batch, steps, counts, inputs, z, covs, input_cov)
     return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, kind.like, "start"), batch))
+
+
+def _is_column(dt: Tensor, steps: int) -> bool:
+    """Whether dt (..., 1) was given as (..., steps, 1). For one step, (..., 1, 1) is a batch like any other."""
+    return dt.shape[-3:-1] == (steps, 1) and (steps != 1 or dt.ndim == 3)
+
+
+def _runs_through_time(rows: int, batches: Iterable[Sequence[int]]) -> bool:
+    """Whether a column dt (..., rows, 1) holds steps. Where another argument has as many tracks, it holds theirs."""
+    return not any(batch and batch[-1] == rows for batch in batches)
 
 
 def _log(z: object, name: str, kind: Kind, lengths: list[int] | None) -> Tensor:
@@ -173,8 +192,8 @@ def _shaped(log: Tensor | None, stage: Stage, kind: Kind, steps: int) -> Tensor:
     return shaped
 
 
-def _inputs(u: object, dt: object, kind: Kind, steps: int, lengths: list[int] | None, *, one_track: bool) -> Inputs:
-    """u (..., T, k) and dt (..., T, 1). Beside the rows of `one_track`, a column of time steps is that track's."""
+def _inputs(u: object, dt: object, kind: Kind, steps: int, lengths: list[int] | None) -> Inputs:
+    """u (..., T, k) and dt (..., T, 1). Their leading axes have yet to be checked."""
     inputs = Inputs()
     if u is not None:
         stacked = stack_tracks(u, "u", kind, lengths)
@@ -185,11 +204,11 @@ def _inputs(u: object, dt: object, kind: Kind, steps: int, lengths: list[int] | 
             inputs = Inputs(given[..., None] if stacked is not u and given.ndim == 2 else given)
         _require_steps(inputs.given["u"], "u", "(..., T, k)", steps, -2, given.shape)
     if dt is not None:
-        times = time_steps(stack_tracks(dt, "dt", kind, lengths), kind)
-        times = times[:, 0] if one_track and times.shape == (steps, 1, 1) else times
+        stacked = stack_tracks(dt, "dt", kind, lengths)
+        times = time_steps(stacked, kind)
+        times = times[..., 0] if stacked is not dt and times.shape[2:] == (1, 1) else times  # a list of columns
         _require_steps(times, "dt", "(..., T)", steps, -2, times.shape[:-1])
         inputs = inputs._replace(dt=times)
-    broadcast_batches({name: given.shape[:-2] for name, given in inputs.given.items()})
     return inputs
 
 

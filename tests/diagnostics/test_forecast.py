@@ -178,3 +178,47 @@ def test_a_forecast_takes_other_noises_and_keeps_gradients():
     ahead = pf.forecast(model, steps=3, Q=level, R={"b": 0.25}, differentiable=True)
     assert_allclose([ahead.z_cov[name][-1].item() for name in "ab"], [2.5 + 9, 4 * 2.5 + 0.25])
     assert_allclose(torch.autograd.grad(ahead.cov[-1, 0, 0], level)[0], 3)
+
+
+def clock(x0=(0.0,), Q=0):
+    """Its state is the time that has passed."""
+    return pf.StateSpaceModel(lambda x, dt, u=0: x + dt + u, 1, Q=Q, R=1, x0=np.array(x0), P0=0)
+
+
+def simulated(model, **arguments):
+    return pf.simulate(model, **arguments).x
+
+
+def forecasted(model, **arguments):
+    return pf.forecast(model, **arguments).mean
+
+
+@pytest.mark.parametrize("states", [simulated, forecasted])
+def test_a_column_of_time_steps_runs_through_time_unless_there_are_as_many_tracks(states):
+    dt = np.arange(1.0, 7)[:, None]
+    elapsed, each = dt.cumsum(0), dt[:, None]
+    for found, expected in [
+        (states(clock(), dt=dt), elapsed),
+        (states(clock(), dt=dt, steps=6), elapsed),
+        (states(clock(), dt=dt, start=pf.Belief([1.0], 0)), 1 + elapsed),
+        (states(clock(), dt=dt, u=np.zeros((1, 1))), elapsed),
+        (states(clock(), dt=np.stack([dt, 2 * dt])), np.stack([elapsed, 2 * elapsed])),
+        (states(clock(np.zeros((2, 1))), dt=dt), np.stack([elapsed, elapsed])),
+        (states(clock(), dt=dt[:1]), dt[:1]),
+        (states(clock(), dt=dt, steps=1), each),
+        (states(clock(np.zeros((6, 1))), dt=dt), each),
+        (states(clock(np.zeros((6, 1))), dt=dt, steps=6), each * dt),
+        (states(clock(Q=np.zeros((6, 1, 1))), dt=dt), each),
+        (states(clock(), dt=dt, start=pf.Belief(np.zeros((6, 1)), 0)), each),
+        (states(clock(), dt=dt, u=np.zeros((6, 1, 1))), each),
+    ]:
+        assert found.shape == expected.shape
+        assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("cuts", [[2], [3], [1, 3]])  # tracks that differ, are alike, and are as many as their steps
+def test_a_list_of_tracks_takes_a_list_of_columns_of_time_steps(cuts, engine):
+    columns = np.split(np.arange(1.0, 7)[:, None], cuts)
+    track = pf.filter(clock(), [np.nan * dt for dt in columns], dt=columns, engine=engine)
+    for mean, dt in zip(track.mean, columns, strict=True):
+        assert_allclose(mean[: len(dt)], dt.cumsum(0))
