@@ -1,6 +1,7 @@
 """The objects behind a callable: find them, put them back as they were, and notice when their weights change."""
 
 import ctypes
+import dis
 import functools
 import itertools
 import threading
@@ -9,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .tape import edit_count
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_WATCHED = (Tensor, np.ndarray, nn.Module, float, int)
 
 
 def _is_bound(cell: types.CellType) -> bool:
@@ -50,16 +53,23 @@ def reachable(source: Any, depth: int = 3) -> Iterator[Any]:
         yield from reachable(child, depth - 1)
 
 
+@functools.lru_cache(maxsize=256)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    """The names that `code` loads as globals, also in the functions and comprehensions within it."""
+    own = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    return frozenset(own).union(*(_global_names(item) for item in code.co_consts if isinstance(item, types.CodeType)))
+
+
 def _variables(source: Any) -> list["Snapshot"]:
     """Snapshots that notice when a function's closure or global variable is bound to other numbers or weights."""
     source = getattr(source, "net", source) if isinstance(source, nn.Module) else source
     if not isinstance(source, types.FunctionType):
         return []
-    readers = [functools.partial(source.__globals__.get, name) for name in source.__code__.co_names]
+    readers = [functools.partial(source.__globals__.get, name) for name in _global_names(source.__code__)]
     readers += [
         functools.partial(getattr, cell, "cell_contents") for cell in source.__closure__ or () if _is_bound(cell)
     ]
-    held = [(read, value) for read in readers if isinstance(value := read(), Tensor | nn.Module | float | int)]
+    held = [(read, value) for read in readers if isinstance(value := read(), _WATCHED)]
     return [(lambda read=read, value=value: read() is value, True, b"") for read, value in held]  # type: ignore[misc]
 
 

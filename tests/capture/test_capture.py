@@ -387,6 +387,36 @@ def test_a_rebound_closure_variable_is_noticed():
         close(stepped(kf), X + float(shift))
 
 
+def test_a_rebound_array_is_noticed():
+    shift = np.zeros(3)
+    kf = online(lambda x: x + torch.as_tensor(shift))
+    for shift in (np.ones(3), A[1]):
+        close(stepped(kf), X + shift)
+
+
+def test_a_rebound_global_is_noticed_in_nested_code(monkeypatch):
+    kf = online(lambda x: torch.stack([x[..., i] + float(A[0, i]) for i in range(3)], -1))
+    close(stepped(kf), X + A[0])
+    monkeypatch.setitem(globals(), "A", A + 1)
+    close(stepped(kf), X + A[0])
+
+
+def test_a_global_that_shares_its_name_with_an_attribute_causes_no_new_capture(monkeypatch):
+    calls = iter(range(1000))
+
+    def f(x):
+        next(calls)
+        return x.tanh()
+
+    monkeypatch.setitem(globals(), "tanh", 1.0)
+    kf = online(f)
+    stepped(kf)
+    before = next(calls)
+    monkeypatch.setitem(globals(), "tanh", 2.0)
+    close(stepped(kf), np.tanh(X))
+    assert next(calls) == before + 1
+
+
 def test_a_function_held_in_a_dict_keeps_its_own_weights():
     nets, other = {"a": [mlp(3, 3)]}, dict(mlp(3, 3).named_parameters())
     weight = nets["a"][0][0].weight
