@@ -153,7 +153,8 @@ static PyObject *decline(PyObject *object) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* New bytes that may be written to. A string of one byte would be shared, but every row is longer. */
+/* A copy that may be written to until Python sees it. Python shares only bytes of length 0, which have nothing to
+ * write to, and of length 1, which is less than one number. */
 static PyObject *copy_of(PyObject *bytes) {
     return PyBytes_FromStringAndSize(PyBytes_AS_STRING(bytes), PyBytes_GET_SIZE(bytes));
 }

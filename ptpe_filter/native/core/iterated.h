@@ -1,6 +1,7 @@
 /* Posterior linearisation, for one update or for a whole track. filters/iterated.py explains the method. */
 
 #define SETTLED R(1e-7) /* a move, in standard deviations, too small to go on for */
+#define OVERSHOOT_SQUARED R(0.64) /* a move back that is longer than 0.8 of the last move is not converging */
 
 /* Each of the four arrays holds the moments of the state's first `size` variables, at `count` times. */
 typedef struct {
@@ -64,7 +65,7 @@ static int accept_trial(iteration *it, int failed) {
             spread_moved |= LIBM(fabs)(it->result[var] - it->trial[var]) * scale * scale >= SETTLED * SETTLED;
         }
     }
-    const int overshot = onward < 0 && after > R(0.64) * before && after > SETTLED * SETTLED;
+    const int overshot = onward < 0 && after > OVERSHOOT_SQUARED * before && after > SETTLED * SETTLED;
     if (failed || overshot || 0 * after != 0) return it->share /= 2, 0;
     if (onward > 0) it->share = it->share < R(2. / 3) ? R(1.5) * it->share : 1;
     it->settled = after < SETTLED * SETTLED && !spread_moved;
@@ -81,40 +82,41 @@ typedef struct {
     real *prior, *candidate;
 } iterated_step;
 
-static void carve_iterated_step(iterated_step *u, arena *a, const ptpe_filter *filter, const ptpe_stage *stage,
+static void carve_iterated_step(iterated_step *self, arena *a, const ptpe_filter *filter, const ptpe_stage *stage,
                                 int size) {
     const int may_iterate = PTPE_WITH_ITERATIONS && filter->iterations > 1 && !stage->is_linear;
-    u->iterates = may_iterate && stage->measures;
-    carve_step(&u->step, a, filter, stage, size, u->iterates || (may_iterate && size > filter->size));
-    if (!u->iterates) return;
-    u->iteration = carve_iteration(a, filter, stage->function.latent - stage->noisy_size, 1);
-    u->prior = carve_reals(a, 1, (size_t)gaussian_length(size));
-    u->candidate = carve_reals(a, 1, (size_t)gaussian_length(size));
+    self->iterates = may_iterate && stage->measures;
+    carve_step(&self->step, a, filter, stage, size, self->iterates || (may_iterate && size > filter->size));
+    if (!self->iterates) return;
+    self->iteration = carve_iteration(a, filter, stage->function.latent - stage->noisy_size, 1);
+    self->prior = carve_reals(a, 1, (size_t)gaussian_length(size));
+    self->candidate = carve_reals(a, 1, (size_t)gaussian_length(size));
 }
 
 /* A recurrent sensor replaces its hidden state, but reads the old one. So its passes keep that, and only the last
  * replaces it. */
-static int advance_iterated(iterated_step *u, const real *gaussian, const ptpe_data *data, real *next) {
-    step *s = &u->step;
-    if (!PTPE_WITH_ITERATIONS || !u->iterates) return advance_gaussian(s, gaussian, data, next);
-    iteration *it = &u->iteration;
+static int advance_iterated(iterated_step *self, const real *gaussian, const ptpe_data *data, real *next) {
+    step *s = &self->step;
+    if (!PTPE_WITH_ITERATIONS || !self->iterates) return advance_gaussian(s, gaussian, data, next);
+    iteration *it = &self->iteration;
     const int size = it->size, recurrent = s->stage->hidden_size > 0;
-    copy_reals(u->prior, gaussian, gaussian_length(s->size));
-    int failure = advance_gaussian(s, u->prior, data, next), improved = 0;
+    copy_reals(self->prior, gaussian, gaussian_length(s->size));
+    int failure = advance_gaussian(s, self->prior, data, next), improved = 0;
     if (failure || !s->readings) return failure;
     s->hidden = 0;
-    if (recurrent) failure = advance_about(s, u->prior, data, (leading_moments){NULL, 0}, u->candidate);
-    write_moments(it->about, u->prior, s->size, size);
-    write_moments(it->posterior, recurrent ? u->candidate : next, s->size, size);
+    if (recurrent) failure = advance_about(s, self->prior, data, (leading_moments){NULL, 0}, self->candidate);
+    write_moments(it->about, self->prior, s->size, size);
+    write_moments(it->posterior, recurrent ? self->candidate : next, s->size, size);
     begin_iteration(it);
     for (int pass = 1; !failure && !it->settled && pass < s->filter->iterations; pass++) {
         propose_trial(it);
-        const int failed = advance_about(s, u->prior, data, (leading_moments){it->trial, size}, u->candidate);
-        if (!failed) write_moments(it->result, u->candidate, s->size, size);
+        const int failed = advance_about(s, self->prior, data, (leading_moments){it->trial, size}, self->candidate);
+        if (!failed) write_moments(it->result, self->candidate, s->size, size);
         if (!accept_trial(it, failed)) continue;
-        if (!recurrent) copy_reals(next, u->candidate, gaussian_length(s->size));
+        if (!recurrent) copy_reals(next, self->candidate, gaussian_length(s->size));
         ((real *)data->report)[PTPE_LOG_LIKELIHOOD] = s->log_likelihood, improved = 1;
     }
     s->hidden = s->stage->hidden_size;
-    return recurrent && improved ? advance_about(s, u->prior, data, (leading_moments){it->about, size}, next) : failure;
+    if (!recurrent || !improved) return failure;
+    return advance_about(s, self->prior, data, (leading_moments){it->about, size}, next);
 }

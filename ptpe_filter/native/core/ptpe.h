@@ -51,7 +51,9 @@ enum ptpe_unit {
 
 enum ptpe_level { PTPE_LEVEL_KNOWN, PTPE_LEVEL_LINEAR, PTPE_LEVEL_NONLINEAR };
 
-enum ptpe_failure { PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE, PTPE_OVERFLOW, PTPE_STOPPED };
+/* From 0 on, these are the numbers of Python's `Failure`, which has more. PTPE_STOPPED is not among those: it says that
+ * `should_stop` ended a job, and Python sees the exception that caused that. */
+enum ptpe_failure { PTPE_STOPPED = -1, PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE, PTPE_OVERFLOW };
 
 /* A report is a row of numbers about one update. From PTPE_PREDICTION on, where that is asked for, come the predicted
  * reading (size), the innovation (size) and the covariance of both (size, size). */
@@ -134,7 +136,7 @@ typedef struct {
     int32_t predicts;
 } ptpe_feed;
 
-/* Some tracks to filter. At each step, every feed runs in turn. The last feed must have `means` and `covs`. */
+/* Some tracks to filter. At each step, every feed runs in turn. To smooth, the last needs `means` and `covs`. */
 typedef struct ptpe_job {
     const ptpe_filter *filter;
     const ptpe_feed *feeds;

@@ -173,8 +173,11 @@ INLINE void place(const step *s, real *column, const real *outputs) {
 static int mask_omega(const step *s) {
     const linearisation *l = &s->l;
     const int outputs = s->stage->function.output_size;
-    for (int o = 0, next = 0; l->has_omega && o < outputs; o++) {
-        if (o >= s->stage->size || (next < s->used && s->seen[next] == o && ++next)) {
+    int passed = 0; /* how many of `seen`, which is in order, lie before o */
+    for (int o = 0; l->has_omega && o < outputs; o++) {
+        const int is_hidden = o >= s->stage->size, is_seen = passed < s->used && s->seen[passed] == o;
+        passed += is_seen;
+        if (is_hidden || is_seen) {
             if (0 * ROW(l->omega, o)[o] != 0) return 0;
         } else {
             for (int p = 0; p < outputs; p++) ROW(l->omega, o)[p] = ROW(l->omega, p)[o] = 0;
@@ -282,20 +285,21 @@ static void write_floors(step *s, const real *gaussian, const ptpe_data *data, i
 /* Replace the readings' centres by the whitened innovation, and score it. A reading without variance adds nothing if
  * it agrees with its prediction to half the digits. Otherwise it is impossible. */
 static void whiten_innovation(step *s, const real *z, int has_terms) {
-    real *innovation = s->centres, *sizes = s->terms;
+    /* Reading by reading, `whitened` takes the place of the part of the innovation that earlier readings leave. */
+    real *unexplained = s->centres, *whitened = s->centres, *sizes = s->terms;
     for (int i = 0; i < s->readings; i++) {
         const real reading = z[s->seen[i]];
         sizes[i] = (has_terms ? sizes[i] : 0) + LIBM(fabs)(reading) + LIBM(fabs)(s->centres[i]);
-        innovation[i] = difference(s->stage->function.angles, s->seen[i], reading, s->centres[i]);
+        unexplained[i] = difference(s->stage->function.angles, s->seen[i], reading, s->centres[i]);
     }
     for (int i = 0; i < s->readings; i++) {
         const real *column = s->joint.root[i];
         if (!column) {
-            if (LIBM(fabs)(innovation[i]) > 8 * HALF_DIGITS * sizes[i]) s->nis = R(INFINITY);
+            if (LIBM(fabs)(unexplained[i]) > 8 * HALF_DIGITS * sizes[i]) s->nis = R(INFINITY);
             continue;
         }
-        const real white = innovation[i] /= column[i];
-        for (int j = i + 1; j < s->readings; j++) innovation[j] -= white * column[j];
+        const real white = whitened[i] = unexplained[i] / column[i];
+        for (int j = i + 1; j < s->readings; j++) unexplained[j] -= white * column[j];
         s->log_likelihood -= LIBM(log)(column[i]) + HALF_LOG_TWO_PI;
         s->nis += white * white, s->freedom++;
     }
@@ -331,10 +335,11 @@ static int correct(const step *s, const real *gaussian, real *next) {
     if (is_idle(s)) {
         copy_reals(next, gaussian, gaussian_length(size));
     } else {
-        copy_reals(next, s->centres + s->readings, size);
+        const real *whitened = s->centres, *prior_mean = s->centres + s->readings;
+        copy_reals(next, prior_mean, size);
         for (int i = 0; i < s->readings; i++) {
             const real *slope = s->joint.root[i];
-            for (int j = 0; slope && j < size; j++) next[j] += s->centres[i] * slope[s->readings + j];
+            for (int j = 0; slope && j < size; j++) next[j] += whitened[i] * slope[s->readings + j];
         }
         write_lower(next + size, s->joint.root, s->readings, size);
     }
