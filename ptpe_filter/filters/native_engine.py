@@ -171,6 +171,6 @@ class NativeStep:
     def _advance_in_threads(self, belief: bytes, data: bytes) -> tuple[bytes, bytes]:
         engine, feed = self.engine, self.feed_struct(data)
         beliefs, reports = engine.rows(belief), np.empty((engine.tracks, self._report_size), engine.dtype)
-        feed.reports, feed.predicts = (address(reports), reports.strides[0]), self.stage.stage.measures
+        feed.reports, feed.reports_prediction = (address(reports), reports.strides[0]), self.stage.stage.measures
         Run(engine.filter, [self.stage], [feed], engine.layout.options.method).on(beliefs)
         return beliefs.tobytes(), reports.tobytes()

@@ -36,7 +36,9 @@ def run(job: Job[NativeStage]) -> Result:
     streams = [[*map(_dense_rows, feed), rows] for feed, rows in zip(job.feeds, reports, strict=True)]
     streams[-1] += [means, covs]
     feeds = [
-        structs.Feed(addressof(each.struct), *map(_stream, own), predicts=job.options.readings and each.stage.measures)
+        structs.Feed(
+            addressof(each.struct), *map(_stream, own), reports_prediction=job.options.readings and each.stage.measures
+        )
         for each, own in zip(job.stages, streams, strict=True)
     ]
     totals = Run(filter, job.stages, feeds, job.options.method, job.steps, job.lengths, job.smooth).on(beliefs.numpy())

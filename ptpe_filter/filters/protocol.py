@@ -36,5 +36,5 @@ class Filter(Protocol):
         """The mean (B, n) and covariance (B, n, n) of the model's own states."""
 
 
-def advance(kind: Filter, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
-    return kind.update(belief, stage, feed) if stage.stage.measures else kind.predict(belief, stage, feed)
+def advance(filter: Filter, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+    return filter.update(belief, stage, feed) if stage.stage.measures else filter.predict(belief, stage, feed)

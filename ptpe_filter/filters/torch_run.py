@@ -220,7 +220,7 @@ class _Run:
 
         What the gate has rejected stays rejected.
         """
-        job, kind = self.job, GaussianFilter(self.job.options, self.job.options.torch_form(self.job.kind))
+        job, filter = self.job, GaussianFilter(self.job.options, self.job.options.torch_form(self.job.kind))
         feeds = [
             feed
             if feed.z is None or report.rejected is None
@@ -235,9 +235,8 @@ class _Run:
                 ended = none_failed if self.ended is None else self.ended[:, t]
                 for stage, feed in zip(job.stages, step_feeds, strict=True):
                     before = as_gaussian(belief).augmented()
-                    outcome = (kind.update_about if stage.stage.measures else kind.predict)(
-                        before, stage, feed, next(points)
-                    )
+                    advance_about = filter.update_about if stage.stage.measures else filter.predict
+                    outcome = advance_about(before, stage, feed, next(points))
                     failed = failed | ((outcome.failure > 0) & ~ended)
                     records.append(choose(ended | failed, before, outcome.belief))
                     belief = records[-1].present()

@@ -112,6 +112,9 @@ class Sensors(nn.Module, MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self.slots)
 
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
 
 def as_indices(value: ArrayLike, name: str) -> tuple[int, ...]:
     indices = np.atleast_1d(() if value is None else value)

@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Readings:
-    """Every tensor has the leading axes (tracks, T), along which it may be only broadcast. None may be written to.
+    """Every tensor has the leading axes (tracks, T), along which it may be only broadcast. Treat them as read-only.
 
     Past the end of a shorter track, z is NaN, and the rest repeat their last step, which keeps functions in range.
     """

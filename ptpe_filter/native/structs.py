@@ -51,7 +51,7 @@ class Stream(Structure):
 
 class Feed(Structure):
     _fields_ = _fields(
-        (c_void_p, "stage"), (Stream, "known z noise input_noise reports means covs"), (c_int32, "predicts")
+        (c_void_p, "stage"), (Stream, "known z noise input_noise reports means covs"), (c_int32, "reports_prediction")
     )
 
 

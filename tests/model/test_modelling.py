@@ -271,3 +271,9 @@ def test_a_frame_has_the_state_names():
     frame = track.to_frame()
     assert list(frame) == ["angle", "rate", "angle_std", "rate_std"] and frame.index.name == "step"
     close(frame["rate_std"], track.cov[:, 1, 1].sqrt())
+
+
+def test_named_sensors_print_as_a_dict():
+    model = pf.StateSpaceModel(F, {"gps": H, "wheel": H}, Q=1, R={"gps": 2.0, "wheel": 3.0}, x0=X0, P0=1)
+    assert str(model.R) == str({"gps": model.R["gps"], "wheel": model.R["wheel"]})
+    assert "'wheel': tensor(3." in str(model)

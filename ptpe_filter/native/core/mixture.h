@@ -80,13 +80,13 @@ static int advance_parts(mixer *x, iterated_step *u, real *parts, int *count, co
         const int failure = advance_iterated(u, part + 1, &own, part + 1);
         if (failure) return failure;
         x->scores[k] = x->report[PTPE_LOG_LIKELIHOOD], passing += x->report[PTPE_REJECTED] != 0 ? 0 : *part;
-        if (!data->predicts) continue;
+        if (!data->reports_prediction) continue;
         *prediction = *part;
         copy_reals(prediction + 1, x->report + PTPE_PREDICTION, m);
         copy_reals(prediction + 1 + m, x->report + PTPE_PREDICTION + 2 * m, (ptrdiff_t)m * m);
     }
     report[PTPE_NIS] = R(NAN), report[PTPE_REJECTED] = R(s->stage->gate && passing < R(s->stage->gate_share));
-    if (data->predicts) report_mixture(x, s, *count, data);
+    if (data->reports_prediction) report_mixture(x, s, *count, data);
     report[PTPE_LOG_LIKELIHOOD] = reweigh(parts, length, x->scores, *count);
     if (report[PTPE_LOG_LIKELIHOOD] == -R(INFINITY)) report[PTPE_NIS] = R(INFINITY);
     return PTPE_OK;

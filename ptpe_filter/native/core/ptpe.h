@@ -120,7 +120,7 @@ typedef struct {
 typedef struct {
     const void *known, *z, *noise, *input_noise;
     void *report;
-    int32_t predicts; /* whether the report has room for the prediction */
+    int32_t reports_prediction; /* whether the report has room for the prediction */
 } ptpe_data;
 
 /* The data of step t of track i is at data + i * track + t * step, in bytes. */
@@ -133,7 +133,7 @@ typedef struct {
 typedef struct {
     const ptpe_stage *stage;
     ptpe_stream known, z, noise, input_noise, reports, means, covs;
-    int32_t predicts;
+    int32_t reports_prediction;
 } ptpe_feed;
 
 /* Some tracks to filter. At each step, every feed runs in turn. To smooth, the last needs `means` and `covs`. */

@@ -74,7 +74,8 @@ INLINE int is_stopped(ptpe_job *job) { return job->should_stop && job->should_st
 static ptpe_data data_at(const ptpe_job *job, const ptpe_feed *feed, int64_t t, real *spare) {
     real *report = at_step(job, feed->reports, t);
     const ptpe_data data = {at_step(job, feed->known, t), at_step(job, feed->z, t), at_step(job, feed->noise, t),
-                            at_step(job, feed->input_noise, t), report ? report : spare, feed->predicts};
+                            at_step(job, feed->input_noise, t), report ? report : spare,
+                            feed->reports_prediction};
     return data;
 }
 

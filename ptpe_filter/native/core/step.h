@@ -374,8 +374,8 @@ static void report_prediction(const step *s, const ptpe_data *data) {
 static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data, real *next) {
     real *report = (real *)data->report;
     select_outputs(s, (const real *)data->z);
-    if (!is_idle(s) || data->predicts) linearise_stage(s, gaussian, data), find_noise(s, gaussian, data);
-    if (data->predicts) report_prediction(s, data);
+    if (!is_idle(s) || data->reports_prediction) linearise_stage(s, gaussian, data), find_noise(s, gaussian, data);
+    if (data->reports_prediction) report_prediction(s, data);
     int failure = innovate(s, gaussian, data);
     if (failure) return failure;
     const int outside = s->stage->gate && s->nis > ((const real *)s->stage->gate)[s->freedom];
