@@ -1,5 +1,6 @@
 """Call a user's function on flat rows of numbers, in the way that it was written to be called."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -36,11 +37,11 @@ class Target:
     def hidden_shapes(self) -> list[torch.Size]:
         return [part.shape for part in leaves_of(self.hidden, Tensor)]
 
-    @property
+    @functools.cached_property
     def hidden_size(self) -> int:
         return sum(map(math.prod, self.hidden_shapes))
 
-    @property
+    @functools.cached_property
     def uncertain_size(self) -> int:
         return self.size + self.hidden_size + sum(map(math.prod, self.known[: self.noisy]))
 
