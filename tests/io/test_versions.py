@@ -124,3 +124,18 @@ def test_a_version_1_checkpoint_smooths_as_its_release_did_after_the_model_has_c
     kf.model.Q = 50.0
     tolerance = 1e-5 if checkpoint_of(kf).kind.dtype == torch.float32 else 1e-9
     assert_close(np.array(kf.smoothed().mean.tolist()), recorded(1, name)["later"]["smoothed"], tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name, (_, options, _) in CASES.items() if options.get("lag")])
+def test_links_that_are_written_today_smooth_as_the_steps_ran(name, tmp_path):
+    kf, options = pf.load(fixture(schema.VERSION, name)), CASES[name][1]
+    for _ in range(options["lag"] + 1):
+        go_on(kf, name)
+    expected = kf.smoothed().mean.tolist()
+    kf.model.Q = 50.0
+    pf.save(kf, tmp_path / "kf.safetensors")
+    found = pf.load(tmp_path / "kf.safetensors").smoothed().mean.tolist()
+    # Links take one pass, with each mixture as one Gaussian. That stays within a twentieth of a standard deviation.
+    is_heuristic = "components" in options or "iterations" in options
+    rounding = 1e-5 if checkpoint_of(kf).kind.dtype == torch.float32 else 1e-9
+    assert_close(found, expected, 0.01 if is_heuristic else rounding)
