@@ -53,11 +53,17 @@ def reachable(source: Any, depth: int = 3) -> Iterator[Any]:
         yield from reachable(child, depth - 1)
 
 
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions and comprehensions within it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from instructions(constant)
+
+
 @functools.lru_cache(maxsize=256)
 def _global_names(code: types.CodeType) -> frozenset[str]:
-    """The names that `code` loads as globals, also in the functions and comprehensions within it."""
-    own = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    return frozenset(own).union(*(_global_names(item) for item in code.co_consts if isinstance(item, types.CodeType)))
+    return frozenset(step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL")
 
 
 def _variables(source: Any) -> list["Snapshot"]:

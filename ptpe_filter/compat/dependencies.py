@@ -15,15 +15,15 @@ import dataclasses
 import dis
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..capture.owners import snapshot
+from ..capture.owners import instructions, snapshot
 from ..native.kernels import core
 
 _LIBRARIES = ("torch", "numpy", "math")  # whose functions depend on their arguments alone, but for `_UNSAFE_NAMES`
@@ -269,7 +269,7 @@ class _Search:
         )
         self._visit_all([defaults, keywords])
         self._add_namespace(vars(function))
-        for instruction in _instructions(code):
+        for instruction in instructions(code):
             self._visit_instruction(instruction, function)
 
     def _visit_instruction(self, instruction: dis.Instruction, function: FunctionType) -> None:
@@ -286,14 +286,6 @@ class _Search:
             if name in _UNSAFE_NAMES or name.startswith("__"):
                 raise _Unwatchable
             self._names.add(name)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions within it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
 
 
 def _is_library(module_name: str) -> bool:

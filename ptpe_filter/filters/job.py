@@ -31,14 +31,18 @@ class Failure(IntEnum):
     INDEFINITE = 4
 
     def cause(self, stage: Stage, method: Method) -> str:
-        function, noise = stage.function.name, stage.equation.noise_name
-        return {
-            Failure.BAD_OUTPUT: f"{function} returned NaN or infinity, or its moments overflowed",
-            Failure.BAD_NOISE: f"{noise} returned a covariance that is not finite, symmetric and positive "
-            "semi-definite",
-            Failure.OVERFLOW: f"the belief overflowed after {function}",
-            Failure.INDEFINITE: f"{function} {indefinite_cause(method)}",
-        }[self]
+        if self == Failure.BAD_NOISE:
+            noise = stage.equation.noise_name
+            return f"{noise} returned a covariance that is not finite, symmetric and positive semi-definite"
+        if self == Failure.INDEFINITE:
+            return f"{stage.function.name} {indefinite_cause(method)}"
+        return self.cause_in(stage.function.name)
+
+    def cause_in(self, function: str) -> str:
+        """Of the two failures that any function can have, with any noise and method."""
+        if self == Failure.BAD_OUTPUT:
+            return f"{function} returned NaN or infinity, or its moments overflowed"
+        return f"the belief overflowed after {function}"
 
 
 class StageFailed(Exception):

@@ -37,9 +37,9 @@ def smooth_along(steps: Sequence[Sequence[Link]]) -> Smoothed:
     """The state after each time step's last link, given all of them."""
     carried, states = steps[-1][-1].joint.present().last_error(), list[CovGaussian]()
     for links in reversed(steps):
-        states.insert(0, reported(links[-1].joint.present().smoothed(carried.leading(links[-1].joint.size // 2))))
+        states.append(reported(links[-1].joint.present().smoothed(carried.leading(links[-1].joint.size // 2))))
         for joint, _ in reversed(links):
             carried = joint.step_back(carried.leading(joint.size // 2))  # hidden states may have joined since
     total = torch.stack([link.log_likelihood for links in steps for link in links]).sum(0)
-    means, covs, _ = zip(*states, strict=True)
+    means, covs, _ = zip(*reversed(states), strict=True)
     return Smoothed(torch.stack(means, 1), torch.stack(covs, 1), total)

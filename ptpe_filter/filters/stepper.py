@@ -197,7 +197,7 @@ class Stepper:
         prepared, inputs = self._prepare(estimate, call)
         step, belief = prepared.step, self._moved(estimate, prepared).belief
         after = self._advance(step, belief, step.pack(self._feed(prepared.stage, inputs, call)))
-        if self._has_lag and not all(function.program for function in prepared.stage.functions):
+        if self._has_lag and not prepared.stage.is_captured:
             return after._replace(joint=joint_across(step, belief, after.data))
         return after
 

@@ -337,15 +337,9 @@ def _advance(
         raise ValueError(f"the linearisation of {stage.name} does not fit the state, the noise or the reading")
     result = core.advance(plan.address, gaussian.packed, row)
     if result is None:
-        raise _failure(Failure(plan.struct.failure), stage.name)
+        raise FilterError(Failure(plan.struct.failure).cause_in(stage.name))
     log_likelihood, nis = _read_scores(result[1])
     return ArrayGaussian(result[0], gaussian.size, gaussian.state_size), log_likelihood, 0.0 if math.isnan(nis) else nis
-
-
-def _failure(failure: Failure, name: str) -> FilterError:
-    if failure == Failure.BAD_OUTPUT:
-        return FilterError(f"{name} returned NaN or infinity, or its moments overflowed")
-    return FilterError(f"the belief overflowed after {name}")
 
 
 # In the C core. A plan owns everything that its `struct` points to. Its calls hold the GIL, so filters can share it.
@@ -447,12 +441,12 @@ def _advance_in_torch(
 ) -> tuple[ArrayGaussian, float, float]:
     prior, linearised = _gaussian_in_torch(gaussian), _stage_in_torch(gaussian, stage.hidden, out, noise, term_sizes)
     if not (linearised if z is None else linearised.only(~_as_batch(z).isnan())).out.is_finite():
-        raise _failure(Failure.BAD_OUTPUT, stage.name)
+        raise FilterError(Failure.BAD_OUTPUT.cause_in(stage.name))
     if z is None:
         after, scores = algebra.predict(prior, linearised), (0.0, 0.0)
     else:
         innovation = algebra.innovate(prior, linearised, _as_batch(z), Space(len(z)))
         after, scores = algebra.correct(innovation), (innovation.log_likelihood.item(), innovation.nis.item())
     if not linalg.all_finite(after.mean, after.cov):
-        raise _failure(Failure.OVERFLOW, stage.name)
+        raise FilterError(Failure.OVERFLOW.cause_in(stage.name))
     return _gaussian_in_numpy(after), *scores

@@ -130,7 +130,7 @@ class _Run:
         self.relinearises = job.smooth and job.options.iterations > 1 and job.options.components == 1 and nonlinear
         self.ends_segment = [self.relinearises or shown for shown in job.shows_state]
         # A user's own Python code can be neither replayed, nor trusted with the NaN that follows a failure.
-        self.is_captured = all(function.program for each in job.stages for function in each.stage.functions)
+        self.is_captured = all(each.stage.is_captured for each in job.stages)
         shown = job.steps * sum(job.shows_state)
         self.means, self.covs = _Series(shown), _Series(shown)
 

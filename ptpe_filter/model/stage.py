@@ -69,6 +69,11 @@ class Stage:
         return [part.function for part in self.parts]
 
     @property
+    def is_captured(self) -> bool:
+        """Whether it runs without calling the user's own Python code for the state."""
+        return all(function.program for function in self.functions)
+
+    @property
     def is_linear(self) -> bool:
         return bool(self.function.program and self.function.program.linear)
 
