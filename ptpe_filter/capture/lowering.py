@@ -15,11 +15,13 @@ from torch import Tensor
 
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
-from ..program.passes import cap_exponentials
 from . import tables
 from .builder import Builder, Constant, Value
+from .jumps import LOGICAL
+from .moves import MOVES
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
-from .rules import FACTORIES, FIXED_ARGUMENTS, LOGICAL, MOVES, RULES
+from .rewrites import rewritten
+from .rules import FACTORIES, FIXED_ARGUMENTS, RULES
 from .tape import Call, Ref, Tape, Unsupported
 
 
@@ -175,22 +177,13 @@ class _Lowering:
         return Value(self.builder, function(*values[: len(call.args)], **keywords))
 
     def tabulate(self, call: Call) -> Value:
-        def function(z: Tensor) -> Tensor:
-            args = substitute(call.args, Ref, lambda _: z.clone())
-            result: Tensor = call.function(*args, **call.kwargs)
-            return result
-
-        name = "the registered function" if call.name == "elementwise" else call.name
-        edges = tables.choose_edges(function, name, self.device)
-        fitted = self.journal.derive(lambda like: tables.polynomials(function, edges[:-1], edges[1:]).to(like), LIKE)
-        x = self.builder.value(self.operand(leaves_of(call.args, Ref)[0]))
-        return x.unit("table", constants=[self.builder.literal(edges), Constant(self.builder, fitted)])
+        return tables.tabulate(call, self.builder.value(self.operand(leaves_of(call.args, Ref)[0])), self.device)
 
     def finish(self) -> Lowered:
         ids = [self.builder.value(self.operand(ref)).ids.flatten() for ref in self.tape.outputs]
         program, constants = self.builder.finish(Value(self.builder, torch.cat(ids)), self.given_size)
-        program, signed = cap_exponentials(program, lambda i: self.journal.values[constants[i].slot].cpu().numpy())
-        self.guards += [self.journal.derive(torch.lt, constants[i], 0) for i in sorted(signed)]
+        program, constants, guards = rewritten(program, constants, self.journal)
+        self.guards += guards
         ops, hosted, size = [], [], self.given_size
         for op in program.ops:  # renumber the hosted values that are still needed
             if op.kind == "known" and op.params[0] >= self.given_size:

@@ -10,26 +10,10 @@ import torch
 from torch import Tensor
 
 from . import functions as fn
-from . import layers
+from . import jumps, layers, systems
 from .builder import Constant, Operand, Value
+from .moves import MOVES
 from .tape import Unsupported
-
-# Operations that only move elements about, and so run on the value ids. For each, the arguments that hold data;
-# any other tensor is an index.
-MOVES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("cat", "stack", "block_diag"), ("tensors",)),
-    **dict.fromkeys(("select_scatter", "slice_scatter", "scatter"), ("self", "src", "value")),
-    **dict.fromkeys(("masked_fill", "index_fill", "constant_pad_nd"), ("self", "value")),
-    **dict.fromkeys(
-        (
-            *("index", "index_select", "gather", "take", "masked_select", "flip", "roll", "repeat"),
-            *("reflection_pad1d", "replication_pad1d", "reflection_pad2d", "replication_pad2d", "clone"),
-        ),
-        ("self",),
-    ),
-    "index_put": ("self", "values"),
-    "index_copy": ("self", "source"),
-}
 
 # Operations that use only the shape of their first argument.
 FACTORIES = frozenset(
@@ -69,17 +53,6 @@ def _remainder(x: Operand, period: Operand) -> Value:
     if not isinstance(x, Value) or isinstance(period, Value):
         raise Unsupported("a remainder by a divisor that depends on the input")
     return (x / period).unit("wrap", 1) * period if isinstance(period, Constant) else x.unit("wrap", period)
-
-
-def _where(condition: Operand, a: Operand, b: Operand) -> Value:
-    builder = next(operand.builder for operand in (a, b, condition) if isinstance(operand, Value))
-    if isinstance(condition, Tensor):
-        return Value(builder, torch.where(condition.cpu(), builder.value(a).ids, builder.value(b).ids))
-    if not (builder.level(a) or builder.level(b)):
-        parts = (builder.broadcast(x, chosen) for x, chosen in ((a, condition), (b, 1 - condition)))
-        first, second = (builder.emit("mask", part[0].shape, part) for part in parts)  # the other may be NaN
-        return first + second
-    return a * condition + b * (1 - condition)
 
 
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
@@ -134,41 +107,6 @@ def _cumsum(x: Value, dim: int, *_: Any) -> Value:
     return fn.linear(x.map(Tensor.movedim, dim, -1), ones).map(Tensor.movedim, -1, dim)
 
 
-def _on_known(rule: Callable[..., Value]) -> Callable[..., Value]:
-    """A rule for an operation that jumps, which has a place in a Program only where nothing is uncertain."""
-
-    def checked(*args: Operand) -> Value:
-        if any(isinstance(x, Value) and x.builder.level(x) for x in args):
-            raise Unsupported("it compares or rounds the state, as in a branch or torch.where")
-        return rule(*args)
-
-    return checked
-
-
-def _above(a: Operand, b: Operand) -> Value:
-    return (a - b).unit("step")
-
-
-def _differs(a: Operand, b: Operand = 0) -> Value:
-    return _above(a, b) + _above(b, a)
-
-
-_JUMPS: dict[str, Callable[..., Value]] = {
-    "gt": _above,
-    "lt": lambda a, b: _above(b, a),
-    "ge": lambda a, b: 1 - _above(b, a),
-    "le": lambda a, b: 1 - _above(a, b),
-    "ne": _differs,
-    "eq": lambda a, b: 1 - _differs(a, b),
-    **dict.fromkeys(("sign", "sgn"), lambda x: _above(x, 0) - _above(0, x)),
-    "floor": lambda x: x.unit("floor"),
-    "ceil": lambda x: -(-x).unit("floor"),
-    **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: 1 - _differs(x)),
-    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: _differs(a * b)),
-    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: _differs(a * a + b * b)),
-}
-
-
 def _with_zeros(move: Callable[..., Tensor]) -> Callable[..., Value]:
     """A move that fills the other places with zeros."""
     return lambda x, *args: x.map(lambda ids: torch.where((out := move(ids + 1, *args)) > 0, out - 1, _zero(x)))
@@ -180,15 +118,6 @@ def _zero(x: Value) -> Tensor:
 
 def _add_matmul(bias: Operand, a: Operand, b: Operand, beta: float, alpha: float) -> Value:
     return fn.matmul(a, b) * alpha + (bias * beta if beta else 0)
-
-
-def _solve(matrix: Operand, b: Value, left: bool) -> Value:
-    if not isinstance(matrix, Constant):
-        raise Unsupported("a linear system whose matrix depends on the input")
-    inverse = matrix.map(torch.linalg.inv)
-    if left and b.shape == matrix.shape[:-1]:
-        return fn.matmul(inverse, b[..., None])[..., 0]
-    return fn.matmul(inverse, b) if left else fn.matmul(b, inverse)
 
 
 def _other_leg(x: Value) -> Value:
@@ -218,8 +147,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "copy": _assign,
     "fill": _assign,
     "zero": lambda x: _assign(x, 0.0),
-    "where": _where,
-    **{name: _on_known(rule) for name, rule in _JUMPS.items()},
+    **jumps.RULES,
     "tril": _with_zeros(torch.tril),
     "triu": _with_zeros(torch.triu),
     "diag_embed": _with_zeros(torch.diag_embed),
@@ -227,7 +155,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "linear": fn.linear,
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), fn.matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _add_matmul),
-    "linalg_solve": _solve,
+    **systems.RULES,
     "linalg_cross": _cross,
     "sum": lambda x, dims=None, keepdim=False, _=None: fn.total(x, _dims(dims), keepdim),
     "mean": lambda x, dims=None, keepdim=False, _=None: fn.average(x, _dims(dims), keepdim),
@@ -300,9 +228,6 @@ RULES: dict[str, Callable[..., Any]] = {
 
 # Arguments that a rule wants as plain tensors when they do not depend on the inputs.
 FIXED_ARGUMENTS = {"where": "condition", "pow": "exponent"}
-
-# Operations whose result may be a boolean, which is held as 0 or 1.
-LOGICAL = frozenset(_JUMPS)
 
 WHOLE = frozenset({*RULES, *MOVES} - {"var", "std", "max", "min", "where"})
 

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..nests import substitute
 from ..program.tables import DEGREE
-from .tape import Unsupported
+from .builder import Constant, Value
+from .recipe import LIKE
+from .tape import Call, Ref, Unsupported
 
 Elementwise = Callable[[Tensor], Tensor]
 
@@ -83,3 +86,16 @@ def choose_edges(function: Elementwise, name: str, device: torch.device) -> Tens
     if values[1] == 0:
         found += [ends.new_tensor(_NEAR_ROOT), -ends.new_tensor(_NEAR_ROOT)]
     return torch.cat([*(edges for edges in found if edges is not None), ends.new_tensor([reach])]).unique()
+
+
+def tabulate(call: Call, x: Value, device: torch.device) -> Value:
+    """`call`, whose only tensor is `x`, as one unit."""
+
+    def function(z: Tensor) -> Tensor:
+        args = substitute(call.args, Ref, lambda _: z.clone())
+        result: Tensor = call.function(*args, **call.kwargs)
+        return result
+
+    edges = choose_edges(function, "the registered function" if call.name == "elementwise" else call.name, device)
+    fitted = x.builder.journal.derive(lambda like: polynomials(function, edges[:-1], edges[1:]).to(like), LIKE)
+    return x.unit("table", constants=[x.builder.literal(edges), Constant(x.builder, fitted)])

@@ -1,7 +1,7 @@
 """Push a Gaussian through a whole Program: means and gains forward, slopes against each residual backward."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,14 @@ from torch import Tensor
 
 from ..fusion.dispatch import fused
 from ..linalg import product, safe_inverse_sqrt, safe_sqrt
-from ..program.ir import KNOWN_PAIRS, Level, Op, Program, Span, apply_linear, known_block
+from ..nests import map_tensors
+from ..program.ir import PRODUCTS, Level, Op, Program, Span, apply_linear, bearing, known_block
 from ..program.pointwise import value_and_slope
+from ..program.shield import shielded
 from .residual import Source, residual_covariance
 from .units import expand
+
+_UNLIKELY = 0.002  # a branch of less chance is dropped if it has no moments. A pole has none from 3 deviations away.
 
 
 class Block(NamedTuple):
@@ -21,7 +25,14 @@ class Block(NamedTuple):
     extra: Tensor | None = None  # (batch, size): the variance of residuals that came by elementwise operations
 
     def take(self, span: Span) -> "Block":
-        return Block(*(None if part is None else span.of(part) for part in self))  # type: ignore[arg-type]
+        return self.map(span.of)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Block":
+        return Block(*(None if part is None else change(part) for part in self))  # type: ignore[arg-type]
+
+    def without(self, dropped: Tensor) -> "Block":
+        """With exact zeros for the values that are `dropped` (batch, size)."""
+        return self.map(lambda part: part.masked_fill(dropped if part.ndim == 2 else dropped[:, None], 0))
 
 
 def _plus(*terms: Tensor | None) -> Tensor | None:
@@ -31,6 +42,11 @@ def _plus(*terms: Tensor | None) -> Tensor | None:
 
 def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return None if a is None or b is None else a * b
+
+
+def _finite_part(x: Tensor) -> Tensor:
+    """With 0 for what a dropped branch may hold. In a branch that is taken, that reaches the output's mean."""
+    return x.nan_to_num(0, 0, 0)
 
 
 @fused("moments.gpu.coefficients.THROUGH_UNITS")
@@ -81,10 +97,14 @@ class Sweep:
         self.blocks = [Block(mean, basis.mT.contiguous())]  # a dense layer is then one product, not one for each track
         for op in program.ops[1:]:
             inputs = [self.blocks[span.block].take(span) for span in op.inputs]
+            if program.has_branches:
+                inputs = [x.map(shielded) for x in inputs]
             if not inputs:
                 self.blocks.append(Block(known_block(op, known, constants)))
-            elif op.kind in KNOWN_PAIRS:
-                self.blocks.append(Block(KNOWN_PAIRS[op.kind](inputs[0].mean, inputs[1].mean)))
+            elif op.kind == "bearing":
+                self.blocks.append(Block(bearing(inputs[0].mean, inputs[1].mean)))
+            elif op.kind == "mask":
+                self.blocks.append(self._mask(*inputs))
             elif op.kind == "unit":
                 self.blocks.append(self._unit(op, *inputs))
             elif op.kind == "product":
@@ -149,6 +169,10 @@ class Sweep:
             self.sources.append((len(self.blocks), source))
         return Block(a.mean * b.mean + cov, gain, _plus(passed, var_a * var_b + cov * cov + lone))
 
+    def _mask(self, a: Block, chance: Block) -> Block:
+        dropped = (chance.mean == 0) | ((chance.mean.abs() < _UNLIKELY) & ~a.mean.isfinite())
+        return self._product(a.without(dropped), chance.without(dropped))
+
     def adjoints(self, lowest: Level) -> dict[int, Tensor]:
         """The slope (batch, m, size) of the output against each block of level `lowest` or above that it depends on."""
         ops, found = self.program.ops, dict[int, Tensor]()
@@ -170,15 +194,19 @@ class Sweep:
                         add(span, slope)
         return found
 
-    def _transposed(self, block: int, slope: Tensor) -> Sequence[Tensor]:
+    def local_gains(self, block: int) -> list[Tensor]:
+        """The slopes (batch, size) of a block of units or products against each of its inputs."""
         op = self.program.ops[block]
         if op.kind == "unit":
-            return [slope * self.slopes[block][:, None]]
-        if op.kind == "product":
-            return [slope * span.of(self.blocks[span.block].mean)[:, None] for span in reversed(op.inputs)]
-        if op.kind == "mask":
-            chosen = op.inputs[1]
-            return [slope * chosen.of(self.blocks[chosen.block].mean)[:, None], torch.zeros_like(slope)]
+            gains = [self.slopes[block]]
+        else:
+            gains = [span.of(self.blocks[span.block].mean) for span in reversed(op.inputs)]
+        return list(map(_finite_part, gains)) if self.program.has_branches else gains
+
+    def _transposed(self, block: int, slope: Tensor) -> Sequence[Tensor]:
+        op = self.program.ops[block]
+        if op.kind == "unit" or op.kind in PRODUCTS:
+            return [slope * gain[:, None] for gain in self.local_gains(block)]
         if op.kind == "add":
             return [slope, slope if op.params[0] == 1 else -slope]
         sizes = [span.size for span in op.inputs]
@@ -194,8 +222,15 @@ class Sweep:
 
     def residual(self, adjoints: dict[int, Tensor]) -> Tensor | None:
         """Ω (batch, m, m), or None where it is zero."""
-        reaching = [(source, adjoints[block]) for block, source in self.sources if block in adjoints]
+        reaching = self.reaching(adjoints)
         return residual_covariance(*zip(*reaching, strict=True)) if reaching else None
+
+    def reaching(self, adjoints: dict[int, Tensor]) -> list[tuple[Source, Tensor]]:
+        """Each source that the output depends on, and the slope T (batch, m, size) against it."""
+        found = [(source, adjoints[block]) for block, source in self.sources if block in adjoints]
+        if not self.program.has_branches:
+            return found
+        return [(map_tensors(source, _finite_part), slope) for source, slope in found]
 
     def jacobian(self, adjoints: dict[int, Tensor]) -> Tensor:
         """The gain (batch, m, n + k') against the uncertain input and then the known one."""

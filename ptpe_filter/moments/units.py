@@ -143,6 +143,14 @@ def _clamp(mean: Tensor, var: Tensor, s: Tensor, top: int, low: float, high: flo
     )
 
 
+def _step(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    """[z > 0], which is the ramp's slope."""
+    kink = _kink(mean, mean > 0, s, top + 1)
+    first, *orders = (math.sqrt(k) * term for k, term in enumerate(kink.series, 2))
+    centre = (mean > 0).to(s.dtype) - kink.sign * kink.chance
+    return Expansion(centre, first / torch.where(s > 0, s, 1), orders, kink.chance * (1 - kink.chance) - first**2)
+
+
 def _lower_exponential(kink: _Kink, mean: Tensor, var: Tensor, s: Tensor, c: int) -> Tensor:
     """E[e^(c z) [z < 0]] = e^(c μ + c² s² / 2) Φ(−μ / s − c s), for a `kink` at zero.
 
@@ -281,6 +289,7 @@ def _table(mean: Tensor, s: Tensor, top: int, edges: Tensor, coefficients: Tenso
 _CLOSED: dict[str, Callable[..., Expansion]] = {
     **{name: functools.partial(_smooth, name) for name in MIXTURES},
     "clamp": _clamp,
+    "step": _step,
     "elu": _elu,
     "sin": _sin,
     "exp": _exp,

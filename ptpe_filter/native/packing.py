@@ -104,8 +104,9 @@ class Layout:
         if op.inputs:
             out.a, out.a_size = self.slot(op.inputs[0]), op.inputs[0].size
         if op.is_source or self.program.is_product(op):
-            out.source = self._next_source[op.kind]
-            self._next_source[op.kind] += op.size * len(op.inputs)
+            group = "unit" if op.is_source else "product"
+            out.source = self._next_source[group]
+            self._next_source[group] += op.size * len(op.inputs)
         if op.kind == "known":
             out.a = int(op.params[0])
         elif op.kind == "gather":
@@ -159,6 +160,7 @@ class PackedFunction:
             unit_sources=layout.unit_sources,
             sources=layout.sources,
             order=order,
+            has_branches=program.has_branches,
             monomials=layout.monomials,
             latent=latent,
         )

@@ -1,5 +1,6 @@
 """The captured form of a function, which both engines run."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,6 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .shield import shielded
+
+PRODUCTS = ("product", "mask")  # the kinds of operation that multiply two values
 
 
 class Level(IntEnum):
@@ -43,7 +48,7 @@ class Op:
     | add | a + alpha b | alpha | |
     | product | a b | | |
     | unit | `unit` of each value | the unit's own | a table's edges and polynomials |
-    | mask | a where b is not 0, and else 0, for known values | | |
+    | mask | a b, for a b of 0 or 1. Where b is 0 it is 0, even if a is not finite. | | |
     | bearing | atan2 of the inputs' means, as a known value | | |
     """
 
@@ -64,9 +69,9 @@ class Op:
 def level_of(kind: str, unit: str, inputs: Sequence[Level]) -> Level:
     """The level of an operation's result, from those of its inputs."""
     level = Level.KNOWN if kind == "bearing" else max(inputs, default=Level.KNOWN)
-    if level and (kind == "mask" or unit in ("step", "floor", "dominance")):
-        raise ValueError(f"{unit or kind} takes only known values")
-    return Level.NONLINEAR if level and (kind == "unit" or (kind == "product" and all(inputs))) else level
+    if level and unit == "dominance":
+        raise ValueError(f"{unit} takes only known values")
+    return Level.NONLINEAR if level and (kind == "unit" or (kind in PRODUCTS and all(inputs))) else level
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,12 @@ class Program:
 
     def is_product(self, op: Op) -> bool:
         """Whether `op` multiplies two uncertain values."""
-        return op.kind == "product" and all(self.ops[span.block].level for span in op.inputs)
+        return op.kind in PRODUCTS and all(self.ops[span.block].level for span in op.inputs)
+
+    @functools.cached_property
+    def has_branches(self) -> bool:
+        """Whether values may be NaN or infinite to no harm, because a mask removes them."""
+        return any(op.kind == "mask" for op in self.ops)
 
     @property
     def value_count(self) -> int:
@@ -131,20 +141,23 @@ def run(program: Program, constants: Sequence[Tensor], state: Tensor, known: Ten
     values = [state]
     for op in program.ops[1:]:
         inputs = [span.of(values[span.block]) for span in op.inputs]
+        if program.has_branches:
+            inputs = list(map(shielded, inputs))
         if not inputs:
             values.append(known_block(op, known, constants))
         elif op.kind == "unit":
             values.append(unit(op, inputs[0], constants))
         elif op.kind == "product":
             values.append(inputs[0] * inputs[1])
-        elif op.kind in KNOWN_PAIRS:
-            values.append(KNOWN_PAIRS[op.kind](*inputs))
+        elif op.kind == "mask":
+            values.append(torch.where(inputs[1] != 0, inputs[0] * inputs[1], 0))
+        elif op.kind == "bearing":
+            values.append(bearing(*inputs))
         else:
             values.append(apply_linear(op, inputs, constants))
     return program.output.of(values[program.output.block])
 
 
-KNOWN_PAIRS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mask": lambda a, b: torch.where(b != 0, a, 0),
-    "bearing": lambda y, x: torch.atan2(y, torch.where((x == 0) & (y == 0), 1, x)),  # with a finite gradient at 0
-}
+def bearing(y: Tensor, x: Tensor) -> Tensor:
+    """atan2, with a finite gradient at the origin."""
+    return torch.atan2(y, torch.where((x == 0) & (y == 0), 1, x))

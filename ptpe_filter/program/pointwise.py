@@ -116,9 +116,9 @@ UNITS: dict[str, Callable[..., Pair]] = {
     "pole": _pole,
     "wrap": lambda z, period: (z.remainder(period), torch.ones_like(z)),
     "behind": lambda z: (torch.zeros_like(z), torch.zeros_like(z)),  # only adds variance: see `atan2`
-    "step": lambda z: ((z > 0).to(z.dtype), torch.zeros_like(z)),  # this and the next two take only known values
+    "step": lambda z: ((z > 0).to(z.dtype), torch.zeros_like(z)),
     "floor": lambda z: (z.floor(), torch.zeros_like(z)),
-    "dominance": _dominance,
+    "dominance": _dominance,  # takes only known values
     "mish": _mish,
     "gelu_tanh": _gelu_tanh,
     "atan": lambda z: (z.atan(), 1 / (1 + z * z)),

@@ -78,8 +78,7 @@ def hamiltonian(x):
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
-        (lambda x: x @ torch.tensor(A).T if x.sum() > -99 else x, r"compares.*test_capture.py, line \d+"),
-        (lambda x: torch.where(x > -99, x, 0) @ torch.tensor(A).T, "compares"),
+        (lambda x: x @ torch.tensor(A).T if x.sum() > -99 else x, r"reads values.*test_capture.py, line \d+"),
         (through_numpy, r"NumPy code reads values of the state.*line \d+"),
         (lambda x: torch.tensor(A @ x.tolist()), "reads values"),
         (lambda x: A.dot(x.astype(float)), "NumPy arrays"),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...program.ir import Program, Span, apply_linear
+from ...program.ir import PRODUCTS, Program, Span, apply_linear
 from ..ptpe import Sweep
 
 Rows = dict[int, Tensor]  # for some blocks, (batch, rows, size). The others' are zero.
@@ -50,19 +50,12 @@ class PaperSweep(Sweep):
 
     def _through(self, block: int, rows: Rows) -> Tensor:
         op = self.program.ops[block]
-        if op.kind in ("unit", "product"):
-            pairs = zip(op.inputs, self._local_gains(block), strict=True)
+        if op.kind == "unit" or op.kind in PRODUCTS:
+            pairs = zip(op.inputs, self.local_gains(block), strict=True)
             terms = (span.of(rows[span.block]) * gain[:, None] for span, gain in pairs if span.block in rows)
             return functools.reduce(torch.add, terms)
         like = next(iter(rows.values()))
         return apply_linear(op, [rows_of(span, rows, like) for span in op.inputs], self.constants, bias=False)
-
-    def _local_gains(self, block: int) -> list[Tensor]:
-        """Of a block of units or products, against each input."""
-        op = self.program.ops[block]
-        if op.kind == "unit":
-            return [self.slopes[block]]
-        return [span.of(self.blocks[span.block].mean) for span in reversed(op.inputs)]
 
 
 def rows_of(span: Span, rows: Rows, like: Tensor) -> Tensor:

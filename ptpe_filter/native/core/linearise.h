@@ -103,6 +103,7 @@ static void linearise(linearisation *l, const real *known, int lowest_level) {
         if (l->has_omega) clear_padding(s);
         sweep_forward(s);
         if (l->has_omega || lowest_level != PTPE_LEVEL_NONLINEAR) sweep_backward(s, lowest_level);
+        if (l->has_omega && s->f->has_branches) keep_finite_sources(s);
         if (l->has_omega) residual_covariance(l->omega, s, &l->residual);
     }
 }

@@ -10,6 +10,8 @@ typedef struct {
     int latent, top;
 } sweep;
 
+#define UNLIKELY R(0.002) /* a branch of less chance is dropped if it has no moments */
+
 #define EACH_VECTOR(i, count) for (int i = 0; i < (count); i += LANES)
 
 static void run_dense(const ptpe_op *op, const real *constants, matrix values, int rows, int biased_rows) {
@@ -53,7 +55,7 @@ INLINE void run_row(const ptpe_function *f, const ptpe_op *op, const real *known
         EACH_VECTOR(i, size) store(out + i, load(a + i) * load(b + i));
         break;
     case PTPE_MASK:
-        EACH_VECTOR(i, size) store(out + i, choose(load(b + i) != 0, load(a + i), ZERO));
+        EACH_VECTOR(i, size) store(out + i, choose(load(b + i) != 0, load(a + i) * load(b + i), ZERO));
         break;
     case PTPE_BEARING:
         for (int i = 0; i < size; i++) out[i] = LIBM(atan2)(a[i], a[i] == 0 && b[i] == 0 ? 1 : b[i]);
@@ -115,16 +117,26 @@ static void sweep_unit(const sweep *s, const ptpe_op *op) {
     }
 }
 
-static void sweep_product(const sweep *s, const ptpe_op *op) {
+INLINE vec finite_part(vec x) { return choose(0 * x == 0, x, ZERO); }
+
+/* A factor of a product, or zero where a mask has dropped it. */
+INLINE vec factor_at(const real *at, mask dropped, const int masks) {
+    return masks ? choose(dropped, ZERO, load(at)) : load(at);
+}
+
+/* A product, or with `masks` a mask. */
+INLINE void sweep_product(const sweep *s, const ptpe_op *op, const int masks) {
     const int r = s->latent;
     real *mean = s->values.at, *extra = ROW(s->values, r + 1);
     EACH_VECTOR(i, op->size) {
         const int count = op->size - i, a = op->a + i, b = op->b + i, out = op->out + i;
-        const vec mean_a = load(mean + a), mean_b = load(mean + b), extra_a = load(extra + a),
-                  extra_b = load(extra + b);
+        const mask dropped = (load(mean + b) == 0) | ((vabs(load(mean + b)) < UNLIKELY) & (0 * load(mean + a) != 0));
+        const vec mean_a = factor_at(mean + a, dropped, masks), mean_b = factor_at(mean + b, dropped, masks);
+        const vec extra_a = factor_at(extra + a, dropped, masks), extra_b = factor_at(extra + b, dropped, masks);
         vec var_a = ZERO, var_b = ZERO, cov = ZERO;
         for (int c = 1; c <= r; c++) {
-            vec x = load(ROW(s->values, c) + a), y = load(ROW(s->values, c) + b);
+            const real *gains = ROW(s->values, c);
+            vec x = factor_at(gains + a, dropped, masks), y = factor_at(gains + b, dropped, masks);
             var_a += x * x, var_b += y * y, cov += x * y;
             store(ROW(s->values, c) + out, x * mean_b + y * mean_a);
         }
@@ -143,7 +155,8 @@ static void sweep_product(const sweep *s, const ptpe_op *op) {
             const vec scale_a = R(0.5) * over_a, scale_b = (half ? R(-0.5) : R(0.5)) * over_b;
             for (int c = 0; c < r; c++) {
                 const real *gains = ROW(s->values, c + 1);
-                put(ROW(s->directions, c) + source, load(gains + a) * scale_a + load(gains + b) * scale_b, count);
+                const vec x = factor_at(gains + a, dropped, masks), y = factor_at(gains + b, dropped, masks);
+                put(ROW(s->directions, c) + source, x * scale_a + y * scale_b, count);
             }
             put(s->orders.at + source, half ? -size : size, count);
             put(s->lone + source, R(0.5) * lone, count);
@@ -168,7 +181,9 @@ static void sweep_forward(const sweep *s) {
         } else if (op->kind == PTPE_UNIT) {
             sweep_unit(s, op);
         } else if (op->kind == PTPE_PRODUCT) {
-            sweep_product(s, op);
+            sweep_product(s, op, 0);
+        } else if (op->kind == PTPE_MASK) {
+            sweep_product(s, op, 1);
         } else {
             for (int c = 0; c <= r; c++) run_row(f, op, NULL, ROW(s->values, c), NULL);
             if (op->kind != PTPE_ADD) run_row(f, op, NULL, extra, NULL);
@@ -178,10 +193,12 @@ static void sweep_forward(const sweep *s) {
     }
 }
 
-/* In every row of `adjoints`, add the block at `out`, times `scales` if given and else `scale`, to the one at `to`. */
-INLINE void pass_back(matrix adjoints, int rows, int to, int out, int size, const real *scales, real scale) {
+/* In every row of the adjoints, add the block at `out`, times `scales` if given and else `scale`, to the one at `to`. */
+INLINE void pass_back(const sweep *s, int to, int out, int size, const real *scales, real scale) {
+    const matrix adjoints = s->adjoints;
+    const int rows = s->f->output_size, has_branches = s->f->has_branches;
     EACH_VECTOR(i, size) {
-        vec factor = scales ? load(scales + i) : splat(scale);
+        const vec given = scales ? load(scales + i) : splat(scale), factor = has_branches ? finite_part(given) : given;
         for (int o = 0; o < rows; o++) {
             real *row = ROW(adjoints, o);
             store(row + to + i, load(row + to + i) + only(factor * load(row + out + i), size - i));
@@ -208,7 +225,7 @@ static void sweep_backward(const sweep *s, int lowest) {
     for (int o = 0; o < rows; o++) ROW(adjoints, o)[f->output + o] = 1;
     for (const ptpe_op *op = f->ops + f->op_count - 1; op > f->ops; op--) {
         const int to_a = op->a_level >= lowest, to_b = op->b_level >= lowest, out = op->out, size = op->size;
-        for (int half = 0; op->source >= 0 && half <= (op->kind == PTPE_PRODUCT); half++) {
+        for (int half = 0; op->source >= 0 && half <= (op->kind != PTPE_UNIT); half++) {
             EACH_VECTOR(i, size) {
                 matrix to = from(s->slopes, 0, op->source + half * size + i);
                 scale_gains(to, from(adjoints, 0, out + i), ONE, rows, size - i);
@@ -217,18 +234,18 @@ static void sweep_backward(const sweep *s, int lowest) {
         if (!to_a && !to_b) continue;
         switch (op->kind) {
         case PTPE_DENSE: pass_back_dense(op, s->constants, adjoints, rows); break;
-        case PTPE_UNIT: pass_back(adjoints, rows, op->a, out, size, slopes + out, 0); break;
+        case PTPE_UNIT: pass_back(s, op->a, out, size, slopes + out, 0); break;
         case PTPE_PRODUCT:
-            if (to_a) pass_back(adjoints, rows, op->a, out, size, mean + op->b, 0);
-            if (to_b) pass_back(adjoints, rows, op->b, out, size, mean + op->a, 0);
+        case PTPE_MASK:
+            if (to_a) pass_back(s, op->a, out, size, mean + op->b, 0);
+            if (to_b) pass_back(s, op->b, out, size, mean + op->a, 0);
             break;
-        case PTPE_MASK: pass_back(adjoints, rows, op->a, out, size, mean + op->b, 0); break;
         case PTPE_ADD:
-            if (to_a) pass_back(adjoints, rows, op->a, out, size, NULL, 1);
-            if (to_b) pass_back(adjoints, rows, op->b, out, size, NULL, R(op->params[0]));
+            if (to_a) pass_back(s, op->a, out, size, NULL, 1);
+            if (to_b) pass_back(s, op->b, out, size, NULL, R(op->params[0]));
             break;
         case PTPE_TOTAL:
-            for (int at = 0; at < op->a_size; at += size) pass_back(adjoints, rows, op->a + at, out, size, NULL, 1);
+            for (int at = 0; at < op->a_size; at += size) pass_back(s, op->a + at, out, size, NULL, 1);
             break;
         case PTPE_GATHER:
             for (int o = 0; o < rows; o++) {
@@ -238,5 +255,16 @@ static void sweep_backward(const sweep *s, int lowest) {
             break;
         default: break; /* a bearing has no slope */
         }
+    }
+}
+
+/* Put 0 for what the sources in a dropped branch may hold. In a branch that is taken, that reaches the output's mean. */
+static void keep_finite_sources(const sweep *s) {
+    EACH_VECTOR(i, s->f->sources) {
+        for (int c = 0; c < s->latent; c++) {
+            store(ROW(s->directions, c) + i, finite_part(load(ROW(s->directions, c) + i)));
+        }
+        for (int k = 0; k < s->top - 1; k++) store(ROW(s->orders, k) + i, finite_part(load(ROW(s->orders, k) + i)));
+        store(s->lone + i, finite_part(load(s->lone + i)));
     }
 }

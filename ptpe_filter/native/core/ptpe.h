@@ -86,6 +86,7 @@ typedef struct {
     int32_t op_count, slots, input_size, known_size, output, output_size;
     int32_t unit_sources, sources; /* units come first and then products, each padded to two vectors */
     int32_t order, point_count;
+    int32_t has_branches; /* whether values may be NaN or infinite to no harm, because a mask removes them */
     int32_t latent;    /* columns of the input's factor */
     int32_t monomials; /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
 } ptpe_function;

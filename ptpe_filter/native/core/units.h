@@ -171,6 +171,18 @@ INLINE void clamp_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s
     e->gain = leak + rest * (indicator(inside) + gain), e->residual = rest * rest * var * residual;
 }
 
+/* [z > 0], which is the ramp's slope. */
+static void step_unit(expansion *e, vec mean, vec s, int top) {
+    const kink k = kink_at(mean, mean > 0, s);
+    vec term = k.bell, before = ZERO;
+    for (int j = 2; j <= top; j++) {
+        const vec next = hermite_next(term, before, -k.sign * k.distance, ONE, j - 2);
+        before = term, term = next, e->a[j] = term * over_root(j);
+    }
+    e->mean = indicator(mean > 0) - k.sign * k.chance, e->gain = k.bell / choose(s > 0, s, ONE);
+    e->residual = k.chance * (1 - k.chance) - k.bell * k.bell;
+}
+
 /* E[exp(c z) [z < 0]] */
 INLINE vec lower_exponential(const kink *k, vec mean, vec var, vec s, real c) {
     vec t = k->sign * k->distance + c * s;
@@ -317,6 +329,7 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
         }
         break;
     case PTPE_CLAMP: clamp_unit(e, op, mean, var, s, top); break;
+    case PTPE_STEP: step_unit(e, mean, s, top); break;
     case PTPE_ELU: elu_unit(e, R(op->params[0]), mean, var, s, top); break;
     case PTPE_SIN: sin_unit(e, by_lane(op, NULL, mean, count), var, s, top); break;
     case PTPE_EXP:
