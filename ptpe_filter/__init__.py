@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from . import plot as plot
     from . import variational as variational
     from .capture.elementwise import elementwise as elementwise
-    from .description import summary as summary
     from .diagnostics import compare as compare
     from .diagnostics import diagnose as diagnose
     from .diagnostics import forecast as forecast
     from .diagnostics import simulate as simulate
+    from .diagnostics.description import summary as summary
     from .dynamics import NARX as NARX
     from .dynamics import Continuous as Continuous
     from .dynamics import Recurrent as Recurrent
@@ -54,10 +54,9 @@ _EXPORTS = {
     "filters.sequences": ("filter", "smooth"),
     "model.timeline": ("align",),
     "filters.track": ("Track",),
-    "description": ("summary",),
     "onnx": ("from_onnx",),
     "learning": ("fit", "train"),
-    "diagnostics": ("compare", "diagnose", "forecast", "simulate"),
+    "diagnostics": ("compare", "diagnose", "forecast", "simulate", "summary"),
     "io.files": ("load", "save"),
     "export": ("export_c",),
     "fleet": ("run_logs",),

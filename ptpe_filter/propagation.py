@@ -24,7 +24,8 @@ from .arrays import (
 from .capture.calling import Target
 from .capture.function import Function
 from .errors import FilterError
-from .moments.linearise import central_differences, lineariser_for, warn_if_fallback
+from .moments.base import Site, central_differences
+from .moments.linearise import lineariser_for, warn_if_fallback
 from .moments.methods import Method, native_obstacle, resolve_method
 from .native.kernels import check_engine, choose_engine, kernel_for
 from .native.transform import NativeTransform
@@ -44,6 +45,7 @@ class Moments:
         jacobian: (..., m, n), the statistical gain J.
         residual_cov: (..., m, m), the covariance Ω that J does not explain.
         input_jacobian: (..., m, k), the gain against the known inputs, joined in order. None without any.
+        sampled: (...), true where points stood in for the closed form: see `PTPE`.
     """
 
     mean: Array
@@ -52,6 +54,7 @@ class Moments:
     jacobian: Array
     residual_cov: Array
     input_jacobian: Array | None
+    sampled: Array = False
 
 
 class _LightCall(NamedTuple):
@@ -97,7 +100,8 @@ class Transform:
         """The arguments are those of `propagate`."""
         light = self._light_calls.get(_layout_of(mean))
         parts = (light and _call_lightly(light, mean, cov, *known_inputs)) or self._call(mean, cov, known_inputs)
-        return Moments(*parts[:5], parts[5] if known_inputs else None)  # type: ignore[call-arg]
+        sampled = parts[6][()] if isinstance(parts[6], np.ndarray) else parts[6]  # one input has a plain truth value
+        return Moments(*parts[:5], parts[5] if known_inputs else None, sampled)  # type: ignore[call-arg]
 
     def _call(self, mean: ArrayLike, cov: ArrayLike, known_inputs: tuple[ArrayLike, ...]) -> list[Array]:
         """The general route, which checks everything, explains any fault, and makes a light call ready."""
@@ -127,8 +131,8 @@ class Transform:
             if function.hosted:
                 parts[5] = _through_hosted(function, parts[5].reshape(len(given), function.size, -1), given)
         return [
-            kind.give(part.reshape(*batch, *part.shape[-tail:]).contiguous())
-            for part, tail in zip(parts, (1, 2, 2, 2, 2, 2), strict=True)
+            kind.give(part.reshape((*batch, *part.shape[part.ndim - tail :])).contiguous())
+            for part, tail in zip(parts, (1, 2, 2, 2, 2, 2, 0), strict=True)
         ]
 
     def _keep(self, layout: Hashable, light: _LightCall) -> None:
@@ -161,7 +165,7 @@ def _call_lightly(light: _LightCall, *arguments: ArrayLike) -> list[Array] | Non
 
 
 def _in_core(native: NativeTransform, batch: tuple[int, ...], mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
-    """The fields of `Moments`. The last is against the function's whole known input."""
+    """The fields of `Moments`. `input_jacobian` is against the function's whole known input."""
     results, failed = native.propagate(torch.cat([mean, cov.flatten(1), known], 1).numpy(force=True))
     if failed >= 0:
         raise _not_finite(failed, batch)
@@ -172,7 +176,7 @@ def _in_torch(
     function: Function, method: Method, batch: tuple[int, ...], mean: Tensor, cov: Tensor, known: Tensor
 ) -> list[Tensor]:
     """As `_in_core`."""
-    out = lineariser_for(function, method, mean).known_jacobian(mean, cov, known)
+    out = lineariser_for(function, method, mean).known_jacobian(Site.of_moments(mean, cov, known))
     jacobian, known_jacobian = out.gain.tensor_split([mean.shape[-1]], -1)
     cross = cov @ jacobian.mT
     if torch.is_grad_enabled() and cross.requires_grad:
@@ -183,7 +187,7 @@ def _in_torch(
     total = explained + residual
     if not (finite := linalg.all_finite(out.mean, total)).all():
         raise _not_finite(int((~finite).nonzero()[0]), batch)
-    return [out.mean, total, cross, jacobian, residual, known_jacobian]
+    return [out.mean, total, cross, jacobian, residual, known_jacobian, out.was_sampled]
 
 
 def _through_hosted(function: Function, slopes: Tensor, given: Tensor) -> Tensor:

@@ -105,9 +105,10 @@ def test_the_input_gain_passes_through_operations_left_to_pytorch(engine):
 
 
 def test_values_without_slope_stay_uncertain(engine):
-    close(pf.propagate(lambda x: 0.5 * x * x * x, [0.0], 1, engine=engine).cov, [[15 / 4]])
-    close(pf.propagate(lambda x: x[:1] ** 2 * x[1:] ** 2, [0.0, 0], 1, engine=engine).cov, [[8]])
-    close(pf.propagate(lambda x: torch.sigmoid(10 * (x * x - 1)), [0.0], 1, engine=engine).cov, [[0.19]], 0, 0.04)
+    closed = {"method": pf.PTPE(check=False), "engine": engine}
+    close(pf.propagate(lambda x: 0.5 * x * x * x, [0.0], 1, **closed).cov, [[15 / 4]])
+    close(pf.propagate(lambda x: x[:1] ** 2 * x[1:] ** 2, [0.0, 0], 1, **closed).cov, [[8]])
+    close(pf.propagate(lambda x: torch.sigmoid(10 * (x * x - 1)), [0.0], 1, **closed).cov, [[0.19]], 0, 0.04)
 
 
 @pytest.mark.parametrize("spread", [0.1, 1, 30])

@@ -86,6 +86,11 @@ class Function:
         return [call for call in self._lowered.prelude.calls if call.name != "derived"][-1]
 
     @property
+    def own_size(self) -> int:
+        """How many outputs come before the new hidden state."""
+        return self.size - self.target.hidden_size * self.target.recurrent
+
+    @property
     def known_size(self) -> int:
         """The length of the whole known input, with the values that PyTorch computes from the given one."""
         given = sum(map(math.prod, self.target.known[self.target.noisy :]))

@@ -123,7 +123,7 @@ class DropInFilter(Attributes):
         """
         y, nothing = as_vector(self.y, "y"), ArrayGaussian.zero(1)
         stage = linear_stage("y", np.zeros(len(y)), np.zeros((len(y), 1)))
-        return supplied.update(nothing, stage, stage.about(nothing), noise_of(self.S, "S", len(y)), y)
+        return supplied.update(nothing, stage, stage.about(nothing, 0), noise_of(self.S, "S", len(y)), y)
 
     # Between the attributes and the Gaussian
 
@@ -219,7 +219,7 @@ def noise_of(value: ArrayLike, name: str, size: int) -> Noise:
 
 def linear_stage(name: str, value: np.ndarray, jacobian: np.ndarray) -> ArrayStage:
     """Of a function whose value and Jacobian at the mean are already known."""
-    return ArrayStage(name, lambda _, basis: ArrayLinearisation(value, jacobian.dot(basis)))
+    return ArrayStage(name, lambda _, basis, __: ArrayLinearisation(value, jacobian.dot(basis)))
 
 
 def update_with_hooks(
@@ -231,7 +231,8 @@ def update_with_hooks(
     it makes is then made again by `state_add`.
     """
     missing = None if is_finite(reading) else np.isnan(finite(reading, "z", missing=True))
-    out = stage.about(prior)
+    variances = noise.cov.diagonal()
+    out = stage.about(prior, variances if missing is None or missing.all() else np.where(missing, np.inf, variances))
     expected = out.mean[: len(reading)]
     if hooks.subtracts_plainly or not is_finite(expected):  # the core will name a function that failed
         y, reading = reading - expected, reading.copy()

@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import warn_fallback
-from ..filters.supplied import ArrayGaussian, ArrayLinearisation
-from ..moments.methods import UKF, ClosedForm, Method, PointMethod
+from ..filters.supplied import ArrayGaussian, ArrayLinearisation, Variances
+from ..moments.linearise import fallback_of
+from ..moments.methods import EKF, UKF, ClosedForm, Method, PointMethod
+from ..moments.points import difference_steps
+from ..moments.sampling import sample_method
 from .arguments import NO_ARGUMENTS, Arguments, Invocation, LeafKind, UserFunction, fingerprint
 from .captured import CapturedCallback, Convention
 from .dependencies import MOST_BYTES_COPIED
@@ -195,24 +198,55 @@ class Callback:
         return outputs
 
     def linearise(
-        self, method: Method, points: SigmaPoints | None, hooks: Hooks, mean: np.ndarray, basis: np.ndarray
+        self,
+        method: Method,
+        points: SigmaPoints | None,
+        hooks: Hooks,
+        mean: np.ndarray,
+        basis: np.ndarray,
+        noise: Variances,
     ) -> ArrayLinearisation:
         """About `mean` + `basis` ξ. `points` are the user's own, if they apply.
 
         The core runs a capture, unless points have to follow the user's weights or hooks.
         """
         captured, is_closed_form = self.captured, isinstance(method, ClosedForm)
-        if captured is None or hooks.transform:
-            if is_closed_form and not hooks.transform:
-                self._warn(f"runs by sigma points, because {self._obstacle}")
-        elif is_closed_form or captured.is_linear or not (points or hooks.mean or hooks.residual):
-            out = captured.linearise(method, mean, basis)
-            if hooks.mean:  # it also brings angles into the user's range
-                size, count = self.invocation.size, len(points.Wm) if points else 1
-                out.mean[:size] = hooks.average(np.tile(out.mean[:size], (count, 1)), np.eye(1, count)[0])
-            return out
+        if hooks.transform:
+            pass
+        elif captured is None and is_closed_form:
+            self._warn(f"runs by {fallback_of(method)}, because {self._obstacle}")
+            if isinstance(method, EKF):
+                return self._by_differences(hooks, mean, basis)
+        elif captured and is_closed_form and hooks.has_angles and captured.may_jump and not isinstance(method, EKF):
+            self._warn("runs by sigma points, because it may wrap an angle, which only its hooks can tell from a jump")
+        elif captured and (is_closed_form or captured.is_linear or not (points or hooks.mean or hooks.residual)):
+            out = captured.linearise(method, mean, basis, noise)
+            if not (out.sampled and hooks.has_angles):
+                return self._in_range(out, points, hooks)
+            points = points_of_method(sample_method(basis.shape[1]), basis.shape[1])
         points = self._usable_points(method, points, basis.shape[1])
         return regress(points, self.values(mean + points.offsets.dot(basis.T)), self.invocation.size, hooks)
+
+    def _in_range(self, out: ArrayLinearisation, points: SigmaPoints | None, hooks: Hooks) -> ArrayLinearisation:
+        """The hook for a mean also brings angles into the user's range."""
+        if hooks.mean:
+            size, count = self.invocation.size, len(points.Wm) if points else 1
+            out.mean[:size] = hooks.average(np.tile(out.mean[:size], (count, 1)), np.eye(1, count)[0])
+        return out
+
+    def _by_differences(self, hooks: Hooks, mean: np.ndarray, basis: np.ndarray) -> ArrayLinearisation:
+        """The value and the Jacobian at the mean."""
+        eps = float(np.finfo(np.float32 if self._is_coarse() else np.float64).eps)
+        steps = difference_steps(torch.tensor(mean), torch.tensor(basis).square().sum(1), eps).numpy()
+        outputs, size = (
+            self.values(np.vstack([mean, mean + np.diag(steps), mean - np.diag(steps)])),
+            self.invocation.size,
+        )
+        changes = np.hstack(
+            [hooks.subtract(outputs[1:, :size], outputs[0, :size]), outputs[1:, size:] - outputs[0, size:]]
+        )
+        jacobian = np.subtract(*np.split(changes, 2)).T / (2 * steps)
+        return ArrayLinearisation(outputs[0], jacobian.dot(basis), by_points=True)
 
     def _usable_points(self, method: Method, points: SigmaPoints | None, latent: int) -> SigmaPoints:
         if points is None or points.offsets.shape[1] != latent:

@@ -14,7 +14,7 @@ from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import HIDDEN_NAMES
 from ..dynamics import Recurrent
-from ..filters.supplied import ArrayLinearisation, ArrayLineariser
+from ..filters.supplied import ArrayLinearisation, ArrayLineariser, Variances
 from ..moments.methods import UKF, Method
 from ..native.kernels import core
 from ..nests import leaves_of
@@ -62,6 +62,7 @@ class CapturedCallback:
         self.initial_hidden = torch.cat(parts).numpy() if parts else np.zeros(self.hidden_size)
         self.eps = torch.finfo(function.caller.dtype).eps
         self.is_linear = bool(function.program and function.program.linear)
+        self.may_jump = bool(function.program and function.program.may_jump)
 
         self._false_alarms = 0
         self._watch()
@@ -130,11 +131,13 @@ class CapturedCallback:
 
     # The captured operations
 
-    def linearise(self, method: Method, mean: np.ndarray, basis: np.ndarray) -> ArrayLinearisation:
+    def linearise(
+        self, method: Method, mean: np.ndarray, basis: np.ndarray, noise: Variances = 0
+    ) -> ArrayLinearisation:
         key = method, basis.shape[1]
         if (lineariser := self._linearisers.get(key)) is None:
             lineariser = self._linearisers[key] = ArrayLineariser(self.function, *key)
-        return lineariser(mean, basis, self._completed_input() if self._is_hosted else self._given)
+        return lineariser(mean, basis, self._completed_input() if self._is_hosted else self._given, noise)
 
     def value(self, row: np.ndarray) -> np.ndarray:
         """In float64, at `row` (n + hidden size,)."""

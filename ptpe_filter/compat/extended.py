@@ -11,7 +11,7 @@ from ..filters.supplied import ArrayGaussian, ArrayStage
 from ..moments.methods import ClosedForm, Method
 from .arguments import Invocation, UserFunction, parameters_of
 from .attributes import takes_turns
-from .base import DropInFilter, from_function, linear_stage
+from .base import DropInFilter, from_function, linear_stage, noise_of
 from .conversion import as_array, as_matrix, as_vector, finite
 from .points import NO_HOOKS, Hook, Hooks
 
@@ -57,7 +57,8 @@ class ExtendedKalmanFilter(DropInFilter):
     def predict_x(self, u: ArrayLike = _NO_INPUT) -> None:
         """Advance `x` alone. If a subclass overrides this, `predict` takes the new mean from it."""
         gaussian, stage = self._dynamics(self._gaussian(), u)
-        mean, forcing = from_function(stage.about(gaussian).mean, stage.name)[: self._dim_x], self._forcing(u)
+        out = stage.about(gaussian, noise_of(self.Q, "Q", self._dim_x).cov.diagonal())
+        mean, forcing = from_function(out.mean, stage.name)[: self._dim_x], self._forcing(u)
         self.x = self._shaped_as_x(mean if forcing is None else mean + forcing)
 
     @takes_turns

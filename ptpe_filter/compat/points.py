@@ -70,6 +70,10 @@ class Hooks:
     def subtracts_plainly(self) -> bool:
         return self.residual is None or self.residual is np.subtract
 
+    @property
+    def has_angles(self) -> bool:
+        return self.mean is not None or not self.subtracts_plainly
+
     def subtract(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """a − b, for a vector or rows `a`."""
         if self.residual is None or self.subtracts_plainly:

@@ -14,7 +14,7 @@ from ..model.state_space import StateSpaceModel
 from ..moments.methods import Method, resolve_method
 from . import checks
 from .calls import FilterCall
-from .residuals import StateErrors, flat, innovations
+from .residuals import StateErrors, flat, innovations, sampled_share
 
 if TYPE_CHECKING:
     import pandas
@@ -45,8 +45,9 @@ def compare(
     Returns:
         A row for each method. `log_likelihood` is summed over the tracks, and higher is better. `nis` is per degree of
         freedom, and should be near 1. Given `truth`: `rmse` over all states and steps, `median_rmse` over the tracks if
-        there are several, and `coverage`, the share of steps inside the 95% ellipsoid. Then `seconds`, and `error`,
-        which is empty unless the method failed.
+        there are several, and `coverage`, the share of steps inside the 95% ellipsoid. Then `seconds`;
+        `sampled`, the share of steps in which points stood in for the method's closed form, by PTPE's self-check or
+        because a function is not captured; and `error`, which is empty unless the method failed.
     """
     import pandas
 
@@ -66,7 +67,8 @@ def compare(
     if len(failures) == len(rows) and _is_one_refusal(failures):
         raise failures[0]  # no method took a step: the arguments are at fault
     medians = ["median_rmse"] if any("median_rmse" in row for row in rows.values()) else []
-    columns = ["log_likelihood", "nis", *([] if truth is None else ["rmse", *medians, "coverage"]), "seconds", "error"]
+    errors = [] if truth is None else ["rmse", *medians, "coverage"]
+    columns = ["log_likelihood", "nis", *errors, "seconds", "sampled", "error"]
     return pandas.DataFrame(list(rows.values()), pandas.Index(list(rows), name="method"), columns)
 
 
@@ -103,6 +105,7 @@ def _scores(problem: Problem, result: Result, truth: ArrayLike, gate: float | No
     scores = {
         "log_likelihood": float(flat(result.log_likelihood, 0).sum()),
         "nis": checks.nis(innovations(problem, result), gate, _TAIL).value,
+        "sampled": sampled_share(problem, result),
     }
     if truth is not None:
         errors = StateErrors(problem, result, truth)

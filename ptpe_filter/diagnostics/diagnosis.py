@@ -16,7 +16,7 @@ from . import checks
 from .calls import FilterCall
 from .checks import Check
 from .outliers import WINDOW, GrossErrors, far_off
-from .residuals import PLAIN, Masks, Residuals, Sensors, StateErrors, innovations
+from .residuals import PLAIN, Masks, Residuals, Sensors, StateErrors, innovations, sampled_share
 from .scales import NOTABLE, Verdict, judge
 from .trials import Noise, Trial
 
@@ -42,6 +42,7 @@ class Diagnosis:
         innovations: For each component of the readings (..., T), in standard deviations. NaN where missing.
         confidence: Of the bounds.
         track: The filter's result.
+        sampled: The share of steps in which points stood in for a closed form: see `PTPE`. That is no fault.
     """
 
     findings: tuple[str, ...]
@@ -54,6 +55,7 @@ class Diagnosis:
     innovations: dict[str, np.ndarray]
     confidence: float
     track: Track
+    sampled: float = 0.0
 
     @property
     def ok(self) -> bool:
@@ -81,7 +83,8 @@ class Diagnosis:
                 value = format(check.value, style if check.value < 1e5 else ".1e")
                 remark = "ok" if check.ok else "high" if check.value > check.high else "low"
                 lines.append(f"{name:20} {value:>9}   {f'{check.low:{style}} to {check.high:{style}}':18}{remark}")
-        lines += [f"{'lost tracks':20} {f'{self.lost.sum()} of {self.lost.size}':>9}", ""]
+        lines += [f"{'lost tracks':20} {f'{self.lost.sum()} of {self.lost.size}':>9}"]
+        lines += [f"{'sampled steps':20} {self.sampled:>9.1%}", ""]
         lines += [textwrap.fill(finding, 100, initial_indent="- ", subsequent_indent="  ") for finding in self.findings]
         if self.ok:
             passed = all(check is None or check.ok for _, check, _ in rows)
@@ -163,6 +166,7 @@ def diagnose(
         },
         confidence=confidence,
         track=as_track(problem, result),
+        sampled=sampled_share(problem, result),
     )
 
 

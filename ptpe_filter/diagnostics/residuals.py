@@ -124,6 +124,11 @@ def innovations(problem: Problem, result: Result) -> Sensors:
     return {stage.sensor: Innovations(stage.equation.label("z"), report) for stage, report in updates}
 
 
+def sampled_share(problem: Problem, result: Result) -> float:
+    """Of the steps in which points stood in for a closed form."""
+    return int(result.sampled.sum()) / max(1, sum(problem.readings.track_lengths))
+
+
 def component_names(name: str, size: int) -> list[str]:
     """Such as "z[0]" and "z[1]", or "z" alone for a single value."""
     return [name] if size == 1 else [f"{name}[{i}]" for i in range(size)]

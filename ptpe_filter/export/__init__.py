@@ -53,7 +53,8 @@ def export_c(
         dt: The time step, or one for each step. A `dt` that has a default is taken in C once it has been given.
 
     Returns:
-        The bytes needed, as `ram`, `stack`, `constants` and `flash`. It prints as a short report.
+        The bytes needed, as `ram`, `stack`, `constants` and `flash`, and the cost of a step, as `multiplications` and
+        `worst_multiplications`. It prints as a short report.
     """
     target = as_path(folder, "folder")
     sources.require_name(name)

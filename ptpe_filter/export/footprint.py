@@ -1,7 +1,9 @@
-"""The memory that an exported filter needs."""
+"""The memory and the time that an exported filter needs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from ..diagnostics.description import roughly
 
 
 class _Cost(NamedTuple):
@@ -14,10 +16,11 @@ class _Cost(NamedTuple):
 _PLAIN = {"float": _Cost(44_000, 2_600), "double": _Cost(62_000, 4_200)}
 _ITERATIONS = {"float": _Cost(3_000, 350), "double": _Cost(3_500, 400)}  # on top of that
 _MIXTURES = {"float": _Cost(6_000, 700), "double": _Cost(7_000, 750)}  # likewise
+_CHECK = {"float": _Cost(4_500, 550), "double": _Cost(5_500, 650)}  # likewise
 _STACK_PER_ORDER = {"float": 140, "double": 200}
 _CODE_PER_NAMED_SENSOR = 100
 _TABLE_BYTES_PER_STAGE = 64
-_COUNTER_BYTES = 16  # the struct's three ints, and its padding before a double
+_COUNTER_BYTES = 16  # the struct's three ints, its two flags, and its padding before a double
 _REAL_BYTES = {"float": 4, "double": 8}
 
 
@@ -30,17 +33,25 @@ class Footprint:
         stack: During a call.
         constants: The weights and the program.
         flash: Those, the code and what it takes from libm.
+        multiplications: Not in bytes: roughly, those of one linearisation of `f` and of each sensor.
+        worst_multiplications: Those of a predict and all updates at worst, with every iteration and component, and the
+            self-check taking its points in each.
     """
 
     ram: int
     stack: int
     constants: int
     flash: int
+    multiplications: int = 0
+    worst_multiplications: int = 0
 
     def __str__(self) -> str:
+        varies = self.worst_multiplications > self.multiplications
+        worst = f", and {roughly(self.worst_multiplications)} in the worst case" if varies else ", in every case"
         return (
             f"RAM:   at most {self.ram:,} bytes for each filter, and {self.stack:,} of stack on a Cortex-M4 at -Os\n"
-            f"Flash: at most {self.flash:,} bytes there, of which {self.constants:,} are the model's constants"
+            f"Flash: at most {self.flash:,} bytes there, of which {self.constants:,} are the model's constants\n"
+            f"Time:  about {roughly(self.multiplications)} multiplications to linearise a step{worst}"
         )
 
 
@@ -56,6 +67,9 @@ class Demands(NamedTuple):
     named_sensors: int
     iterates: bool
     mixes: bool
+    checks: bool
+    multiplications: int
+    worst_multiplications: int
 
     def footprint(self) -> Footprint:
         real, costs = self.real, [_PLAIN[self.real]]
@@ -63,10 +77,14 @@ class Demands(NamedTuple):
             costs.append(_ITERATIONS[real])
         if self.mixes:
             costs.append(_MIXTURES[real])
+        if self.checks:
+            costs.append(_CHECK[real])
         constants = self.constants + _TABLE_BYTES_PER_STAGE * self.stages
         return Footprint(
             ram=self.work + _COUNTER_BYTES + -(-self.numbers * _REAL_BYTES[real] // 8) * 8,
             stack=sum(cost.stack for cost in costs) + self.order * _STACK_PER_ORDER[real],
             constants=constants,
             flash=constants + sum(cost.code for cost in costs) + _CODE_PER_NAMED_SENSOR * self.named_sensors,
+            multiplications=self.multiplications,
+            worst_multiplications=self.worst_multiplications,
         )

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import jinja2
 import numpy as np
+import torch
 
 from ..errors import require_memory
 from ..filters.native_stage import NativeStage, report_size
+from ..moments.linearise import lineariser_for
 from ..moments.methods import PTPE
 from . import literals
 from .footprint import Demands, Footprint
@@ -71,7 +73,7 @@ class _StageText(NamedTuple):
 def _pointees(native: NativeStage) -> list[literals.Pointee | None]:
     arrays: list[literals.Pointee | None] = [native.gate]
     for part in native.parts:
-        arrays += [part.layout.ops, part.layout.indices, part.layout.constants, part.angles, part.points]
+        arrays += [part.layout.ops, part.layout.indices, part.layout.constants, part.angles, *part.arrays]
     return arrays
 
 
@@ -99,6 +101,17 @@ def _struct_arrays(plan: Plan) -> dict[str, int]:
     return arrays if components == 1 else arrays | {"mean": size, "cov": size * size}
 
 
+def _multiplications(plan: Plan) -> tuple[int, int]:
+    """To linearise every stage once, and at worst. A mixture advances three parts for each component."""
+    options, usual, worst = plan.options, 0, 0
+    for stage in (each.stage for each in plan.stages):
+        lineariser = lineariser_for(stage.function, options.method, torch.empty(0), stage.space.angles)
+        passes = options.iterations if stage.measures and not stage.is_linear else 1
+        usual += lineariser.multiplications()
+        worst += lineariser.worst_multiplications() * passes * (3 * options.components if options.components > 1 else 1)
+    return usual, worst
+
+
 def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, bytes], Footprint]:
     """The files by their paths. `real` is "float" or "double"."""
     weights = sum(len(part.layout.constants) for each in plan.stages for part in each.native.parts)
@@ -110,7 +123,7 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
     updates = [_define(constants, f"own_h{i}", update, suffixes[i]) for i, update in enumerate(plan.updates)]
     start = constants.array("own_start", plan.start)
     layout = constants.structure("own_layout", plan.filter.struct, [plan.filter.angles, plan.filter.bounds])
-    arrays = _struct_arrays(plan)
+    arrays, (usual, worst) = _struct_arrays(plan), _multiplications(plan)
     demands = Demands(
         real=real,
         work=plan.work,
@@ -121,6 +134,9 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
         named_sensors=len(sensors),
         iterates=options.iterations > 1,
         mixes=options.components > 1,
+        checks=any(each.native.struct.function.probes for each in plan.stages),
+        multiplications=usual,
+        worst_multiplications=worst,
     )
     given = {
         "name": name,

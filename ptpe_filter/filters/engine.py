@@ -30,6 +30,7 @@ class Smoothed(NamedTuple):
     mean: Tensor  # (tracks, T, n)
     cov: Tensor  # (tracks, T, n, n)
     log_likelihood: Tensor  # (tracks,)
+    sampled: Tensor  # (tracks, T)
 
 
 class Step(Protocol):

@@ -39,7 +39,8 @@ class GaussianFilter:
         prior = as_gaussian(belief)
         linearised, noise_is_valid = stage.linearise(prior, feed, about)
         predicted = algebra.predict(prior, linearised)
-        return Outcome(predicted, _failure(stage, linearised, noise_is_valid, predicted))
+        failure = _failure(stage, linearised, noise_is_valid, predicted)
+        return Outcome(predicted, failure, Report(sampled=linearised.out.was_sampled))
 
     def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         prior, z, space = as_gaussian(belief), feed.z, stage.stage.space
@@ -65,10 +66,11 @@ class GaussianFilter:
         self, stage: TorchStage, linearised: Linearised, noise_is_valid: Tensor, innovation: Innovation, z: Tensor
     ) -> Report:
         """Of the reading as it came, whatever the gate makes of it."""
-        report, space = Report(), stage.stage.space
+        is_used = ~z.isnan().all(-1) | bool(stage.stage.hidden)
+        report, space = Report(sampled=linearised.out.was_sampled & is_used), stage.stage.space
         if self.options.gate is not None:
             limits = device_constant(self.options.gate_limits(space.size), z.dtype, z.device)
-            report = Report(rejected=innovation.nis > limits[innovation.freedom])
+            report = report._replace(rejected=innovation.nis > limits[innovation.freedom])
         if not self.options.readings:
             return report
         mean, cov = linearised.prediction()

@@ -15,7 +15,7 @@ from ..linalg.tolerances import half_digits
 from .engine import Opaque, Smoothed, Step
 from .job import StageFailed
 from .links import Link, joint_across, smooth_along
-from .stepper import Call, Estimate, Stepper
+from .stepper import Call, Estimate, Stepper, any_sampled
 
 
 class PastStep(NamedTuple):
@@ -81,7 +81,8 @@ class History:
             if len(runs) < len(shown):
                 start, runs = stepper.remade(start, [call for step in self.steps for call in step.calls], present)
                 if not _retraces(start, runs, shown, [*(step.before for step in self.steps), present][1:]):
-                    return smooth_along([step.links() for step in self.steps])
+                    sampled = torch.stack([any_sampled(step.after, present) for step in self.steps], 1)
+                    return smooth_along([step.links() for step in self.steps], sampled)
             return start.engine.smooth(start.belief, runs, shown)
 
 

@@ -54,14 +54,18 @@ class StageFailed(Exception):
 
 
 class Report(NamedTuple):
-    """What an update says of its reading. A field is None unless the options ask for it."""
+    """What a stage says of itself, and an update of its reading. A field is None unless the options ask for it."""
 
     log_likelihood: Tensor | None = None  # (...): 0 if the reading is missing or rejected
     nis: Tensor | None = None  # (...): NaN if it is missing
     rejected: Tensor | None = None  # (...)
+    sampled: Tensor | None = None  # (...): whether points stood in for the closed form. With iterations, at first.
     z_mean: Tensor | None = None  # (..., m)
     innovation: Tensor | None = None  # (..., m)
     z_cov: Tensor | None = None  # (..., m, m)
+
+
+REPORT_FLAGS = ("rejected", "sampled")  # the fields that are true or false
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class Result(NamedTuple):
     cov: Tensor  # (tracks, T, n, n)
     log_likelihood: Tensor  # (tracks,)
     final: Distribution
+    sampled: Tensor  # (tracks, T): whether any stage was, since the state that was shown before
     reports: Sequence[Report]  # for each stage, with the leading axes (tracks, steps)
 
 

@@ -33,8 +33,8 @@ def joint_across(step: Step, before: Opaque, data: Opaque) -> CovGaussian:
     return CovGaussian.of(as_gaussian(step.advance_longer(start, data)))
 
 
-def smooth_along(steps: Sequence[Sequence[Link]]) -> Smoothed:
-    """The state after each time step's last link, given all of them."""
+def smooth_along(steps: Sequence[Sequence[Link]], sampled: Tensor) -> Smoothed:
+    """The state after each time step's last link, given all of them. `sampled` is passed on."""
     carried, states = steps[-1][-1].joint.present().last_error(), list[CovGaussian]()
     for links in reversed(steps):
         states.append(reported(links[-1].joint.present().smoothed(carried.leading(links[-1].joint.size // 2))))
@@ -42,4 +42,4 @@ def smooth_along(steps: Sequence[Sequence[Link]]) -> Smoothed:
             carried = joint.step_back(carried.leading(joint.size // 2))  # hidden states may have joined since
     total = torch.stack([link.log_likelihood for links in steps for link in links]).sum(0)
     means, covs, _ = zip(*reversed(states), strict=True)
-    return Smoothed(torch.stack(means, 1), torch.stack(covs, 1), total)
+    return Smoothed(torch.stack(means, 1), torch.stack(covs, 1), total, sampled)

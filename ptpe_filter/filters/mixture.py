@@ -40,13 +40,14 @@ class MixtureFilter:
 
     def predict(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         """It leaves the parts apart, so that the reading can choose among them."""
-        parts, failure, _ = self._advance_parts(belief, stage, feed)
-        return Outcome(parts, failure)
+        parts, failure, reports = self._advance_parts(belief, stage, feed)
+        return Outcome(parts, failure, Report(sampled=_any_sampled(parts.weights, reports)))
 
     def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         assert feed.z is not None
         parts, failure, reports = self._advance_parts(belief, stage, feed)
         report = _pooled_report(parts.weights, reports, feed.z, stage.stage.space)
+        report = report._replace(sampled=_any_sampled(parts.weights, reports))
         if reports.rejected is not None:
             rejected = (parts.weights * ~reports.rejected).sum(1) < self._options.gate_share
             report = report._replace(rejected=rejected)
@@ -68,6 +69,11 @@ class MixtureFilter:
         outcome = unflatten(advance(self._each, flat, stage, for_each_component(feed, shape[1])), shape)
         failure = outcome.failure.masked_fill(parts.weights == 0, 0).amax(1)
         return parts._replace(components=as_gaussian(outcome.belief)), failure, outcome.report
+
+
+def _any_sampled(weights: Tensor, parts: Report) -> Tensor:
+    assert parts.sampled is not None
+    return (parts.sampled & (weights > 0)).any(1)
 
 
 def _reweighed(weights: Tensor, log_likelihoods: Tensor) -> tuple[Tensor, Tensor]:

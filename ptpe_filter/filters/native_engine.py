@@ -69,14 +69,14 @@ class NativeEngine:
         own = [(step, data) for step, data in steps if isinstance(step, NativeStep)]
         feeds, size = [step.feed_struct(data) for step, data in own], self.layout.space.size
         means = np.empty((self.tracks, sum(shown), size), self.dtype)
-        covs = np.empty((*means.shape, size), self.dtype)
-        for field, results in (("means", means), ("covs", covs)):
+        covs, sampled = np.empty((*means.shape, size), self.dtype), np.empty(means.shape[:2], bool)
+        for field, results in (("means", means), ("covs", covs), ("sampled", sampled)):
             first, (track, time, *_) = results.ctypes.data, results.strides
             for index, feed in enumerate(itertools.compress(feeds, shown)):
                 setattr(feed, field, (first + index * time, track))
         stages = [step.stage for step, _ in own]
         totals = Run(self.filter, stages, feeds, self.layout.options.method, smooth=True).on(self.rows(start))
-        return Smoothed(*map(torch.from_numpy, (means, covs, totals.astype(self.dtype))))
+        return Smoothed(*map(torch.from_numpy, (means, covs, totals.astype(self.dtype), sampled)))
 
     def rows(self, packed: bytes) -> np.ndarray:
         """A copy (tracks, ·)."""

@@ -31,10 +31,11 @@ def run(job: Job[NativeStage]) -> Result:
     filter = NativeFilter(job.start.space, job.start.size, job.options, kernel_for(job.kind.dtype))
     beliefs, size = filter.rows_of(job.start), filter.space.size
     means, covs = _results(job, size), _results(job, size, size)
+    sampled = job.kind.like.new_zeros(job.tracks, job.steps, dtype=torch.bool)
     reports = [_report_rows(job, each) for each in job.stages]
     # Each of these lists holds a feed's tensors, which must live until the run ends.
     streams = [[*map(_dense_rows, feed), rows] for feed, rows in zip(job.feeds, reports, strict=True)]
-    streams[-1] += [means, covs]
+    streams[-1] += [means, covs, sampled]
     feeds = [
         structs.Feed(
             addressof(each.struct), *map(_stream, own), reports_prediction=job.options.readings and each.stage.measures
@@ -43,7 +44,7 @@ def run(job: Job[NativeStage]) -> Result:
     ]
     totals = Run(filter, job.stages, feeds, job.options.method, job.steps, job.lengths, job.smooth).on(beliefs.numpy())
     fields = [_report(rows, each.stage.size, job.options) for rows, each in zip(reports, job.stages, strict=True)]
-    return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), filter.belief_in(beliefs), fields)
+    return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), filter.belief_in(beliefs), sampled, fields)
 
 
 def _results(job: Job[NativeStage], *shape: int) -> Tensor:

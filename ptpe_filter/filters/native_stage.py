@@ -13,10 +13,10 @@ from ..moments.methods import EKF
 from ..native import structs
 from ..native.kernels import Kernel
 from ..native.packing import address, angle_flags, pack_function
-from .job import Report, for_components
+from .job import REPORT_FLAGS, Report, for_components
 from .options import Options
 
-REPORT_SCALARS = 3  # at the front of every report: see `ptpe_report` in core/ptpe.h
+REPORT_SCALARS = 4  # at the front of every report: see `ptpe_report` in core/ptpe.h
 
 
 class NativeStage:
@@ -48,7 +48,7 @@ class NativeStage:
     def cost(self, size: int) -> int:
         """Roughly, the multiplications of one step for a state of `size` values."""
         function, options = self.parts[0].struct, self._options
-        sweep = (function.latent + function.point_count + 64) * function.slots * 8
+        sweep = (function.latent + (0 if function.probes else function.point_count) + 64) * function.slots * 8
         once = 5000 + sweep + function.latent * function.sources**2 + size**3
         return int(once * options.iterations * (1 if options.components == 1 else 4 * options.components))
 
@@ -92,7 +92,7 @@ def report_field(rows: np.ndarray, size: int, field: str) -> np.ndarray:
     """A field of `Report`, from reports (..., numbers) on `size` readings. It may share their memory."""
     place = Report._fields.index(field)
     if place < REPORT_SCALARS:
-        return np.asarray(rows[..., place] == 1) if field == "rejected" else rows[..., place]
+        return np.asarray(rows[..., place] == 1) if field in REPORT_FLAGS else rows[..., place]
     start = REPORT_SCALARS + (place - REPORT_SCALARS) * size
     return (
         rows[..., start:].reshape(*rows.shape[:-1], size, size) if field == "z_cov" else rows[..., start : start + size]

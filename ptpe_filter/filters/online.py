@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -34,7 +34,7 @@ from .history import History, PastStep, private_copy
 from .job import Report, StageFailed
 from .links import Link
 from .options import Options
-from .stepper import Call, Estimate, Stepper
+from .stepper import Call, Estimate, Stepper, any_sampled
 from .track import Track
 
 Value = TypeVar("Value")
@@ -106,6 +106,7 @@ class KalmanFilter:
     _estimate: Estimate
     _history: History
     _last_predict: Call
+    _this_step: tuple[Estimate | None, Sequence[Estimate]]  # after the last predict, and after the last update since
     _last_update: tuple[list[Call], list[Estimate]] | dict[str, Report] | None  # the reports alone, after `_resume`
 
     def __init__(
@@ -150,7 +151,7 @@ class KalmanFilter:
             estimate = self._stepper.run(self._estimate, call)
             if self._history.lag:
                 self._history.add(self._estimate, call, estimate, call)
-            self._estimate, self._last_predict = estimate, call
+            self._estimate, self._last_predict, self._this_step = estimate, call, (estimate, ())
 
     def update(self, z: ArrayLike, *, u: ArrayLike = None, R: ArrayLike = None, h: Any = None, delay: int = 0) -> None:
         """Condition the belief on a reading.
@@ -177,7 +178,7 @@ class KalmanFilter:
                 self._estimate, estimates = self._insert_late(calls, delay)
             else:
                 self._estimate, estimates = self._run_all(calls)
-            self._last_update = calls, estimates
+            self._last_update, self._this_step = (calls, estimates), (self._this_step[0], estimates)
 
     def predict_reading(
         self, *, u: ArrayLike = None, h: Any = None, R: ArrayLike = None, sensor: str | None = None
@@ -212,8 +213,8 @@ class KalmanFilter:
                 results = self._history.smooth(self._stepper, self._estimate)
             except StageFailed as failed:
                 raise filter_error(failed.cause, None, failed.track, self._batch) from None
-            mean, cov, log_likelihood = map(self._kind.give, unflatten(results, self._batch))
-            return Track(mean, cov, log_likelihood, self.belief, self.model.state_names)
+            mean, cov, log_likelihood, sampled = map(self._kind.give, unflatten(results, self._batch))
+            return Track(mean, cov, log_likelihood, self.belief, self.model.state_names, sampled=sampled)
 
     def _updates(self, z: ArrayLike, u: ArrayLike, R: ArrayLike, h: Any) -> list[Call]:
         """A call for each sensor that `z` names."""
@@ -253,6 +254,13 @@ class KalmanFilter:
         """Either "native", or "torch" if any step needs it. A function of `u` or `dt` counts once it has first run."""
         with self._lock:
             return self._stepper.engine_name
+
+    @_Overridable
+    def sampled(self) -> Array:
+        """Whether points stood in for a closed form (...), in the last predict or the last update since: see `PTPE`."""
+        predicted, updated = self._this_step
+        steps = [predicted, *updated] if predicted else updated
+        return self._for_each_track(any_sampled(steps, self._estimate).reshape(self._batch))
 
     # The last update. With named sensors, all but the log-likelihood are dicts of those that it named.
 
@@ -402,7 +410,7 @@ class KalmanFilter:
         self._estimate = self._stepper.start(own(saved.belief))
         self._history = History(saved.lag, map(past_step, saved.past))
         self._last_predict = Call(False, "", saved.u, saved.dt)
-        self._last_update = saved.reports
+        self._last_update, self._this_step = saved.reports, (None, ())
 
     def _checkpoint(self) -> Checkpoint:
         def belief_in(estimate: Estimate) -> Distribution:
@@ -448,6 +456,7 @@ _OWN_ATTRIBUTES = frozenset(
         "_history",
         "_last_predict",
         "_last_update",
+        "_this_step",
     }
 )
 

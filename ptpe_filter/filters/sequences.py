@@ -139,7 +139,7 @@ def as_track(problem: Problem, result: Result) -> Track:
     """The result as the user gets it: with their leading axes, their type of array and their sensors' names."""
     definition, kind = problem.compiled.definition, problem.readings.kind
     batch = problem.readings.batch
-    mean, cov, log_likelihood, final = unflatten(result[:4], batch)
+    mean, cov, log_likelihood, final, sampled = unflatten(result[:5], batch)
     sensors, reports = [stage.sensor for stage in problem.stages[1:]], result.reports[1:]
 
     def reported(field: str) -> object:
@@ -160,6 +160,7 @@ def as_track(problem: Problem, result: Result) -> Track:
         innovation=reported("innovation"),
         nis=reported("nis"),
         step_log_likelihood=reported("log_likelihood"),
+        sampled=kind.give(sampled),
     )
 
 
@@ -184,9 +185,10 @@ def _without_steps(problem: Problem, options: Options) -> Result:
         return readings.kind.like.new_empty(readings.tracks, readings.steps, *shape)
 
     def report(m: int) -> Report:
-        scores = Report(empty(), empty(), None, empty(m), empty(m), empty(m, m)) if options.readings else Report()
+        scores = Report(empty(), empty(), None, None, empty(m), empty(m), empty(m, m)) if options.readings else Report()
         return scores._replace(rejected=empty().bool()) if options.gate else scores
 
     reports = [report(stage.size) if stage.measures else Report() for stage in problem.stages]
     start = map_tensors(problem.start, Tensor.clone)
-    return Result(empty(size), empty(size, size), readings.kind.like.new_zeros(readings.tracks), start, reports)
+    log_likelihood = readings.kind.like.new_zeros(readings.tracks)
+    return Result(empty(size), empty(size, size), log_likelihood, start, empty().bool(), reports)

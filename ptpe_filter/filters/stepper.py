@@ -5,7 +5,7 @@ model has not changed. The general one checks them in Python, explains any fault
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from ..model.stage import Feed, Stage, flat_feed
 from ..model.state_space import StateSpaceModel, definition_of
 from ..moments.linearise import warn_if_fallback
 from .engine import Engine, Layout, Opaque, Step
-from .job import Report, StageFailed
+from .job import REPORT_FLAGS, Report, StageFailed
 from .links import joint_across
 from .native_engine import NativeEngine
 from .options import Options
@@ -73,10 +73,19 @@ class Estimate(NamedTuple):
         dtype, fields = self.engine.layout.kind.dtype, {field: self.reported(field) for field in Report._fields}
         return Report(
             **{
-                name: torch.as_tensor(x, dtype=torch.bool if name == "rejected" else dtype)
+                name: torch.as_tensor(x, dtype=torch.bool if name in REPORT_FLAGS else dtype)
                 for name, x in fields.items()
             }
         )
+
+
+def any_sampled(estimates: Iterable[Estimate], like: Estimate) -> Tensor:
+    """For each track (flat), whether points stood in for a closed form in a step that led to one of these."""
+    layout = like.engine.layout
+    sampled = torch.zeros(math.prod(layout.batch), dtype=torch.bool, device=layout.kind.device)
+    for estimate in estimates:
+        sampled |= torch.as_tensor(estimate.reported("sampled"), device=sampled.device).flatten()
+    return sampled
 
 
 class _Prepared(NamedTuple):

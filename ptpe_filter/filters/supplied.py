@@ -29,7 +29,8 @@ from ..gaussian.joint import Latent
 from ..gaussian.space import Space
 from ..gaussian.square_root import Gaussian, SqrtGaussian
 from ..linalg.tolerances import half_digits
-from ..moments.linearise import Linearisation, lineariser_for
+from ..moments.base import Linearisation, Site
+from ..moments.linearise import lineariser_for
 from ..moments.methods import Method, native_obstacle
 from ..native import structs
 from ..native.kernels import core, kernel_for
@@ -120,6 +121,9 @@ def _checked_noise(content: bytes, shape: tuple[int, ...], size: int, name: str)
     return Noise(given if given.ndim == 2 else given * np.eye(size), 0 in pivots.tolist())
 
 
+Variances = np.ndarray | float  # for each of a function's own outputs, or one for all. See `moments/check.py`.
+
+
 # Linearise
 
 
@@ -133,6 +137,7 @@ class ArrayLinearisation:
     by_points: bool = False  # whether it comes from differences of the function's values, which lose digits
     may_be_indefinite: bool = False  # as negative weights can make the residual. The negative part is then dropped.
     values: np.ndarray | None = None  # (points, m): those of the function, where the caller has them
+    sampled: bool = False  # whether the self-check took points
 
 
 @dataclass(slots=True)
@@ -140,7 +145,8 @@ class ArrayStage:
     """A function of x and of its own hidden state, which lies in the rows `hidden` of the whole state."""
 
     name: str
-    linearise: Callable[[np.ndarray, np.ndarray], ArrayLinearisation]  # given m and B, for the function's inputs
+    # Given m and B for the function's inputs, and the variances of the noise that the self-check allows for.
+    linearise: Callable[[np.ndarray, np.ndarray, Variances], ArrayLinearisation]
     hidden: range = _NO_ROWS
 
     def inputs(self, gaussian: ArrayGaussian) -> tuple[np.ndarray, np.ndarray]:
@@ -151,14 +157,15 @@ class ArrayStage:
         rows = [*range(size), *self.hidden]
         return gaussian.mean[rows], gaussian.chol[rows, : rows[-1] + 1]
 
-    def about(self, gaussian: ArrayGaussian) -> ArrayLinearisation:
-        return self.linearise(*self.inputs(gaussian))
+    def about(self, gaussian: ArrayGaussian, noise: Variances) -> ArrayLinearisation:
+        return self.linearise(*self.inputs(gaussian), noise)
 
     def term_sizes(self, gaussian: ArrayGaussian, size: int) -> np.ndarray:
         """Of the first `size` outputs, as `algebra.Linearised` defines them."""
         mean, basis = self.inputs(gaussian)
         widths = np.sqrt((basis * basis).sum(1) + _HALF_DIGITS * mean * mean)
-        sizes = np.linalg.norm(self.linearise(mean, widths[:, None] * np.eye(*basis.shape)).gain[:size], axis=1)
+        out = self.linearise(mean, widths[:, None] * np.eye(*basis.shape), math.inf)
+        sizes = np.linalg.norm(out.gain[:size], axis=1)
         return np.where(np.isfinite(sizes), sizes, 0)
 
 
@@ -172,38 +179,41 @@ class ArrayLineariser:
             return
         kernel, size = kernel_for(torch.float64), function.size
         self._packed = pack_function(function, method, kernel, latent)
-        self._inputs, self._known = (
-            np.zeros((1 + latent, function.target.uncertain_size)),
-            np.zeros(function.known_size),
-        )
+        self._inputs = np.zeros((1 + latent, function.target.uncertain_size))
         self._mean, self._basis = self._inputs[0], self._inputs[1:].T
-        self._results = np.zeros((size, 1 + latent + size))
+        self._given = np.zeros(function.known_size + function.own_size)
+        self._known, self._noise = np.split(self._given, [function.known_size])
+        self._results = np.zeros(size * (1 + latent + size) + 1)
+        self._rows = self._results[:-1].reshape(size, -1)
         self._work = kernel.workspace(core.function_work(kernel.address, addressof(self._packed.struct)))
-        buffers = map(address, (self._inputs, self._known, self._results, self._work))
+        buffers = map(address, (self._inputs, self._given, self._results, self._work))
         self._run = functools.partial(core.linearise, kernel.address, addressof(self._packed.struct), 1, *buffers)
         self._end_of_gain = 1 + latent
         self._has_residual = bool(self._lineariser.order or self._lineariser.by_points)
 
-    def __call__(self, mean: np.ndarray, basis: np.ndarray, known: np.ndarray) -> ArrayLinearisation:
+    def __call__(self, mean: np.ndarray, basis: np.ndarray, known: np.ndarray, noise: Variances) -> ArrayLinearisation:
         """`known` is the function's whole known input."""
         if not self._is_native:
-            return self._in_torch(mean, basis, known)
-        self._mean[...], self._basis[...] = mean, basis
+            return self._in_torch(mean, basis, known, noise)
+        self._mean[...], self._basis[...], self._noise[...] = mean, basis, noise
         if known.size:
             self._known[...] = known
         self._run()
-        results, end = self._results.copy(), self._end_of_gain
+        results, end = self._rows.copy(), self._end_of_gain
         residual = results[:, end:] if self._has_residual else None
-        return ArrayLinearisation(results[:, 0], results[:, 1:end], residual, self._lineariser.by_points)
+        by_points, sampled = self._lineariser.by_points, bool(self._results[-1])
+        return ArrayLinearisation(results[:, 0], results[:, 1:end], residual, by_points, sampled=sampled)
 
     @torch.no_grad()
-    def _in_torch(self, mean: np.ndarray, basis: np.ndarray, known: np.ndarray) -> ArrayLinearisation:
+    def _in_torch(self, mean: np.ndarray, basis: np.ndarray, known: np.ndarray, noise: Variances) -> ArrayLinearisation:
         lineariser = self._lineariser
-        out = lineariser(_as_batch(mean), _as_batch(basis), None, _as_batch(known))
+        variances = np.full(lineariser.function.own_size, noise)
+        out = lineariser(Site(_as_batch(mean), _as_batch(basis), None, _as_batch(known), _as_batch(variances)))
         if lineariser.indefinite_cause and out.residual is not None and out.is_indefinite(None):
             raise FilterError(f"{lineariser.function.name} {lineariser.indefinite_cause}")
         residual = None if out.residual is None else out.residual[0].numpy()
-        return ArrayLinearisation(out.mean[0].numpy(), out.gain[0].numpy(), residual, lineariser.by_points)
+        mean, gain = out.mean[0].numpy(), out.gain[0].numpy()
+        return ArrayLinearisation(mean, gain, residual, lineariser.by_points, sampled=bool(out.was_sampled))
 
 
 # Predict and update
@@ -211,13 +221,13 @@ class ArrayLineariser:
 
 def predict(gaussian: ArrayGaussian, stage: ArrayStage, noise: np.ndarray) -> ArrayGaussian:
     """The Gaussian in which the stage's outputs, plus noise of covariance (n, n), replace x and its hidden state."""
-    return _advance(gaussian, stage, stage.about(gaussian), noise, None, None)[0]
+    return _advance(gaussian, stage, stage.about(gaussian, noise.diagonal()), noise, None, None)[0]
 
 
 def update(
     gaussian: ArrayGaussian, stage: ArrayStage, out: ArrayLinearisation, noise: Noise, z: np.ndarray
 ) -> "Update":
-    """Condition on `z` (m,), which is NaN where missing. `out` is `stage.about(gaussian)`."""
+    """Condition on `z` (m,), which is NaN where missing. `out` is from `stage.about`."""
     term_sizes = stage.term_sizes(gaussian, len(z)) if noise.is_singular else None
     posterior, log_likelihood, nis = _advance(gaussian, stage, out, noise.cov, z, term_sizes)
     return Update(posterior, log_likelihood, nis, gaussian, stage.hidden, out, noise.cov, z, term_sizes)

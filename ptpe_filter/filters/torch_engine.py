@@ -48,7 +48,7 @@ class TorchEngine:
         stages = [step.stage for step, _ in steps if isinstance(step, TorchStep)]
         feeds = map_tensors([feed for _, feed in steps], lambda x: x[:, None])
         result = torch_run.run(Job(stages, feeds, shown, start, self.layout.options, self.layout.kind, 1, smooth=True))
-        return Smoothed(result.mean, result.cov, result.log_likelihood)
+        return Smoothed(result.mean, result.cov, result.log_likelihood, result.sampled)
 
     def give(self, flat: Tensor) -> Array:
         """A copy for the user, with the filter's leading axes."""

@@ -1,8 +1,9 @@
 """Run a job in PyTorch: batched, differentiable, and on any device."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,7 +74,8 @@ def _padded(result: Result, job: Job[TorchStage]) -> Result:
         rest = series.new_full((len(series), job.steps - series.shape[1], *series.shape[2:]), _blank(series))
         return torch.cat([series, rest], 1)
 
-    return result._replace(mean=pad(result.mean), cov=pad(result.cov), reports=map_tensors(list(result.reports), pad))
+    mean, cov, sampled, reports = map_tensors((result.mean, result.cov, result.sampled, list(result.reports)), pad)
+    return result._replace(mean=mean, cov=cov, sampled=sampled, reports=reports)
 
 
 def _blank(series: Tensor) -> float:
@@ -86,9 +88,13 @@ class _StepResult(NamedTuple):
     belief: Distribution
     log_likelihood: Tensor
     failures: Tensor  # (tracks, stages)
+    sampled: Tensor  # (tracks, states that are shown)
     reports: list[Report]  # for each stage
     moments: list[tuple[Tensor, Tensor]]  # of each state that is shown, when filtering
     records: list[Distribution]  # of each segment, when smoothing
+
+
+_Step = Callable[[Distribution, Sequence[Feed], Tensor | None], _StepResult]
 
 
 class _Series:
@@ -132,7 +138,9 @@ class _Run:
         # A user's own Python code can be neither replayed, nor trusted with the NaN that follows a failure.
         self.is_captured = all(each.stage.is_captured for each in job.stages)
         shown = job.steps * sum(job.shows_state)
-        self.means, self.covs = _Series(shown), _Series(shown)
+        self.means, self.covs, self.sampled = _Series(shown), _Series(shown), _Series(job.steps)
+        self.doubts: list[Tensor] = []
+        self.deferring_stages = [stage.deferring(self.doubts) for stage in job.stages]
 
     def result(self) -> Result:
         records: list[Distribution] = []
@@ -140,15 +148,51 @@ class _Run:
         if self.job.smooth:
             self.smooth(records, reports)
         final = map_tensors(final, Tensor.contiguous)
-        return Result(self.means.finish(self.ended), self.covs.finish(self.ended), log_likelihood, final, reports)
+        means, covs, sampled = (series.finish(self.ended) for series in (self.means, self.covs, self.sampled))
+        return Result(means, covs, log_likelihood, final, sampled.flatten(1), reports)
 
-    def step(self, belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None) -> _StepResult:
-        """Every stage in turn. With captured functions on a GPU, it involves the host only to search among bounds."""
+    def stepper(self) -> _Step:
+        """`step`, replayed where that can be done. The self-check cannot take its points within a replay. So it leaves
+        the tracks that need them, and those take the step again: finding them is the one wait for the device.
+        """
+        bounds, plain = self.start.space.bounds, functools.partial(self.step, self.job.stages)
+        can_replay = self.is_captured and not (bounds and bounds.need_search)
+        hopeful = self.hopeful_step
+        if (replay := replayed(hopeful, self.job.steps if can_replay else 0, self.device)) is hopeful:
+            return plain
+
+        def step(belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None) -> _StepResult:
+            out, doubted = replay(belief, feeds, ended)
+            if doubted is None or not len(tracks := doubted.nonzero()[:, 0]):
+                return out
+            again = plain(*map_tensors((belief, feeds, ended), lambda x: x[tracks]))
+            return zip_tensors([out, again], lambda pair: pair[0].index_copy(0, tracks, pair[1]))
+
+        return step
+
+    def hopeful_step(
+        self, belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None
+    ) -> tuple[_StepResult, Tensor | None]:
+        """A step in closed form, which never involves the host. With a self-check, also which tracks fail that."""
+        self.doubts.clear()
+        out = self.step(self.deferring_stages, belief, feeds, ended)
+        if not self.doubts:
+            return out, None
+        doubted = torch.cat([each.reshape(len(out.failures), -1) for each in self.doubts], 1).any(1)
+        return out, doubted if ended is None else doubted & ~ended
+
+    def step(
+        self, stages: Sequence[TorchStage], belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None
+    ) -> _StepResult:
+        """Every stage in turn."""
         job, total = self.job, feeds[0].known.new_zeros(len(feeds[0].known))
-        failures, reports, moments, records = [], [], [], []
+        failures, sampled, reports, moments, records = [], [torch.zeros_like(total, dtype=torch.bool)], [], [], []
         belief = before = belief.augmented() if job.smooth else belief
-        for stage, feed, ends_segment in zip(job.stages, feeds, self.ends_segment, strict=True):
+        for stage, feed, ends_segment, shown in zip(stages, feeds, self.ends_segment, job.shows_state, strict=True):
             belief, failure, report = advance(self.filter, belief, stage, feed)
+            assert report.sampled is not None
+            sampled[-1] = sampled[-1] | report.sampled
+            sampled += [torch.zeros_like(report.sampled)] if shown else []
             failures.append(failure if ended is None else failure.masked_fill(ended, 0))
             if not self.is_captured and failures[-1].any():
                 break
@@ -164,9 +208,8 @@ class _Run:
             else:
                 moments.append(self.filter.moments(belief))
         total = total if ended is None else total.masked_fill(ended, 0)
-        return _StepResult(
-            belief.present() if job.smooth else belief, total, torch.stack(failures, 1), reports, moments, records
-        )
+        belief, flags = belief.present() if job.smooth else belief, torch.stack(sampled, 1)[:, :-1]
+        return _StepResult(belief, total, torch.stack(failures, 1), flags, reports, moments, records)
 
     def forward(self, records: list[Distribution]) -> tuple[Distribution, Tensor, list[Report]]:
         """The last belief, the log-likelihood and the reports. Fills in the filtered results, or else `records`."""
@@ -174,9 +217,7 @@ class _Run:
         total = like.new_zeros(job.tracks, dtype=like.dtype if self.device.type == "mps" else torch.float64)
         failures = like.new_zeros(job.tracks, len(job.stages), dtype=torch.int64)  # at each track's first failed step
         good_steps, series = torch.zeros_like(failures[:, 0]), list[_Series]()
-        bounds = belief.space.bounds
-        can_replay = self.is_captured and not (bounds and bounds.need_search)
-        step = replayed(self.step, job.steps if can_replay else 0, self.device)
+        step = self.stepper()
         with progress(job.steps) as done:
             for t, feeds in enumerate(_each_step(job.feeds, job.steps)):
                 out = step(belief, feeds, None if self.ended is None else self.ended[:, t])
@@ -185,6 +226,7 @@ class _Run:
                 failures = choose(failures.any(1), failures, out.failures)
                 belief, total, good_steps = out.belief, total + out.log_likelihood, good_steps + ~failures.any(1)
                 records += out.records
+                self.sampled[t] = out.sampled
                 for shown, (mean, cov) in enumerate(out.moments, t * len(out.moments)):
                     self.means[shown], self.covs[shown] = mean, cov
                 values = leaves_of(out.reports, Tensor)

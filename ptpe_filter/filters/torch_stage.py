@@ -1,6 +1,8 @@
 """The first step of a predict or an update on the torch engine: linearise the stage about a belief."""
 
+import copy
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -14,7 +16,8 @@ from ..gaussian.joint import Latent
 from ..gaussian.square_root import Gaussian
 from ..linalg.tolerances import half_digits
 from ..model.stage import Feed, Stage
-from ..moments.linearise import Linearisation, Lineariser, lineariser_for
+from ..moments.base import Linearisation, Lineariser, Site
+from ..moments.linearise import lineariser_for
 from ..moments.methods import EKF, native_obstacle
 from ..native.kernels import core
 from ..native.linearise import NativeLineariser
@@ -28,7 +31,7 @@ class TorchStage:
 
     def __init__(self, stage: Stage, options: Options, like: Tensor) -> None:
         self.stage, self._like = stage, like
-        self.lineariser = lineariser_for(stage.function, options.method, like, stage.space.minus)
+        self.lineariser = lineariser_for(stage.function, options.method, like, stage.space.angles)
         self._about_belief: Lineariser | NativeLineariser = self.lineariser
         # If only another function keeps the filter from the native engine, the core still does the costly part.
         wants_core = options.engine == "auto" and not options.differentiable and not native_obstacle(options.method)
@@ -36,10 +39,17 @@ class TorchStage:
             self._about_belief = NativeLineariser(stage.function, options.method, stage.space)
         self._noise_constants = stage.noise_function.function.constants(like) if stage.noise_function else ()
 
+    def deferring(self, doubts: list[Tensor]) -> "TorchStage":
+        """One whose self-check never waits for the device: see `Lineariser.deferring`."""
+        twin = copy.copy(self)
+        lineariser = self.lineariser.deferring(doubts)
+        vars(twin).update(lineariser=lineariser, _about_belief=lineariser)
+        return twin
+
     @functools.cached_property
     def slopes(self) -> Lineariser:
         """The cheapest way to the function's gain."""
-        return lineariser_for(self.stage.function, EKF(), self._like, self.stage.space.minus)
+        return lineariser_for(self.stage.function, EKF(), self._like, self.stage.space.angles)
 
     def linearise(self, belief: Gaussian, feed: Feed, about: CovGaussian | None = None) -> tuple[Linearised, Tensor]:
         """The stage about `belief`, and for each track whether its noise is valid.
@@ -50,17 +60,16 @@ class TorchStage:
         latent = belief.latent(white=lineariser.needs_white_latent)
         latent = latent if feed.input_noise is None else latent.extended(feed.input_noise)
         centre, (basis, latent_cov) = self.input_mean(belief.mean, feed), self.input_latent(latent)
-        if about is None or stage.is_linear:
-            out = lineariser(centre, basis, latent_cov, self.exact_inputs(feed))
-        else:
-            out = self._restated(about, centre, basis, feed)
         noise, is_valid = self.noise((belief if about is None else about).mean, feed)
+        site = Site(centre, basis, latent_cov, self.exact_inputs(feed), _judged_noise(noise, feed.z))
+        out = lineariser(site) if about is None or stage.is_linear else self._restated(about, site, feed)
 
         def term_sizes() -> Tensor:
             variances = basis**2 if latent_cov is None else basis * linalg.diagonal(latent_cov)[:, None]
             widths = torch.diag_embed((variances.sum(-1) + half_digits(centre) * centre**2).sqrt())
             if latent_cov is None:
-                return lineariser(centre, widths, None, self.exact_inputs(feed)).gain[:, : stage.size].norm(dim=-1)
+                unjudged = centre.new_full((len(centre), stage.size), math.inf)
+                return lineariser(site._replace(basis=widths, noise=unjudged)).gain[:, : stage.size].norm(dim=-1)
             return (out.gain[:, : stage.size] @ basis.mT @ widths).norm(dim=-1)  # the basis only picks variables
 
         own, noisy = out.gain.tensor_split([stage.width], -1)
@@ -101,14 +110,21 @@ class TorchStage:
             noise = noise * stage.equation.noise_scale
         return noise * feed.known[:, stage.dt_index, None, None] if stage.dt_index >= 0 else noise, is_valid
 
-    def _restated(self, about: CovGaussian, centre: Tensor, basis: Tensor, feed: Feed) -> Linearisation:
-        """The linearisation about another Gaussian, for the input `centre` + `basis` ξ."""
+    def _restated(self, about: CovGaussian, site: Site, feed: Feed) -> Linearisation:
+        """The linearisation about another Gaussian, for the input at `site`."""
         rows, mean = self.stage.input_rows, self.input_mean(about.mean, feed)
         cov = take_rows(take_rows(about.cov, rows).mT, rows)
         cov = cov if feed.input_noise is None else linalg.block_diagonal(cov, feed.input_noise)
-        out = self.lineariser.with_jacobian(mean, cov, self.exact_inputs(feed), basis.shape[-1])
-        shift = out.gain @ about.space.minus(centre, mean)[..., None]
-        return Linearisation(out.mean + shift[..., 0], out.gain @ basis, out.residual)
+        out = self.lineariser.with_jacobian(Site.of_moments(mean, cov, site.known, site.noise), site.basis.shape[-1])
+        shift = out.gain @ about.space.minus(site.mean, mean)[..., None]
+        return out._replace(mean=out.mean + shift[..., 0], gain=out.gain @ site.basis)
+
+
+def _judged_noise(noise: Tensor, z: Tensor | None) -> Tensor:
+    """The variances (B, m) that the self-check allows for. It judges the readings that are there, or all if none is."""
+    if z is None:
+        return linalg.diagonal(noise)
+    return linalg.diagonal(noise).masked_fill(z.isnan() & ~z.isnan().all(-1, keepdim=True), math.inf)
 
 
 def _is_covariance(matrix: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from ..model.belief import Belief
 class Track:
     """The estimates along a sequence. Where tracks differ in length, steps past a track's end hold NaN.
 
-    The fields from `z_mean` on describe the readings, and are dicts by name for named sensors. `rejected` is None
-    without `gate`, and the others are None without `readings=True`.
+    The fields from `z_mean` to `step_log_likelihood` describe the readings, and are dicts by name for named sensors.
+    `rejected` is None without `gate`, and the others are None without `readings=True`.
 
     Attributes:
         mean: (..., T, n)
@@ -29,6 +29,7 @@ class Track:
         innovation: (..., T, m), the reading ν less its prediction, NaN where missing.
         nis: (..., T), νᵀ S⁻¹ ν over what was read, or NaN if nothing was. It is not divided by the count.
         step_log_likelihood: (..., T), log p(z[t] | z[:t]): 0 if missing or rejected, and −∞ if impossible.
+        sampled: (..., T), true where points stood in for the closed form of `f` or of some sensor: see `PTPE`.
     """
 
     mean: Array
@@ -42,6 +43,7 @@ class Track:
     innovation: Any = None
     nis: Any = None
     step_log_likelihood: Any = None
+    sampled: Array = None
 
     @property
     def std(self) -> Array:

@@ -156,7 +156,7 @@ class Run:
         kf.predict(None if u is None else u[0], dt=None if dt is None else float(dt[0]))
         kf.update({sensor: rows[0] for sensor, rows in z.items()} if isinstance(z, dict) else z[0])
         self._online_belief = kf.belief
-        reported = {} if settings.gate is None else {"rejected": kf.rejected}
+        reported = {"sampled": kf.sampled} | ({} if settings.gate is None else {"rejected": kf.rejected})
         if settings.readings:
             reported |= {"innovation": kf.innovation, "z_cov": kf.innovation_cov, "nis": kf.nis}
             reported["step_log_likelihood"] = kf.log_likelihood  # of all sensors together, as in a table

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from .. import linalg
 from ..arrays import take_rows
 from ..linalg.tolerances import half_digits
-from ..moments.linearise import Linearisation
+from ..moments.base import Linearisation
 from ..nests import map_tensors
 from .joint import Joint, Latent, Readout
 from .space import Space
@@ -50,8 +50,10 @@ class Linearised(NamedTuple):
         """With zeros for the readings that are not `seen` (B, m), whose predictions may be anything."""
         keep, out = pad(seen, (0, len(self.hidden)), value=True), self.out
         residual = None if out.residual is None else linalg.masked(out.residual, keep)
-        out = Linearisation(torch.where(keep, out.mean, 0), torch.where(keep[..., None], out.gain, 0), residual)
-        return self._replace(out=out, noise=linalg.masked(self.noise, seen))
+        mean, gain = torch.where(keep, out.mean, 0), torch.where(keep[..., None], out.gain, 0)
+        return self._replace(
+            out=out._replace(mean=mean, gain=gain, residual=residual), noise=linalg.masked(self.noise, seen)
+        )
 
 
 class Innovation(NamedTuple):

@@ -15,12 +15,18 @@ from ..errors import require_integer, require_memory
 class PTPE:
     """Closed-form moments by the pseudo-Taylor polynomial expansion.
 
-    Orders up to `order` (1 to 100) are exact. The next two are scaled up to carry the rest of each unit's variance.
+    Attributes:
+        order: Orders up to this (1 to 100) are exact. The next two are scaled up to carry the rest of each unit's
+            variance.
+        check: Measure the closed form's error at each step, and take the moments from quasi-random points where it is
+            large. Results then say that they were `sampled`. Without it, every step takes the same time.
     """
 
     order: int = 3
+    check: bool = True
 
     def __post_init__(self) -> None:
+        _require_flags(check=self.check)
         require_integer("order", self.order, 1, 100)
 
 

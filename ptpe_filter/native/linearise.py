@@ -3,11 +3,10 @@
 from ctypes import addressof
 
 import torch
-from torch import Tensor
 
 from ..capture.function import Function
 from ..gaussian.space import Space
-from ..moments.linearise import Linearisation
+from ..moments.base import Linearisation, Site
 from ..moments.methods import Method
 from .kernels import core, kernel_for
 from .packing import address, pack_function
@@ -22,14 +21,16 @@ class NativeLineariser:
         """The function's outputs lie in `space`."""
         self._function, self._method, self._angles = function, method, space.angles
 
-    def __call__(self, mean: Tensor, basis: Tensor, latent_cov: Tensor | None, known: Tensor) -> Linearisation:
-        assert latent_cov is None
-        kernel, latent, size = kernel_for(mean.dtype), basis.shape[-1], self._function.size
-        packed = pack_function(self._function, self._method, kernel, latent, self._angles)
-        inputs, known = torch.cat([mean[:, None], basis.mT], 1), known.contiguous()
-        results = mean.new_empty(len(mean), size, 1 + latent + size)
+    def __call__(self, site: Site) -> Linearisation:
+        assert site.latent_cov is None
+        function, tracks, latent = self._function, len(site.mean), site.basis.shape[-1]
+        kernel, size = kernel_for(site.mean.dtype), function.size
+        packed = pack_function(function, self._method, kernel, latent, self._angles)
+        noise = site.mean.new_zeros(tracks, function.own_size) if site.noise is None else site.noise
+        inputs, known = torch.cat([site.mean[:, None], site.basis.mT], 1), torch.cat([site.known, noise], 1)
+        results = site.mean.new_empty(tracks, size * (1 + latent + size) + 1)
         work = kernel.workspace(core.function_work(kernel.address, addressof(packed.struct)))
         buffers = inputs.data_ptr(), known.data_ptr(), results.data_ptr(), address(work)
-        core.linearise(kernel.address, addressof(packed.struct), len(mean), *buffers)
-        centre, gain, residual = results.split([1, latent, size], -1)
-        return Linearisation(centre[..., 0], gain, residual)
+        core.linearise(kernel.address, addressof(packed.struct), tracks, *buffers)
+        centre, gain, residual = results[:, :-1].unflatten(1, (size, -1)).split([1, latent, size], -1)
+        return Linearisation(centre[..., 0], gain, residual, results[:, -1])

@@ -99,11 +99,12 @@ FUNCTION(linearise) {
 /* Room for the moments of `tracks` inputs: one array after another, in the order of `ptpe_moments`. */
 static PyObject *new_moments(const ptpe_kernel *kernel, const ptpe_function *f, int64_t tracks, ptpe_moments *places) {
     const int64_t each = tracks * f->output_size * kernel->real_size, m = f->output_size, n = f->input_size;
-    PyObject *results = PyByteArray_FromStringAndSize(NULL, each * (1 + 2 * m + 2 * n + f->known_size));
+    const int64_t numbers = each * (1 + 2 * m + 2 * n + f->known_size);
+    PyObject *results = PyByteArray_FromStringAndSize(NULL, numbers + tracks);
     if (!results) return NULL;
     char *at = PyByteArray_AS_STRING(results);
     *places = (ptpe_moments){at, at + each, at + each * (1 + m), at + each * (1 + m + n), at + each * (1 + m + 2 * n),
-                             at + each * (1 + 2 * m + 2 * n)};
+                             at + each * (1 + 2 * m + 2 * n), (uint8_t *)at + numbers};
     return results;
 }
 

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ..capture.function import Function
+from ..moments import check
+from ..moments.checked import CheckedLineariser
 from ..moments.linearise import lineariser_for
 from ..moments.methods import Method, native_obstacle
 from ..moments.units import MIXTURES
@@ -138,7 +140,7 @@ class PackedFunction:
         if obstacle := native_obstacle(method):
             raise ValueError(obstacle)
         like = torch.empty(0, dtype=kernel.dtype, device="cpu")
-        program, lineariser = function.program, lineariser_for(function, method, like)
+        program, lineariser = function.program, lineariser_for(function, method, like, angles)
         assert program
         self.snapshots = tuple(function.snapshots())
         with torch.no_grad():
@@ -157,17 +159,26 @@ class PackedFunction:
             known_size=program.known_size,
             output=layout.slot(program.output),
             output_size=program.output.size,
+            own_size=function.own_size,
             unit_sources=layout.unit_sources,
             sources=layout.sources,
             order=order,
             has_branches=program.has_branches,
+            may_jump=program.may_jump,
             monomials=layout.monomials,
             latent=latent,
         )
-        self.points: np.ndarray | None = None
-        if points := lineariser.points(latent):
-            self.points = np.ascontiguousarray(points.offsets, layout.constants.dtype)
-            self.struct.points, self.struct.point_count = address(self.points), len(points.offsets)
+        points = lineariser.points(latent)
+        with torch.no_grad():
+            periods = lineariser.periods if points else None
+        probes = check.probes(latent) if isinstance(lineariser, CheckedLineariser) else None
+        self.arrays = [
+            None if array is None else np.ascontiguousarray(array, kernel.numpy_type)
+            for array in (points and points.offsets, probes, None if periods is None else periods.numpy())
+        ]
+        self.struct.points, self.struct.probes, self.struct.periods = map(address, self.arrays)
+        if points:
+            self.struct.point_count = len(points.offsets)
             self.struct.point_weight, self.struct.point_centre = points.weight, points.centre
 
 

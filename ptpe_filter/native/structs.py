@@ -25,10 +25,10 @@ class Op(Structure):
 
 class Function(Structure):
     _fields_ = _fields(
-        (c_void_p, "ops indices constants points angles"),
+        (c_void_p, "ops indices constants points probes periods angles"),
         (c_double, "point_weight point_centre"),
-        (c_int32, "op_count slots input_size known_size output output_size"),
-        (c_int32, "unit_sources sources order point_count has_branches latent monomials"),
+        (c_int32, "op_count slots input_size known_size output output_size own_size"),
+        (c_int32, "unit_sources sources order point_count has_branches may_jump latent monomials"),
     )
 
 
@@ -51,7 +51,9 @@ class Stream(Structure):
 
 class Feed(Structure):
     _fields_ = _fields(
-        (c_void_p, "stage"), (Stream, "known z noise input_noise reports means covs"), (c_int32, "reports_prediction")
+        (c_void_p, "stage"),
+        (Stream, "known z noise input_noise reports means covs sampled"),
+        (c_int32, "reports_prediction"),
     )
 
 

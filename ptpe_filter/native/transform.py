@@ -29,11 +29,11 @@ class NativeTransform:
         self._work = core.function_work(kernel.address, addressof(self._packed.struct))
         shapes = [(*batch, *tail) for tail in ((m,), (m, m), (n, m), (m, n), (m, m), (m, k))]
         offsets = itertools.accumulate((math.prod(shape) * self._dtype.itemsize for shape in shapes), initial=0)
-        self._layout = list(zip(shapes, offsets, strict=False))
+        self._layout = list(zip([*shapes, batch], [self._dtype] * len(shapes) + [np.dtype(bool)], offsets, strict=True))
 
     def arrays(self, results: bytearray) -> list[np.ndarray]:
-        """The fields of `Moments`, in order. The last is against the whole known input."""
-        return [np.ndarray(shape, self._dtype, results, offset) for shape, offset in self._layout]
+        """The fields of `Moments`, in order. `input_jacobian` is against the whole known input."""
+        return [np.ndarray(shape, dtype, results, offset) for shape, dtype, offset in self._layout]
 
     def propagate(self, rows: np.ndarray) -> tuple[bytearray, int]:
         """For checked `rows` of mean, covariance and whole known input. Also the first that failed, or −1."""

@@ -96,6 +96,11 @@ class Program:
         return any(op.kind == "mask" for op in self.ops)
 
     @property
+    def may_jump(self) -> bool:
+        """Whether it may have a jump that the closed form counts as one, unlike that of a remainder."""
+        return any(op.is_source and op.unit in ("step", "floor", "table") for op in self.ops)
+
+    @property
     def value_count(self) -> int:
         return sum(op.size for op in self.ops)
 
@@ -106,6 +111,17 @@ class Program:
     @property
     def product_count(self) -> int:
         return sum(op.size for op in self.ops if self.is_product(op))
+
+    @property
+    def source_count(self) -> int:
+        """How many residuals it leaves. That of a product is two squares'."""
+        return self.unit_count + 2 * self.product_count
+
+    @property
+    def multiplications(self) -> int:
+        """For one pass through it, apart from the units."""
+        maps = [op for op in self.ops if op.kind == "dense"]
+        return self.value_count + sum(op.size * op.inputs[0].size // int(op.params[0] * op.params[1]) for op in maps)
 
 
 def apply_linear(op: Op, inputs: Sequence[Tensor], constants: Sequence[Tensor], *, bias: bool = True) -> Tensor:

@@ -264,7 +264,7 @@ def test_compare_gives_every_method_the_textbook_scores_on_a_linear_model():
     assert list(table.index) == ["ptpe", "ekf", "ukf", "ckf"]
     assert_allclose(table[["log_likelihood", "nis", "rmse", "median_rmse"]], [expected] * 4)
     assert_allclose(table.coverage, np.mean(nees < stats.chi2.ppf(0.95, 2)))
-    assert list(pf.compare(model_of(), z, methods="ekf")) == ["log_likelihood", "nis", "seconds", "error"]
+    assert list(pf.compare(model_of(), z, methods="ekf")) == ["log_likelihood", "nis", "seconds", "sampled", "error"]
 
 
 def test_compare_passes_options_and_gives_a_failed_method_a_row():

@@ -100,7 +100,10 @@ def test_the_default_build_is_the_same_core_with_no_warning_and_no_heap(tmp_path
 
 
 @pytest.mark.parametrize("dtype", ["float", "double"])
-@pytest.mark.parametrize("options", [{}, {"iterations": 2}, {"components": 2}, {"iterations": 2, "components": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [{"method": pf.PTPE(check=False)}, {}, {"iterations": 2}, {"components": 2}, {"iterations": 2, "components": 2}],
+)
 def test_it_runs_on_a_cortex_m4_within_the_stated_memory(dtype, options, tmp_path):
     gcc = "arm-none-eabi-gcc"
     need(gcc)

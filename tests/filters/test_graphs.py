@@ -185,7 +185,7 @@ def operations_on_meta(monkeypatch, name, method, tracks):
     ended = torch.empty(tracks, dtype=torch.bool, device="meta")
 
     def there_and_back():
-        records = run.step(run.start, substitute(feeds, Tensor, lambda x: x[:, 0]), ended).records
+        records = run.hopeful_step(run.start, substitute(feeds, Tensor, lambda x: x[:, 0]), ended)[0].records
         for smoothed in torch_smoother.backwards(run.start, records, kind.device):
             torch_smoother.reported(smoothed)
 

@@ -51,14 +51,8 @@ def test_a_rejected_reading_counts_as_missing(call, how):
     z[1, 2], gaps[1, 2] = 50, True
     track = call(built, z, gate=0.9999, **how)
     assert np.array_equal(track.rejected, gaps)
-    same_track(
-        track,
-        [
-            torch.as_tensor(x)
-            for x in vars(call(built, np.where(gaps[..., None], NAN, z), **how)).values()
-            if hasattr(x, "ndim")
-        ],
-    )
+    missing = call(built, np.where(gaps[..., None], NAN, z), **how)
+    same_track(track, [torch.as_tensor(x) for x in (missing.mean, missing.cov, missing.log_likelihood)])
 
 
 @pytest.mark.parametrize("how", WAYS[:3])

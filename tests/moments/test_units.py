@@ -203,7 +203,7 @@ def test_poles_take_second_order_moments_and_stay_finite_at_the_pole(function, v
     out = pf.propagate(function, [2.0], 0.01, engine=engine)
     close(out.mean, [value + 0.005 * curve])
     close(out.cov, [[0.01 * slope**2 + 0.5 * (0.01 * curve) ** 2]])
-    assert 0 < pf.propagate(function, [0.0], 1, engine=engine).cov.item() < 4
+    assert 0 < pf.propagate(function, [0.0], 1, method=pf.PTPE(check=False), engine=engine).cov.item() < 4
 
 
 def test_a_periodic_registered_function_is_right_or_refused(engine):

@@ -5,7 +5,11 @@
  * PTPE_KERNEL           the name of the table of entry points. Without it, the core is only the calls of filter.h.
  * PTPE_WITH_ITERATIONS  0 leaves iterated updates out of `advance`, to save room
  * PTPE_WITH_MIXTURES    0 leaves mixtures out, likewise
+ * PTPE_WITH_CHECK       0 leaves the self-check out, likewise
  */
+#ifndef PTPE_WITH_CHECK
+#define PTPE_WITH_CHECK 1
+#endif
 #ifndef PTPE_WITH_ITERATIONS
 #define PTPE_WITH_ITERATIONS 1
 #endif
@@ -34,6 +38,10 @@
 #include "residual.h"
 
 #include "linearise.h"
+
+#include "check.h"
+
+#include "sampling.h"
 
 /* Beliefs, and one step of each kind of filter */
 #include "gaussian.h"

@@ -1,6 +1,10 @@
 /* Every method gives the same thing: f(m + B xi) = mean + G xi + e, with e ~ N(0, Omega). */
 
-#define POINT_ROWS 18 /* points that run together */
+#define POINT_ROWS 18                    /* points that run together */
+#define CHECK_ROWS (LANES > 1 ? 12 : 4) /* likewise for the self-check, whose rows come after those of the sweep */
+
+/* Whether the method is regression on points, and not a sweep. */
+INLINE int is_by_points(const ptpe_function *f) { return f->point_count && !f->probes; }
 
 typedef struct {
     matrix input;  /* (1 + latent, inputs): the mean, then the columns of B. The caller fills it. */
@@ -10,23 +14,33 @@ typedef struct {
     int has_omega;
     sweep sweep;
     residual_space residual;
-    matrix changes; /* by points: each one's output */
+    matrix changes; /* each point's output */
+
+    real *noise;  /* (outputs): the variances that the self-check allows for. The caller fills it. */
+    real sampled; /* the weight that the points got */
+    matrix probed, closed, found, found_omega, varying; /* the self-check's own: see check.h and sampling.h */
 } linearisation;
 
 static void carve_linearisation(linearisation *l, arena *a, const ptpe_function *f, int with_jacobian) {
-    const int m = f->output_size, r = f->latent, expands = f->order && f->sources && !f->point_count;
-    const int sweeps = !f->point_count || with_jacobian;
+    const int m = f->output_size, r = f->latent, by_points = is_by_points(f);
+    const int expands = f->order && f->sources && !by_points;
+    const int sweep_rows = by_points && !with_jacobian ? 0 : r + 3 + (f->probes ? CHECK_ROWS : 0);
     sweep *s = &l->sweep;
     s->f = f, s->constants = (const real *)f->constants, s->latent = r, s->top = f->order + 2;
-    s->values = carve_matrix(a, larger(f->point_count ? POINT_ROWS : 0, sweeps ? r + 3 : 0), f->slots);
-    l->has_omega = expands || f->point_count || !f->op_count;
-    l->omega = carve_matrix(a, l->has_omega ? m : 0, m);
-    if (f->point_count || !f->op_count) {
-        l->input = carve_matrix(a, r + 1, f->input_size), l->output = carve_matrix(a, r + 2, m);
-        l->changes = carve_matrix(a, f->point_count + 1, m);
+    s->values = carve_matrix(a, larger(by_points ? POINT_ROWS : 0, sweep_rows), f->slots);
+    l->has_omega = expands || by_points || !f->op_count;
+    l->omega = carve_matrix(a, l->has_omega ? m : 0, m), l->noise = carve_reals(a, 1, (size_t)m);
+    if (by_points || !f->op_count) {
+        l->input = carve_matrix(a, r + 1, f->input_size), l->output = carve_matrix(a, r + 1, m);
     } else {
         l->input = l->output = s->values;
         if (a->base) l->output.at += f->output;
+    }
+    if (f->point_count) l->changes = carve_matrix(a, larger(f->point_count + 1, f->probes ? m + 2 : 0), m);
+    if (f->probes) {
+        l->probed = carve_matrix(a, 4, f->sources);
+        l->closed = carve_matrix(a, r + 1, m), l->found = carve_matrix(a, r + 1, m);
+        l->found_omega = carve_matrix(a, m, m), l->varying = carve_matrix(a, r, m);
     }
     if (with_jacobian) l->jacobian = carve_matrix(a, f->input_size + f->known_size, m);
     if (!expands && !with_jacobian) return;
@@ -49,40 +63,75 @@ static void clear_padding(const sweep *s) {
     }
 }
 
-/* See `Points` in moments/methods.py for the sums. */
-static void linearise_by_points(const linearisation *l, const real *known) {
+INLINE real period_of(const ptpe_function *f, int o) { return f->periods ? ((const real *)f->periods)[o] : 0; }
+
+/* The whole periods whose addition makes a difference in output o shortest. 0 if that is not finite. */
+static real turns(const ptpe_function *f, int o, real difference) {
+    const real period = period_of(f, o);
+    return period > 0 && 0 * difference == 0 ? -period * LIBM(floor)(difference / period + R(0.5)) : 0;
+}
+
+/* Run `count` points, whose offsets are the rows of `offsets`, in as many rows of `values`. */
+static void run_offsets(const linearisation *l, matrix values, const real *offsets, int count) {
+    const ptpe_function *f = l->sweep.f;
+    for (int row = 0; row < count; row++) copy(ROW(values, row), l->input.at, f->input_size);
+    multiply(values, (view){offsets, f->latent, 1}, from(l->input, 1, 0), count, f->latent, f->input_size, 1);
+    run_points(f, l->sweep.known, values, count);
+}
+
+/* Write each point's output to a row of `changes`, running them in the `rows` rows of `values`. */
+static void run_all_points(const linearisation *l, matrix values, int rows) {
+    const ptpe_function *f = l->sweep.f;
+    for (int start = 0; start < f->point_count; start += rows) {
+        const int count = smaller(rows, f->point_count - start);
+        run_offsets(l, values, (const real *)f->points + (ptrdiff_t)start * f->latent, count);
+        for (int row = 0; row < count; row++) {
+            copy(ROW(l->changes, start + row), ROW(values, row) + f->output, f->output_size);
+        }
+    }
+}
+
+/* Regress `changes`, which are from the first row of `output`, on the points. That row then moves to the mean, and the
+ * others get G. See `Points` in moments/methods.py for the sums. */
+static void regress_changes(const linearisation *l, matrix output, matrix omega) {
     const ptpe_function *f = l->sweep.f;
     const int m = f->output_size, r = f->latent, count = f->point_count;
     const real *points = (const real *)f->points, weight = R(f->point_weight);
-    const matrix values = l->sweep.values, gains = from(l->output, 1, 0), changes = from(l->changes, 1, 0);
-    for (int start = 0; start <= count; start += POINT_ROWS) { /* point 0 is the mean */
-        const int rows = smaller(POINT_ROWS, count + 1 - start), skip = !start;
-        for (int row = 0; row < rows; row++) copy(ROW(values, row), l->input.at, f->input_size);
-        view offsets = {points + (ptrdiff_t)(start + skip - 1) * r, r, 1};
-        multiply(from(values, skip, 0), offsets, from(l->input, 1, 0), rows - skip, r, f->input_size, 1);
-        run_points(f, known, values, rows);
-        for (int row = 0; row < rows; row++) copy(ROW(l->changes, start + row), ROW(values, row) + f->output, m);
-    }
-    real *shift = ROW(l->output, r + 1);
-    clear(shift, m);
-    for (int p = 0; p < count; p++) {
-        real *change = ROW(changes, p);
-        EACH_VECTOR(i, m) store(change + i, load(change + i) - load(l->changes.at + i));
-        for (int o = 0; f->angles && o < m; o++) change[o] = f->angles[o] ? wrap_angle(change[o]) : change[o];
-        EACH_VECTOR(i, m) store(shift + i, load(shift + i) + weight * load(change + i));
+    const matrix gains = from(output, 1, 0), changes = l->changes;
+    real *shift = ROW(changes, count);
+    EACH_VECTOR(i, m) {
+        vec sum = ZERO;
+        for (int p = 0; p < count; p++) sum += weight * load(ROW(changes, p) + i);
+        store(shift + i, sum);
     }
     multiply(gains, (view){points, 1, r}, changes, r, count, m, 0);
     EACH_VECTOR(i, m) scale_gains(from(gains, 0, i), from(gains, 0, i), splat(-weight), r, LANES);
     multiply(changes, (view){points, r, 1}, gains, count, r, m, 1);
-    multiply(l->omega, transposed(changes), changes, m, count, m, 0);
+    multiply(omega, transposed(changes), changes, m, count, m, 0);
     EACH_VECTOR(i, m) {
         scale_gains(from(gains, 0, i), from(gains, 0, i), splat(-1), r, LANES);
-        store(l->output.at + i, load(l->changes.at + i) + load(shift + i));
+        store(output.at + i, load(output.at + i) + load(shift + i));
         for (int o = 0; o < m; o++) {
-            real *entry = ROW(l->omega, o) + i;
+            real *entry = ROW(omega, o) + i;
             store(entry, weight * load(entry) + R(f->point_centre) * shift[o] * load(shift + i));
         }
     }
+}
+
+static void linearise_by_points(const linearisation *l) {
+    const ptpe_function *f = l->sweep.f;
+    const matrix values = l->sweep.values;
+    const real *centre = l->output.at;
+    copy(values.at, l->input.at, f->input_size);
+    run_points(f, l->sweep.known, values, 1);
+    copy(l->output.at, values.at + f->output, f->output_size);
+    run_all_points(l, values, POINT_ROWS);
+    for (int p = 0; p < f->point_count; p++) {
+        real *change = ROW(l->changes, p);
+        EACH_VECTOR(i, f->output_size) store(change + i, load(change + i) - load(centre + i));
+        for (int o = 0; f->periods && o < f->output_size; o++) change[o] += turns(f, o, change[o]);
+    }
+    regress_changes(l, l->output, l->omega);
 }
 
 /* Copy what the caller has found: see `ptpe_function`. */
@@ -92,13 +141,14 @@ static void read_linearisation(const linearisation *l, const real *given) {
     copy_corner(l->omega.at, l->omega.stride, given + rows * m, m, m, m);
 }
 
-static void linearise(linearisation *l, const real *known, int lowest_level) {
+/* By the method alone, without any self-check. */
+static void linearise_unchecked(linearisation *l, const real *known, int lowest_level) {
     sweep *s = &l->sweep;
-    s->known = known;
+    s->known = known, l->sampled = 0;
     if (!s->f->op_count) {
         read_linearisation(l, known);
-    } else if (s->f->point_count) {
-        linearise_by_points(l, known);
+    } else if (is_by_points(s->f)) {
+        linearise_by_points(l);
     } else {
         if (l->has_omega) clear_padding(s);
         sweep_forward(s);
@@ -108,41 +158,54 @@ static void linearise(linearisation *l, const real *known, int lowest_level) {
     }
 }
 
-/* Points give only G = J B, which says nothing of directions without variance. With the slope D at the mean in
- * `jacobian`, and its gains D B in the sweep, this makes J = D + (G - D B) B^+. */
-static void regress_jacobian(const linearisation *l) {
+/* Linearise at the mean, in the sweep's rows, which must start with the input. */
+static void sweep_locally(const linearisation *l, int with_jacobian) {
+    ptpe_function plain = *l->sweep.f;
+    sweep s = l->sweep;
+    plain.order = 0, s.f = &plain;
+    sweep_forward(&s);
+    if (with_jacobian) sweep_backward(&s, PTPE_LEVEL_KNOWN);
+}
+
+/* Add the slopes of output o that a backward sweep has found to `jacobian`. */
+static void add_slopes(const linearisation *l, int o) {
+    const ptpe_function *f = l->sweep.f;
+    const real *slopes = ROW(l->sweep.adjoints, o);
+    for (const ptpe_op *op = f->ops; op < f->ops + f->op_count; op++) {
+        if (op->kind != PTPE_STATE && op->kind != PTPE_KNOWN) continue;
+        const int first = op->kind == PTPE_STATE ? 0 : f->input_size + op->a;
+        for (int i = 0; i < op->size; i++) ROW(l->jacobian, first + i)[o] += slopes[op->out + i];
+    }
+}
+
+/* Points give only G = J B, which says nothing of directions without variance. With the slope D at the mean,
+ * J = D + (G - D B) B^+. This adds `weight` times the second term to `jacobian`, from `gains` and the D B in the sweep.
+ */
+static void add_regressed_slopes(const linearisation *l, matrix gains, real weight) {
     const ptpe_function *f = l->sweep.f;
     const matrix excess = l->changes;
     for (int c = f->input_size - 1; c >= 0; c--) {
         const real *column = ROW(l->input, c + 1), *local = ROW(l->sweep.values, c + 1) + f->output;
         for (int o = 0; o < f->output_size; o++) {
-            real rest = ROW(l->output, c + 1)[o] - local[o];
+            real rest = ROW(gains, c)[o] - local[o];
             for (int k = c + 1; k < f->input_size; k++) rest -= column[k] * ROW(excess, k)[o];
             ROW(excess, c)[o] = column[c] != 0 ? rest / column[c] : 0;
-            ROW(l->jacobian, c)[o] += ROW(excess, c)[o];
+            ROW(l->jacobian, c)[o] += weight * ROW(excess, c)[o];
         }
     }
 }
 
-/* As `linearise`, and fills `jacobian` too. B must be lower triangular. */
-static void linearise_with_jacobian(linearisation *l, const real *known) {
-    const sweep *s = &l->sweep;
-    const ptpe_function *f = s->f;
-    linearise(l, known, PTPE_LEVEL_KNOWN);
-    if (f->point_count) {
-        for (int c = 0; c <= f->latent; c++) copy(ROW(s->values, c), ROW(l->input, c), f->input_size);
-        sweep_forward(s);
-        sweep_backward(s, PTPE_LEVEL_KNOWN);
+/* As `linearise_unchecked`, and fills `jacobian` too. B must be lower triangular. */
+static void linearise_unchecked_with_jacobian(linearisation *l, const real *known) {
+    const ptpe_function *f = l->sweep.f;
+    linearise_unchecked(l, known, PTPE_LEVEL_KNOWN);
+    if (is_by_points(f)) {
+        for (int c = 0; c <= f->latent; c++) copy(ROW(l->sweep.values, c), ROW(l->input, c), f->input_size);
+        sweep_locally(l, 1);
     }
     for (int i = 0; i < f->input_size + f->known_size; i++) clear(ROW(l->jacobian, i), f->output_size);
-    for (const ptpe_op *op = f->ops; op < f->ops + f->op_count; op++) {
-        if (op->kind != PTPE_STATE && op->kind != PTPE_KNOWN) continue;
-        const int first = op->kind == PTPE_STATE ? 0 : f->input_size + op->a;
-        for (int i = 0; i < op->size; i++) {
-            for (int o = 0; o < f->output_size; o++) ROW(l->jacobian, first + i)[o] += ROW(s->adjoints, o)[op->out + i];
-        }
-    }
-    if (f->point_count) regress_jacobian(l);
+    for (int o = 0; o < f->output_size; o++) add_slopes(l, o);
+    if (is_by_points(f)) add_regressed_slopes(l, from(l->output, 1, 0), 1);
 }
 
 /* Entry (i, j) of the outputs' covariance G G' + Omega. */

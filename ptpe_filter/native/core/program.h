@@ -130,7 +130,8 @@ INLINE void sweep_product(const sweep *s, const ptpe_op *op, const int masks) {
     real *mean = s->values.at, *extra = ROW(s->values, r + 1);
     EACH_VECTOR(i, op->size) {
         const int count = op->size - i, a = op->a + i, b = op->b + i, out = op->out + i;
-        const mask dropped = (load(mean + b) == 0) | ((vabs(load(mean + b)) < UNLIKELY) & (0 * load(mean + a) != 0));
+        const vec chance = vabs(load(mean + b)), least = choose(0 * load(mean + a) != 0, splat(UNLIKELY), ZERO);
+        const mask dropped = chance <= least;
         const vec mean_a = factor_at(mean + a, dropped, masks), mean_b = factor_at(mean + b, dropped, masks);
         const vec extra_a = factor_at(extra + a, dropped, masks), extra_b = factor_at(extra + b, dropped, masks);
         vec var_a = ZERO, var_b = ZERO, cov = ZERO;

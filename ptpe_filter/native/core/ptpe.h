@@ -55,9 +55,9 @@ enum ptpe_level { PTPE_LEVEL_KNOWN, PTPE_LEVEL_LINEAR, PTPE_LEVEL_NONLINEAR };
  * `should_stop` ended a job, and Python sees the exception that caused that. */
 enum ptpe_failure { PTPE_STOPPED = -1, PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE, PTPE_OVERFLOW };
 
-/* A report is a row of numbers about one update. From PTPE_PREDICTION on, where that is asked for, come the predicted
+/* A report is a row of numbers about one stage. From PTPE_PREDICTION on, where that is asked for, come the predicted
  * reading (size), the innovation (size) and the covariance of both (size, size). */
-enum ptpe_report { PTPE_LOG_LIKELIHOOD, PTPE_NIS, PTPE_REJECTED, PTPE_PREDICTION };
+enum ptpe_report { PTPE_LOG_LIKELIHOOD, PTPE_NIS, PTPE_REJECTED, PTPE_SAMPLED, PTPE_PREDICTION };
 
 /* Values live in one row of slots. Each operation's block starts on a vector boundary and is padded to one. */
 typedef struct {
@@ -72,6 +72,7 @@ typedef struct {
 } ptpe_op;
 
 /* A Program, and the method that linearises it: by points if there are any, else PTPE, whose order 0 is the EKF.
+ * With probes, it is PTPE with its self-check, and the points stand by.
  *
  * Without operations, the caller has linearised the function. The known input then holds the mean (output_size), the
  * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in step.h defines it.
@@ -81,12 +82,16 @@ typedef struct {
     const int32_t *indices;
     const void *constants;
     const void *points;    /* (point_count, latent) offsets */
+    const void *probes;    /* (4, latent) offsets, or NULL */
+    const void *periods;   /* for each output, its period at the points or 0. Or NULL. */
     const uint8_t *angles; /* for each output, whether it is an angle */
     double point_weight, point_centre;
     int32_t op_count, slots, input_size, known_size, output, output_size;
+    int32_t own_size;              /* how many outputs come before the new hidden state */
     int32_t unit_sources, sources; /* units come first and then products, each padded to two vectors */
     int32_t order, point_count;
     int32_t has_branches; /* whether values may be NaN or infinite to no harm, because a mask removes them */
+    int32_t may_jump;     /* whether it may have a jump that the closed form counts as one */
     int32_t latent;    /* columns of the input's factor */
     int32_t monomials; /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
 } ptpe_function;
@@ -130,10 +135,11 @@ typedef struct {
     int64_t track, step;
 } ptpe_stream;
 
-/* A stage and its data. Where `means` and `covs` are given, they receive the model's own states after the stage. */
+/* A stage and its data. Where `means` and `covs` are given, they receive the model's own states after the stage. A byte
+ * of `sampled` then says whether the self-check has taken points since the last such stage. */
 typedef struct {
     const ptpe_stage *stage;
-    ptpe_stream known, z, noise, input_noise, reports, means, covs;
+    ptpe_stream known, z, noise, input_noise, reports, means, covs, sampled;
     int32_t reports_prediction;
 } ptpe_feed;
 
@@ -155,6 +161,7 @@ typedef struct ptpe_job {
 typedef struct {
     void *mean, *cov, *cross_cov; /* (m), (m, m), (n, m) */
     void *jacobian, *residual_cov, *known_jacobian; /* (m, n), (m, m), (m, k) */
+    uint8_t *sampled;
 } ptpe_moments;
 
 /* The entry points. Each `work` has as many bytes as the matching function counts, and is aligned to 64. */
@@ -178,9 +185,11 @@ typedef struct {
     size_t (*job_work)(const ptpe_job *job);
     int (*run)(ptpe_job *job, void *work);
 
-    /* `linearise` takes inputs (1 + latent, input_size): the mean, then the columns of any factor. Each result is
-     * (output_size, 1 + latent + output_size): the mean, G and Omega. `propagate` takes rows that hold the mean, the
-     * covariance and the known input, and gives the first row whose moments are not finite, or -1. */
+    /* `linearise` takes inputs (1 + latent, input_size): the mean, then the columns of any factor. Each row of `known`
+     * goes on with the variances (own_size) of the noise, as check.h wants them. Each result is (output_size, 1 +
+     * latent + output_size), which is the mean, G and Omega, and then the weight of the points. `propagate` takes rows
+     * that hold the mean, the covariance and the known input, and gives the first whose moments are not finite, or -1.
+     */
     size_t (*function_work)(const ptpe_function *function);
     void (*linearise)(const ptpe_function *function, int64_t count, const void *inputs, const void *known,
                       void *results, void *work);

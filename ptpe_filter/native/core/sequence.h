@@ -64,8 +64,12 @@ static size_t job_work(const ptpe_job *job) {
 }
 
 /* The data of the job's current track. */
+INLINE char *byte_at_step(const ptpe_job *job, ptpe_stream stream, int64_t t) {
+    return stream.data + job->track * stream.track + t * stream.step;
+}
+
 INLINE real *at_step(const ptpe_job *job, ptpe_stream stream, int64_t t) {
-    return stream.data ? (real *)(void *)(stream.data + job->track * stream.track + t * stream.step) : NULL;
+    return stream.data ? (real *)(void *)byte_at_step(job, stream, t) : NULL;
 }
 
 INLINE int is_stopped(ptpe_job *job) { return job->should_stop && job->should_stop(job); }
@@ -85,6 +89,7 @@ static int run_forward(const sequence *q, real *belief) {
     real *state = job->smooth ? q->augmented : belief, spare[PTPE_PREDICTION];
     int64_t segment = 0;
     double total = 0;
+    int sampled = 0;
     if (job->smooth) augment_belief(job->filter, state, belief);
     for (job->step = 0; job->step < q->length; job->step++) {
         for (job->feed = 0; job->feed < job->feed_count; job->feed++) {
@@ -94,6 +99,8 @@ static int run_forward(const sequence *q, real *belief) {
             if (failure) return failure;
             total += (double)((const real *)data.report)[PTPE_LOG_LIKELIHOOD];
             if (q->relinearises) q->rejected[segment] = ((const real *)data.report)[PTPE_REJECTED] != 0;
+            sampled |= ((const real *)data.report)[PTPE_SAMPLED] != 0;
+            if (feed->sampled.data) *byte_at_step(job, feed->sampled, job->step) = (char)sampled, sampled = 0;
             if (!ends_segment(q, job->feed)) continue;
             if (job->smooth) {
                 record_segment(&q->smoother, ++segment, state, belief);

@@ -17,7 +17,7 @@ typedef struct {
 
 static void carve_splitter(splitter *p, arena *a, const ptpe_stage *stage) {
     const size_t m = (size_t)stage->size;
-    p->slopes = stage->function, p->slopes.order = p->slopes.point_count = 0;
+    p->slopes = stage->function, p->slopes.order = p->slopes.point_count = 0, p->slopes.probes = NULL;
     p->width = p->slopes.latent - stage->noisy_size;
     carve_linearisation(&p->l, a, &p->slopes, 0);
     p->gains = carve_matrix(a, stage->size, p->slopes.latent), p->bends = carve_matrix(a, 2 * stage->size, p->width);
@@ -41,7 +41,7 @@ static void probe_bends(splitter *p, const step *s, const ptpe_data *data) {
             for (int c = 0; c < p->width; c++) shift += p->direction[c] * ROW(input, c + 1)[i];
             input.at[i] = p->centre[i] + (side ? -shift : shift);
         }
-        linearise(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+        linearise_unchecked(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
         for (int i = 0; i < s->used; i++) {
             real *bend = ROW(p->bends, side * s->used + i);
             for (int c = 0; c < p->width; c++) bend[c] = ROW(p->l.output, c + 1)[s->seen[i]] - ROW(p->gains, i)[c];
@@ -91,7 +91,7 @@ static real choose_split(splitter *p, step *s, const real *gaussian, const ptpe_
     if (!s->used || !s->noise_is_valid) return 0;
     write_input(s, p->l.input, gaussian, data);
     copy_reals(p->centre, p->l.input.at, p->slopes.input_size);
-    linearise(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    linearise_unchecked(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
     for (int i = 0; i < s->used; i++) {
         for (int c = 0; c < p->slopes.latent; c++) ROW(p->gains, i)[c] = ROW(p->l.output, c + 1)[s->seen[i]];
     }

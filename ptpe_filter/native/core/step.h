@@ -119,9 +119,19 @@ INLINE real noise_at(const step *s, int i, int j) {
     return i == j ? s->noise_scale * s->noise[s->noise_count > 1 ? i : 0] : 0;
 }
 
+/* Linearise about the input that is in place. The self-check judges the outputs that count, or all if none does. */
+static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
+    for (int i = 0, passed = 0; s->stage->function.probes && i < s->stage->size; i++) {
+        const int is_seen = passed < s->used && s->seen[passed] == i;
+        s->l.noise[i] = is_seen || !s->used ? noise_at(s, i, i) : R(INFINITY), passed += is_seen;
+    }
+    linearise(&s->l, exact_inputs(s, data), with_jacobian);
+}
+
 static void linearise_stage(step *s, const real *gaussian, const ptpe_data *data) {
+    find_noise(s, gaussian, data);
     write_input(s, s->l.input, gaussian, data);
-    linearise(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    linearise_input(s, data, 0);
 }
 
 /* The moments of a state's first `size` variables, which include a function's inputs. */
@@ -145,7 +155,8 @@ static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data
     factor_lower(&s->small, own);
     write_columns(from(l->input, 1, 0), &s->small, own);
     write_noisy_inputs(s, l->input, data, own);
-    linearise_with_jacobian(&s->l, exact_inputs(s, data));
+    find_noise(s, about.at, data);
+    linearise_input(s, data, 1);
     for (int i = 0; i < own; i++) {
         const int row = input_row(s, i);
         const real shift = state_difference(s->filter, row, gaussian[row], about.at[row]);
@@ -261,7 +272,7 @@ static void measure_terms(step *s, const real *gaussian, const ptpe_data *data) 
         for (int c = 1; c <= f->latent; c++) square += ROW(input, c)[i] * ROW(input, c)[i], ROW(input, c)[i] = 0;
         ROW(input, i + 1)[i] = LIBM(sqrt)(square);
     }
-    linearise(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    linearise_unchecked(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
     for (int i = 0; i < s->readings; i++) {
         real square = 0;
         for (int c = 1; c <= f->latent; c++) square += ROW(output, c)[s->seen[i]] * ROW(output, c)[s->seen[i]];
@@ -374,7 +385,8 @@ static void report_prediction(const step *s, const ptpe_data *data) {
 static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data, real *next) {
     real *report = (real *)data->report;
     select_outputs(s, (const real *)data->z);
-    if (!is_idle(s) || data->reports_prediction) linearise_stage(s, gaussian, data), find_noise(s, gaussian, data);
+    if (!is_idle(s) || data->reports_prediction) linearise_stage(s, gaussian, data);
+    report[PTPE_SAMPLED] = R(!is_idle(s) && s->l.sampled > 0);
     if (data->reports_prediction) report_prediction(s, data);
     int failure = innovate(s, gaussian, data);
     if (failure) return failure;
@@ -393,8 +405,7 @@ static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data
 static int advance_about(step *s, const real *gaussian, const ptpe_data *data, leading_moments about, real *next) {
     if (!is_idle(s)) {
         if (about.at && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
-        else linearise_stage(s, gaussian, data);
-        find_noise(s, about.at ? about.at : gaussian, data);
+        else linearise_stage(s, gaussian, data), find_noise(s, about.at ? about.at : gaussian, data);
     }
     const int failure = innovate(s, gaussian, data);
     return failure ? failure : correct(s, gaussian, next);

@@ -3,13 +3,13 @@
 typedef struct {
     linearisation l;
     factoring factoring;
-    real *known;
+    real *known, *below;
 } transform;
 
 static void carve_transform(transform *t, arena *a, const ptpe_function *f) {
     carve_linearisation(&t->l, a, f, 1);
     t->factoring = carve_factoring(a, f->input_size, f->input_size, f->input_size);
-    t->known = carve_reals(a, 1, (size_t)f->known_size);
+    t->known = carve_reals(a, 1, (size_t)f->known_size), t->below = carve_reals(a, 1, (size_t)f->output_size);
 }
 
 static size_t function_work(const ptpe_function *f) {
@@ -28,28 +28,30 @@ static void linearise_each(const ptpe_function *f, int64_t count, const void *in
     carve_linearisation(&l, &a, f, 0);
     for (int64_t track = 0; track < count; track++) {
         copy_corner(l.input.at, l.input.stride, (const real *)inputs + track * (1 + r) * n, n, 1 + r, n);
-        linearise(&l, k ? (const real *)known + track * k : NULL, PTPE_LEVEL_NONLINEAR);
+        const real *given = (const real *)known + track * (k + f->own_size);
+        copy_reals(l.noise, given + k, f->own_size);
+        linearise(&l, given, 0);
         for (int o = 0; o < m; o++) {
             for (int c = 0; c <= r; c++) *result++ = ROW(l.output, c)[o];
             for (int p = 0; p < m; p++) *result++ = l.has_omega ? ROW(l.omega, o)[p] : 0;
         }
+        *result++ = l.sampled;
     }
 }
 
-/* By points, the slopes (m, k) of the mean against the known inputs are central differences. A step of the cube root
- * of EPSILON balances their rounding against their truncation. */
-static void difference_known(transform *t, real *slopes) {
+/* By points, the slopes (m, k) of the mean against the known inputs are central differences, which get this `weight`. A
+ * step of the cube root of EPSILON balances their rounding against their truncation. */
+static void difference_known(transform *t, real *slopes, real weight) {
     const ptpe_function *f = t->l.sweep.f;
     for (int j = 0; j < f->known_size; j++) {
         const real given = t->known[j],
                    step = (PTPE_FLOAT ? R(4.9e-3) : R(6.1e-6)) * (given != 0 ? LIBM(fabs)(given) : 1);
-        for (int side = -1; side <= 1; side += 2) {
-            t->known[j] = given + R(side) * step;
-            linearise(&t->l, t->known, PTPE_LEVEL_NONLINEAR);
-            for (int o = 0; o < f->output_size; o++) {
-                real *slope = slopes + o * f->known_size + j;
-                *slope = side < 0 ? t->l.output.at[o] : (t->l.output.at[o] - *slope) / (2 * step);
-            }
+        t->known[j] = given - step, linearise(&t->l, t->known, 0);
+        copy(t->below, t->l.output.at, f->output_size);
+        t->known[j] = given + step, linearise(&t->l, t->known, 0);
+        for (int o = 0; o < f->output_size; o++) {
+            real *slope = slopes + o * f->known_size + j;
+            *slope = weighted(*slope, (t->l.output.at[o] - t->below[o]) / (2 * step), weight);
         }
         t->known[j] = given;
     }
@@ -73,7 +75,9 @@ static int64_t propagate_each(const ptpe_function *f, int64_t count, const void 
         load_symmetric(&t.factoring, input + n, n);
         factor_lower(&t.factoring, n);
         write_columns(from(l->input, 1, 0), &t.factoring, n);
-        linearise_with_jacobian(&t.l, t.known);
+        clear(l->noise, m);
+        linearise(&t.l, t.known, 1);
+        results->sampled[track] = l->sampled > 0;
         for (int o = 0; o < m; o++) {
             mean[o] = l->output.at[o];
             for (int p = 0; p <= o; p++) {
@@ -88,7 +92,7 @@ static int64_t propagate_each(const ptpe_function *f, int64_t count, const void 
             for (int j = 0; j < k; j++) slopes[o * k + j] = ROW(l->jacobian, n + j)[o];
         }
         if (!all_finite(mean, m) || !all_finite(cov, (ptrdiff_t)m * m)) return track;
-        if (f->point_count) difference_known(&t, slopes);
+        if (is_by_points(f) || l->sampled > 0) difference_known(&t, slopes, is_by_points(f) ? 1 : l->sampled);
     }
     return -1;
 }

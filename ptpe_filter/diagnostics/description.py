@@ -1,0 +1,115 @@
+"""Say what was captured, what it costs, and which engine will run it."""
+
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from ..arrays import ArrayLike, broadcast_batches, gradients
+from ..capture.function import Function
+from ..errors import FilterError
+from ..filters.options import Options
+from ..model.compiled import CompiledModel
+from ..model.inputs import Inputs
+from ..model.stage import Stage
+from ..model.state_space import StateSpaceModel, definition_of
+from ..moments.checked import CheckedLineariser
+from ..moments.linearise import fallback_of, lineariser_for
+from ..moments.methods import PTPE, UKF, ClosedForm, Method, resolve_method
+from .calls import FilterCall
+from .forecasting import simulate
+from .residuals import sampled_share
+
+_TRIAL_STEPS = 50  # that are simulated, to see how often the self-check takes points
+_TRIAL_MULTIPLICATIONS = 1e10  # that those may take at worst, which is a second or so
+
+
+def roughly(count: int) -> str:
+    """To two digits."""
+    return f"{float(f'{count:.2g}'):,.0f}"
+
+
+def _describe(function: Function, wanted: Method, angles: Sequence[int] = ()) -> list[str]:
+    target, program = function.target, function.program
+    hidden = f", {target.hidden_size} hidden" if target.hidden_size else ""
+    known = f", {sum(shape[0] if shape else 1 for shape in target.known)} known" if target.known else ""
+    lines = [f"{function.name}: {target.size} states{hidden}{known} -> {function.own_size} values"]
+    if not program:
+        how = f"falls back to {fallback_of(wanted)}" if isinstance(wanted, ClosedForm) else "is called as it is"
+        return [*lines, f"  not captured, so it {how}: {function.obstacle}"]
+    units = Counter[str]()
+    for op in program.ops:
+        units["piecewise linear" if op.unit == "clamp" else op.unit] += op.size * op.is_source
+    units["products"] = program.product_count
+    parts = [
+        f"{sum(op.kind == 'dense' for op in program.ops)} dense maps",
+        *(f"{n:,} {name}" for name, n in (+units).items()),
+    ]
+    lines.append(f"  captured: {', '.join(parts)}" + ("; linear, so every method is exact" if program.linear else ""))
+    if function.hosted:
+        lines.append("  PyTorch computes part of its known input before each step")
+    lineariser = lineariser_for(function, wanted, torch.empty(0), angles)
+    usual, worst = lineariser.multiplications(), lineariser.worst_multiplications()
+    sampling = f", and {roughly(worst)} where the self-check takes points" if worst > usual else ""
+    return [*lines, f"  cost: about {roughly(usual)} multiplications{sampling}"]
+
+
+def _self_check(model: StateSpaceModel, stages: Sequence[Stage], inputs: Inputs, options: Options) -> str:
+    """How often it takes points, on readings that the model itself gives."""
+    linearisers = [lineariser_for(s.function, options.method, torch.empty(0), s.space.angles) for s in stages]
+    if not any(isinstance(each, CheckedLineariser) for each in linearisers):
+        is_on = isinstance(options.method, PTPE) and options.method.check
+        return "not needed" if is_on else "off"
+    cost = sum(each.worst_multiplications() for each in linearisers if each.function.program)
+    tracks = math.prod(broadcast_batches(definition_of(model).batch_shapes()))
+    steps = int(min(_TRIAL_STEPS, _TRIAL_MULTIPLICATIONS // (cost * max(1, tracks))))
+    if not steps:
+        return "on"
+    u, dt = None if inputs.u is None else inputs.u[None], None if inputs.dt is None else float(inputs.dt)
+    try:
+        with warnings.catch_warnings():  # they would be about made-up data
+            warnings.simplefilter("ignore")
+            _, z = simulate(model, steps, u, dt=dt, seed=0)
+            u = None if u is None else u.expand(steps, -1)
+            problem, result = FilterCall.of(model, z, u, dt=dt, method=options.method, engine=options.engine).run()
+    except FilterError as error:
+        return f"on, and a simulation failed: {error}"
+    return f"on, and {sampled_share(problem, result):.0%} of {steps} simulated steps were sampled"
+
+
+def summary(
+    model: StateSpaceModel,
+    u: ArrayLike = None,
+    *,
+    dt: ArrayLike = None,
+    method: str | Method = "ptpe",
+    engine: str = "auto",
+) -> str:
+    """Describe how a model will run: what was captured, its cost, the engine, and the reason for any fallback.
+
+    Where PTPE's self-check applies, it also filters a short simulation, and gives the share of steps that were sampled.
+    `diagnose` gives that share for real data.
+
+    Args:
+        model: The model.
+        u: An example input (..., k), if a function takes one.
+        dt: An example time step, likewise.
+        method: As for `filter`.
+        engine: As for `filter`.
+    """
+    definition, options = definition_of(model), Options(resolve_method(method), engine)
+    with gradients(False):
+        compiled = CompiledModel(definition, Inputs.example(u, dt))
+        stages = compiled.stages
+    hidden, kind = sum(len(stage.hidden) for stage in stages), definition.kind
+    lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
+    for stage in stages:
+        lines += _describe(stage.function, options.method, stage.space.angles)
+        lines += _describe(stage.noise_function.function, UKF())[:2] if stage.noise_function else []
+    chosen = options.engine_for(kind, stages)
+    lines += [f"method: {method}", f"self-check: {_self_check(model, stages, compiled.inputs, options)}"]
+    text = "\n".join([*lines, f"engine: {chosen}, {str(kind.dtype)[6:]} on {kind.device}"])
+    return re.sub(r"(?<= )1 (state|value|dense map|product|hidden value)s\b", r"1 \1", text)

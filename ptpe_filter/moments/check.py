@@ -1,0 +1,105 @@
+"""The self-check: how far PTPE's closed form is to be doubted, at one belief.
+
+PTPE's moments are exactly those of a polynomial that it already holds, apart from the sources' `lone` variance:
+
+    g(ξ) = mean + G ξ + Σ_i T_i Σ_{k≥2} a_k^i He_k(d_i · ξ) / √k!
+
+So f − g at a few probes measures PTPE's own error, with no sampling noise where PTPE is right. Each output is judged
+against its variance plus the `noise` that the caller will add to it. An infinite noise leaves that output out.
+
+Every threshold is a ramp from 0 to 1, so that the weight of the points, and with it a likelihood, is continuous.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..linalg.tolerances import negligible, rounding
+from ..program.ir import Level, Program
+from .residual import Source
+
+Reaching = Sequence[tuple[Source, Tensor]]  # each source, and the slope T of the outputs against it
+
+_NONLINEAR_SHARE = 0.1  # of Ω in an output's variance, below which the closed form is trusted unseen
+_MISSED_SHARE = 0.08  # of f − g in that variance, below which it passes the probes
+_PROBED_SPREAD = 2  # the variance counts for at most this many times what the probes saw of it
+_WITHOUT_MOMENTS = ("pole", "log1p", "behind")  # units whose coefficients are only a rule of thumb
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
+
+
+def is_exact(program: Program) -> bool:
+    """Whether every unit and product reads a Gaussian and has true moments, so that there is nothing to check."""
+    return all(
+        op.unit not in _WITHOUT_MOMENTS and all(program.ops[span.block].level < Level.NONLINEAR for span in op.inputs)
+        for op in program.ops
+        if op.is_source or program.is_product(op)
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def probes(latent: int) -> np.ndarray:
+    """Two antithetic pairs (4, latent). Each variable has a mean square of 1 over them, and the first two lie far out
+    in one pair and near the mean in the other.
+    """
+    angles = 0.4 + _GOLDEN_ANGLE * np.arange(latent)
+    half = math.sqrt(2) * np.stack([np.cos(angles), np.sin(angles)])
+    return np.concatenate([half, -half])
+
+
+def residual_at(offsets: Tensor, reaching: Reaching) -> Tensor:
+    """The orders from 2 on of g (batch, count, m), where ξ has the values `offsets` (..., count, r)."""
+    total = []
+    for source, slope in reaching:
+        t = offsets @ source.direction
+        var = (source.direction * (source.direction if source.dual is None else source.dual)).sum(1, keepdim=True)
+        before, term, residual = torch.ones_like(t), t, torch.zeros_like(t)
+        for k, a in enumerate(source.orders.unbind(1), 1):
+            before, term = term, (t * term - math.sqrt(k) * var * before) / math.sqrt(k + 1)
+            residual = torch.addcmul(residual, a[:, None], term)
+        total.append(residual @ slope.mT)
+    return functools.reduce(torch.add, total)
+
+
+def lone_variance(reaching: Reaching) -> Tensor:
+    """The part (batch, m) of each output's variance that g leaves out."""
+    return functools.reduce(torch.add, ((slope.square() * source.lone[:, None]).sum(-1) for source, slope in reaching))
+
+
+class Verdict:
+    """Weighs the evidence against a closed form, whose outputs have the given `mean` and `var` (batch, m).
+
+    `noise` (batch, m less hidden) is added to the first outputs. Any others are a hidden state, whose values mean
+    nothing singly, so they are judged by their average. An output that is not finite fails outright.
+    """
+
+    def __init__(self, mean: Tensor, var: Tensor, noise: Tensor) -> None:
+        self._own, self._var = noise.shape[-1], var
+        noise = torch.nn.functional.pad(noise, (0, mean.shape[-1] - self._own))
+        self.judged = noise != math.inf
+        self._allowed = noise.nan_to_num(0, 0) + (rounding(mean) * mean.detach()) ** 2 + negligible(mean)
+
+    def suspicion(self, residual_var: Tensor) -> Tensor:
+        """From 0 to 1 (batch,), by the diagonal of Ω. Where it is 0, no probes are needed."""
+        return self._ramp(residual_var, self._var, _NONLINEAR_SHARE)
+
+    def doubt(self, deviations: Tensor, misses: Tensor, unseen: Tensor) -> Tensor:
+        """From 0 to 1 (batch,), by f − mean and f − g at the probes (batch, count, m), and the variance (batch, m) that
+        probes cannot vouch for.
+
+        A closed form that fails often has a huge variance, beside which any miss would look small.
+        """
+        var = torch.minimum(self._var, _PROBED_SPREAD * deviations.square().mean(1))
+        return self._ramp(misses.square().mean(1) + unseen, var, _MISSED_SHARE)
+
+    def _ramp(self, part: Tensor, var: Tensor, threshold: float) -> Tensor:
+        """0 where every output's `part` is below that share of its variance, and 1 where some has twice as much."""
+        whole = var + self._allowed
+        finite = (part + whole + self._var).isfinite()
+        shares = (torch.where(finite, part, 0) / torch.where(finite, whole, 1)).masked_fill(~finite, math.inf)
+        own, hidden = torch.where(self.judged, shares, 0).tensor_split([self._own], -1)
+        worst = torch.maximum(own.amax(-1), hidden.mean(-1)) if hidden.shape[-1] else own.amax(-1)
+        return (worst / threshold - 1).clamp(0, 1)

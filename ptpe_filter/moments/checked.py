@@ -1,0 +1,180 @@
+"""PTPE with its self-check: the closed form, blended with quasi-random points as far as it is in doubt."""
+
+import copy
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import linalg
+from ..capture.function import Function
+from ..nests import Nest, map_tensors, zip_tensors
+from ..program.ir import Level
+from ..program.periods import output_periods, turns, wrapped
+from . import check, sampling
+from .base import Linearisation, Site, central_differences, in_chunks
+from .closed import SweepLineariser
+from .methods import Points, points_of
+from .points import jacobian_from, multiplications_at_a_point, numbers_at_a_point
+
+
+class _Case(NamedTuple):
+    """A closed form, and what it takes to check it."""
+
+    site: Site
+    closed: Linearisation
+    reaching: check.Reaching
+
+
+def _part(tree: Nest, tracks: Tensor) -> Nest:
+    return map_tensors(tree, operator.itemgetter(tracks))
+
+
+class CheckedLineariser(SweepLineariser):
+    """Only the tracks that need it are probed, and only those that need it are sampled."""
+
+    by_points = True
+
+    def __init__(self, function: Function, like: Tensor, order: int, angles: Sequence[int]) -> None:
+        super().__init__(function, like, order, angles)
+        self._local = SweepLineariser(function, like, 0)
+        self._offsets: dict[int, tuple[Tensor, Tensor]] = {}  # probes and points on the device, by their variables
+        self._doubts: list[Tensor] | None = None
+
+    def deferring(self, doubts: list[Tensor]) -> "CheckedLineariser":
+        """It probes every track, and always gives the closed form."""
+        twin = copy.copy(self)
+        vars(twin).update(constants=self.constants, periods=self.periods, _doubts=doubts)
+        return twin
+
+    def __call__(self, site: Site) -> Linearisation:
+        out = super().__call__(site)
+        if self._doubts is not None and out.sampled is not None:
+            self._doubts.append(out.sampled > 0)
+        return out
+
+    @functools.cached_property
+    def periods(self) -> Tensor | None:
+        declared, found = super().periods, output_periods(self.program, self.constants, self._like)
+        if declared is None or found is None:
+            return found if declared is None else declared
+        return torch.where(declared > 0, declared, found)
+
+    def points(self, latent: int) -> Points:
+        return points_of(sampling.sample_method(latent), latent)
+
+    def with_jacobian(self, site: Site, latent: int = 0) -> Linearisation:
+        assert site.latent_cov is not None
+        size, spare = site.mean.shape[-1], (0, max(0, latent - site.mean.shape[-1]))
+        out = self(site._replace(basis=pad(site.basis, spare), latent_cov=pad(site.latent_cov, 2 * spare)))
+        return out._replace(gain=out.gain[..., :size])
+
+    def worst_multiplications(self) -> int:
+        latent = self.function.target.uncertain_size
+        count = len(self.points(latent).offsets) + len(check.probes(latent))
+        sampling_cost = self._local.multiplications() + count * multiplications_at_a_point(self.function)
+        return self.multiplications() + sampling_cost
+
+    def _linearise(self, site: Site) -> Linearisation:
+        return self._checked(self._case(site, Level.NONLINEAR))
+
+    def _with_known_slopes(self, site: Site) -> Linearisation:
+        """The points' slopes against the known input are central differences."""
+        case, size = self._case(site, Level.KNOWN), site.mean.shape[-1]
+        gain, slopes = case.closed.gain.tensor_split([size], -1)
+        out = self._checked(case._replace(closed=case.closed._replace(gain=gain)))
+        assert out.sampled is not None
+        if slopes.shape[-1] and len(tracks := out.sampled.nonzero()[:, 0]):
+            own, weight = _part(site, tracks), out.sampled[tracks]
+            found = central_differences(lambda known: self(own._replace(known=known)).mean, own.known, gain.dtype)
+            slopes = slopes.index_copy(0, tracks, _blend(slopes[tracks], torch.cat(found, -1), weight))
+        return out._replace(gain=torch.cat([out.gain, slopes], -1))
+
+    def _case(self, site: Site, lowest: Level) -> _Case:
+        sweep = self._sweep(site)
+        adjoints = sweep.adjoints(lowest)
+        gain = sweep.jacobian(adjoints) if lowest == Level.KNOWN else sweep.gain
+        return _Case(site, Linearisation(sweep.mean, gain, sweep.residual(adjoints)), sweep.reaching(adjoints))
+
+    def _checked(self, case: _Case) -> Linearisation:
+        if not case.reaching:  # its units only steer other operations, through their means
+            return case.closed
+        with torch.no_grad():
+            weight = self._weight(case) if self._doubts is not None else self._weight_of_suspects(case)
+        out = case.closed._replace(sampled=weight)
+        if self._doubts is not None or not len(tracks := weight.nonzero()[:, 0]):
+            return out
+        return self._mended(case, out, tracks)
+
+    # Probing
+
+    def _verdict(self, case: _Case) -> tuple[check.Verdict, Tensor]:
+        """With its suspicion."""
+        site, (mean, gain, residual, _) = case.site, case.closed
+        assert residual is not None
+        explained = (gain * (gain if site.latent_cov is None else gain @ site.latent_cov)).sum(-1)
+        noise = mean.new_zeros(len(mean), self.function.own_size) if site.noise is None else site.noise
+        verdict = check.Verdict(mean, explained + linalg.diagonal(residual), noise)
+        return verdict, verdict.suspicion(linalg.diagonal(residual))
+
+    def _weight_of_suspects(self, case: _Case) -> Tensor:
+        _, suspicion = self._verdict(case)
+        tracks = suspicion.nonzero()[:, 0]
+        return suspicion.index_copy(0, tracks, self._weight(_part(case, tracks))) if len(tracks) else suspicion
+
+    def _weight(self, case: _Case) -> Tensor:
+        """Of the points (batch,), from 0 to 1."""
+        site, closed, (verdict, suspicion) = case.site, case.closed, self._verdict(case)
+        offsets = self._offsets_for(site)[0]
+        offsets = offsets if site.latent_cov is None else offsets @ linalg.cholesky(site.latent_cov).mT
+        values = self.function.evaluate(self.constants, *site.inputs_at(offsets))
+        expected = offsets @ closed.gain.mT + check.residual_at(offsets, case.reaching)
+        misses = wrapped(values - closed.mean[:, None] - expected, self.periods)
+        unseen = check.lone_variance(case.reaching)
+        if self.periods is not None and self.program.may_jump:  # Ω may hold the chance of a whole turn, which is none
+            assert closed.residual is not None
+            unseen = unseen + torch.where(self.periods > 0, linalg.diagonal(closed.residual), 0)
+        return suspicion * verdict.doubt(expected + misses, misses, unseen)
+
+    def _offsets_for(self, site: Site) -> tuple[Tensor, Tensor]:
+        """Of the probes, and of the points."""
+        if (latent := site.basis.shape[-1]) not in self._offsets:
+            probes, points = check.probes(latent), self.points(latent).offsets
+            self._offsets[latent] = site.mean.new_tensor(probes), site.mean.new_tensor(points)
+        return self._offsets[latent]
+
+    # Sampling
+
+    def _mended(self, case: _Case, out: Linearisation, tracks: Tensor) -> Linearisation:
+        """`out`, with points blended into the given tracks."""
+        numbers = len(self._offsets_for(case.site)[1]) * numbers_at_a_point(self.function)
+        mended = in_chunks(self._blended, _part(case, tracks), numbers, self.function.name)
+        return zip_tensors([out, mended], lambda pair: pair[0].index_copy(0, tracks, pair[1]))
+
+    def _blended(self, case: _Case) -> Linearisation:
+        site, closed = case.site, case.closed
+        root, offsets = None if site.latent_cov is None else site.latent_root(), self._offsets_for(site)[1]
+        local = self._local(site)
+        slope = torch.where(local.gain.isfinite().all(-1, keepdim=True), local.gain, 0)
+        local = local._replace(gain=slope if root is None else slope @ root)
+
+        values = self.function.evaluate(self.constants, *site.inputs_at(offsets if root is None else offsets @ root.mT))
+        values = sampling.unwrapped(values, offsets, local, self.periods)
+        varying = sampling.slope_variance(case.reaching, root)
+        found, reliance = sampling.sampled(values, offsets, self.points(offsets.shape[-1]), local.gain, varying)
+        found = found._replace(
+            mean=found.mean + turns(found.mean - closed.mean, self.periods),
+            gain=found.gain if root is None else jacobian_from(found.gain, root, slope),
+        )
+        weight = self._weight(case) * torch.where(self._verdict(case)[0].judged, reliance, 1).amin(-1)
+        return zip_tensors([closed, found], lambda pair: _blend(pair[0], pair[1], weight))._replace(sampled=weight)
+
+
+def _blend(closed: Tensor, sampled: Tensor, weight: Tensor) -> Tensor:
+    """A side without weight may hold anything."""
+    share = weight.reshape(-1, *[1] * (closed.ndim - 1))
+    return torch.where(share < 1, closed, 0) * (1 - share) + torch.where(share > 0, sampled, 0) * share

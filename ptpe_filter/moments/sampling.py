@@ -1,0 +1,89 @@
+"""The linearisation that stands in for a closed form which has failed its check, from quasi-random points."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .. import linalg
+from ..arrays import device_constant
+from ..linalg.tolerances import half_digits, negligible, rounding
+from ..program.periods import turns, wrapped
+from .base import Linearisation
+from .check import Reaching
+from .methods import MonteCarlo, Points
+from .points import regression
+
+_FEWEST_POINTS = 256
+_POINTS_PER_VARIABLE = 8
+_MOST_OUTSIDE = 1 / 8  # the share of points outside the function's domain at which their moments count for nothing
+_SIGNIFICANT = 4  # standard errors, which no chance correlation reaches
+
+
+def sample_method(latent: int) -> MonteCarlo:
+    """The points for a belief of that many variables."""
+    return MonteCarlo(samples=max(_FEWEST_POINTS, _POINTS_PER_VARIABLE * latent))
+
+
+def slope_variance(reaching: Reaching, root: Tensor | None) -> Tensor:
+    """How much each output's slope against each white variable varies over the belief (batch, m, r), as the closed
+    form has it, with its sources taken as independent: Σ_i T_i² d_i² Σ_k k a_k². `root` is the latent's factor.
+    """
+    total = []
+    for source, slope in reaching:
+        degrees = device_constant(tuple(range(2, 2 + source.orders.shape[1])), slope.dtype, slope.device)
+        direction = source.direction if root is None else root.mT @ source.direction
+        total.append((slope.square() * (degrees @ source.orders.square())[:, None]) @ direction.square().mT)
+    return functools.reduce(torch.add, total)
+
+
+def unwrapped(values: Tensor, offsets: Tensor, local: Linearisation, periods: Tensor | None) -> Tensor:
+    """`values` (batch, count, m), with those that are angles on one branch.
+
+    That is the branch nearest to the value at the mean. It follows the slope there if that halves what is left over,
+    as it does for a heading whose belief goes right round.
+    """
+    if periods is None:
+        return values
+    still = values - local.mean[:, None]
+    moving = still - offsets @ local.gain.mT
+    left_still, left_moving = (wrapped(x, periods).square().nansum(1, keepdim=True) for x in (still, moving))
+    return values + turns(torch.where(left_moving < left_still / 2, moving, still), periods)
+
+
+def sampled(
+    values: Tensor, offsets: Tensor, points: Points, local_gain: Tensor, varying: Tensor
+) -> tuple[Linearisation, Tensor]:
+    """From the function's `values` (batch, count, m), and for each output how far they can be relied on, from 0 to 1.
+
+    A value that is not finite counts as the mean of the others.
+    """
+    inside = values.isfinite()
+    values, count = torch.where(inside, values, 0), inside.sum(1).to(values.dtype)
+    mean = values.sum(1) / count.clamp(min=1)
+    out = regression(torch.where(inside, values - mean[:, None], 0), offsets, points)
+    reliance = (1 - (1 - count / len(offsets)) / _MOST_OUTSIDE).clamp(min=0)
+    return _without_chance(out._replace(mean=mean + out.mean), len(offsets) // 2, local_gain, varying), reliance
+
+
+def _without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying: Tensor) -> Linearisation:
+    """Regression also finds chance correlations, of about a standard error e. Where the belief is narrow, those would
+    dwarf the true gain, and the Jacobian would be nonsense.
+
+    So the gain moves from the `local_gain` at the mean by only the Wiener weight s / (s + e²) of the way. Here s is how
+    much the slope is `varying`, plus whatever part of the move is significant. The rest of the move goes back to Ω.
+    """
+    assert out.residual is not None
+    move, cov = out.gain - local_gain, out.cov(None)
+    blur = (rounding(cov) * out.mean.detach()) ** 2 + negligible(cov)
+    error = (linalg.diagonal(out.residual).abs() / pairs + rounding(cov) ** 2 * linalg.diagonal(cov) + blur)[..., None]
+    signal = varying + (move.square() - _SIGNIFICANT**2 * error).clamp(min=0)
+    finite = signal.isfinite()
+    signal = torch.where(finite, signal, 0)
+    kept = torch.where(finite, signal / (signal + error), 1) * move
+
+    # Weights that differ by output would break what the outputs conserve, such as a sum. Σ (Σ + ridge)⁻¹ restores it.
+    ridge = half_digits(cov) * linalg.diagonal(cov) + blur
+    root = linalg.cholesky(cov + torch.diag_embed(ridge))
+    kept = kept - ridge[..., None] * (linalg.inverse_lower(root).mT @ linalg.solve_lower(root, kept))
+    return Linearisation(out.mean, local_gain + kept, out.residual + linalg.gram(move - kept))

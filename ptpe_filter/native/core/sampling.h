@@ -1,0 +1,193 @@
+/* Blend quasi-random points into a closed form that is in doubt. moments/sampling.py explains the method.
+ *
+ * The closed form's mean and G move to `closed`, and those at the mean take their place in `output`. The points' own go
+ * to `found`, and their Omega to `found_omega`.
+ */
+
+#define MOST_OUTSIDE R(0.125)
+#define SIGNIFICANT R(4)
+
+/* Fill `varying` with the variance of each output's slope against each latent variable. */
+static void find_slope_variance(const linearisation *l) {
+    const sweep *s = &l->sweep;
+    real *steepness = ROW(l->probed, 0), *shares = ROW(l->probed, 1);
+    EACH_VECTOR(i, s->f->sources) {
+        vec sum = ZERO;
+        for (int k = 2; k <= (i < s->f->unit_sources ? s->top : 2); k++) {
+            sum += R(k) * load(ROW(s->orders, k - 2) + i) * load(ROW(s->orders, k - 2) + i);
+        }
+        store(steepness + i, sum);
+    }
+    for (int o = 0; o < s->f->output_size; o++) {
+        multiply_rows(shares, ROW(s->slopes, o), ROW(s->slopes, o), s->f->sources);
+        multiply_rows(shares, shares, steepness, s->f->sources);
+        for (int c = 0; c < s->latent; c++) {
+            const real *direction = ROW(s->directions, c);
+            vec sum = ZERO;
+            EACH_VECTOR(i, s->f->sources) sum += load(shares + i) * load(direction + i) * load(direction + i);
+            ROW(l->varying, c)[o] = lane_sum(sum);
+        }
+    }
+}
+
+/* Whether output o has a finite slope at the mean. If not, its gains there become 0. */
+static int settle_local_gains(const linearisation *l, int o) {
+    real sum = 0;
+    for (int c = 1; c <= l->sweep.latent; c++) sum += 0 * ROW(l->output, c)[o];
+    for (int c = 1; sum != 0 && c <= l->sweep.latent; c++) ROW(l->output, c)[o] = 0;
+    return sum == 0;
+}
+
+/* How far output o at point p lies from its value at the mean or, if that `follows` the slope, from its tangent. */
+static real departure(const linearisation *l, int o, int p, int follows) {
+    const real *offset = (const real *)l->sweep.f->points + (ptrdiff_t)p * l->sweep.latent;
+    real rest = ROW(l->changes, p)[o] - l->output.at[o];
+    for (int c = 0; follows && c < l->sweep.latent; c++) rest -= offset[c] * ROW(l->output, c + 1)[o];
+    return rest;
+}
+
+/* Bring the points' values of an angle onto one branch. */
+static void unwrap_output(const linearisation *l, int o) {
+    const ptpe_function *f = l->sweep.f;
+    real left[2] = {0, 0};
+    for (int p = 0; p < f->point_count; p++) {
+        for (int follows = 0; follows < 2; follows++) {
+            const real plain = departure(l, o, p, follows), rest = plain + turns(f, o, plain);
+            left[follows] += rest == rest ? rest * rest : 0;
+        }
+    }
+    for (int p = 0; p < f->point_count; p++) {
+        ROW(l->changes, p)[o] += turns(f, o, departure(l, o, p, left[1] < left[0] / 2));
+    }
+}
+
+/* Turn the points' values of output o into changes from their mean. Gives how far they can be relied on. */
+static real centre_output(const linearisation *l, int o) {
+    const int count = l->sweep.f->point_count;
+    real sum = 0, inside = 0;
+    for (int p = 0; p < count; p++) {
+        if (0 * ROW(l->changes, p)[o] == 0) sum += ROW(l->changes, p)[o], inside++;
+    }
+    const real mean = l->found.at[o] = inside > 0 ? sum / inside : 0;
+    for (int p = 0; p < count; p++) {
+        real *value = ROW(l->changes, p) + o;
+        *value = 0 * *value == 0 ? *value - mean : 0;
+    }
+    const real reliance = 1 - (1 - inside / R(count)) / MOST_OUTSIDE;
+    return reliance > 0 ? reliance : 0;
+}
+
+/* Entry (i, j) of the covariance that the points have found. */
+static real found_cov(const linearisation *l, int i, int j) {
+    real sum = ROW(l->found_omega, i)[j];
+    for (int c = 1; c <= l->sweep.latent; c++) sum += ROW(l->found, c)[i] * ROW(l->found, c)[j];
+    return sum;
+}
+
+INLINE real blur_of(const linearisation *l, int o) {
+    return (ROUNDING * l->found.at[o]) * (ROUNDING * l->found.at[o]) + NEGLIGIBLE;
+}
+
+/* Replace `varying` by the part of each gain's move from the local one that is kept. */
+static void weigh_moves(const linearisation *l) {
+    for (int o = 0; o < l->sweep.f->output_size; o++) {
+        const real error = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(l->sweep.f->point_count / 2) +
+                           ROUNDING * ROUNDING * found_cov(l, o, o) + blur_of(l, o);
+        for (int c = 0; c < l->sweep.latent; c++) {
+            const real move = ROW(l->found, c + 1)[o] - ROW(l->output, c + 1)[o];
+            const real beyond = move * move - SIGNIFICANT * SIGNIFICANT * error;
+            const real signal = ROW(l->varying, c)[o] + (beyond > 0 ? beyond : 0);
+            ROW(l->varying, c)[o] = 0 * signal == 0 ? signal / (signal + error) * move : move;
+        }
+    }
+}
+
+/* Take ridge (Sigma + ridge)^-1 of each kept move away from it. The factor takes the place of `changes`. */
+static void conserve(const linearisation *l) {
+    const int m = l->sweep.f->output_size;
+    const matrix lower = l->changes;
+    real *ridge = ROW(lower, m), *solved = ROW(lower, m + 1);
+    for (int i = 0; i < m; i++) {
+        ridge[i] = HALF_DIGITS * found_cov(l, i, i) + blur_of(l, i);
+        for (int j = 0; j <= i; j++) {
+            const real rest = found_cov(l, i, j) - dot(ROW(lower, i), ROW(lower, j), j);
+            ROW(lower, i)[j] = j < i ? rest / ROW(lower, j)[j] : LIBM(sqrt)((rest > 0 ? rest : 0) + ridge[i]);
+        }
+    }
+    for (int c = 0; c < l->sweep.latent; c++) {
+        real *kept = ROW(l->varying, c);
+        for (int i = 0; i < m; i++) solved[i] = (kept[i] - dot(ROW(lower, i), solved, i)) / ROW(lower, i)[i];
+        for (int i = m - 1; i >= 0; i--) {
+            solved[i] /= ROW(lower, i)[i], kept[i] -= ridge[i] * solved[i];
+            for (int j = 0; j < i; j++) solved[j] -= solved[i] * ROW(lower, i)[j];
+        }
+    }
+}
+
+/* Move the chance correlations from the points' G to their Omega. */
+static void remove_chance(const linearisation *l) {
+    const int m = l->sweep.f->output_size, r = l->sweep.latent;
+    weigh_moves(l), conserve(l);
+    for (int c = 0; c < r; c++) {
+        for (int o = 0; o < m; o++) {
+            const real gain = ROW(l->output, c + 1)[o] + ROW(l->varying, c)[o];
+            ROW(l->varying, c)[o] = ROW(l->found, c + 1)[o] - gain, ROW(l->found, c + 1)[o] = gain;
+        }
+    }
+    multiply(l->found_omega, transposed(l->varying), l->varying, m, r, m, 1);
+}
+
+/* (1 - weight) closed + weight found, in which a side without weight may hold anything. */
+INLINE real weighted(real closed, real found, real weight) {
+    return (weight < 1 ? (1 - weight) * closed : 0) + (weight > 0 ? weight * found : 0);
+}
+
+static void blend(matrix to, matrix closed, matrix found, int rows, int columns, real weight) {
+    for (int row = 0; row < rows; row++) {
+        for (int o = 0; o < columns; o++) ROW(to, row)[o] = weighted(ROW(closed, row)[o], ROW(found, row)[o], weight);
+    }
+}
+
+/* The slopes against the known input stay those of the closed form. */
+static void blend_jacobian(const linearisation *l, const real *has_slope) {
+    const ptpe_function *f = l->sweep.f;
+    for (int o = 0; o < f->output_size; o++) {
+        for (int i = 0; i < f->input_size; i++) {
+            real *slope = ROW(l->jacobian, i) + o;
+            *slope = weighted(*slope, has_slope[o] != 0 ? ROW(l->sweep.adjoints, o)[i] : 0, l->sampled);
+        }
+    }
+    add_regressed_slopes(l, from(l->found, 1, 0), l->sampled);
+}
+
+/* Give the points at most this `weight`. */
+static void sample(linearisation *l, real weight, int with_jacobian) {
+    const ptpe_function *f = l->sweep.f;
+    const int m = f->output_size, r = f->latent;
+    real *has_slope = check_rows(l).at, reliance = 1;
+    for (int c = 0; c <= r; c++) copy(ROW(l->closed, c), ROW(l->output, c), m);
+    find_slope_variance(l);
+    sweep_locally(l, with_jacobian);
+    run_all_points(l, check_rows(l), CHECK_ROWS);
+    for (int o = 0; o < m; o++) {
+        has_slope[o] = R(settle_local_gains(l, o));
+        if (period_of(f, o) > 0) unwrap_output(l, o);
+        const real own = centre_output(l, o);
+        reliance = is_judged(l, o) && own < reliance ? own : reliance;
+    }
+    regress_changes(l, l->found, l->found_omega);
+    remove_chance(l);
+    for (int o = 0; o < m; o++) l->found.at[o] += turns(f, o, l->found.at[o] - l->closed.at[o]);
+    l->sampled = weight * reliance;
+    if (with_jacobian && l->sampled > 0) blend_jacobian(l, has_slope);
+    blend(l->output, l->closed, l->found, r + 1, m, l->sampled);
+    blend(l->omega, l->omega, l->found_omega, m, m, l->sampled);
+}
+
+/* Linearise by the function's method, with its self-check. With a Jacobian, B must be lower triangular. */
+static void linearise(linearisation *l, const real *known, int with_jacobian) {
+    if (with_jacobian) linearise_unchecked_with_jacobian(l, known);
+    else linearise_unchecked(l, known, PTPE_LEVEL_NONLINEAR);
+    const real weight = PTPE_WITH_CHECK && l->sweep.f->probes ? doubt(l) : 0;
+    if (weight > 0) sample(l, weight, with_jacobian);
+}
