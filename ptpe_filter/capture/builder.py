@@ -3,9 +3,9 @@
 import bisect
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from .tape import Ref, Unsupported
 
 _BYTES_PER_VALUE = 64  # while capturing
 _HUGE = 1e30  # stands for infinity, and leaves float32 room for sums
+_ELEMENTWISE = ("add", "product", "mask", "unit")
 
 
 class _Arithmetic:
@@ -38,7 +39,7 @@ class _Arithmetic:
         return self.builder.multiply(self, other)
 
     def __truediv__(self, other: "Operand") -> Any:
-        return self * other**-1 if other != 0 else self * math.inf
+        return self.builder.divide(self, other)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -101,6 +102,25 @@ class Value(_Arithmetic):
 Operand = Any  # a Value, a Constant or a number
 
 
+class Origin(NamedTuple):
+    """How each element of a Value follows from the same element of its operands."""
+
+    kind: str  # that of an operation, a unit's name, "number", or what a rule has declared. Empty if unknown.
+    operands: tuple[Operand, ...] = ()  # Values of the same shape, or numbers
+    params: tuple[float, ...] = ()
+
+
+class Bounds(NamedTuple):
+    """The least and the greatest that some whole numbers can be."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+
+def builder_of(*operands: Operand) -> "Builder":
+    return next(operand.builder for operand in operands if isinstance(operand, Value | Constant))
+
+
 class Builder:
     """Collects the operations of a Program, and folds constants and repeated products as they come."""
 
@@ -111,7 +131,8 @@ class Builder:
         self._starts = [0, state_size]  # the first id of each block, and the next free one
         # Values of the form coefficient * base ** exponent, by id: (coefficient's id or None, base's id, exponent).
         self._monomials: dict[int, tuple[int | None, int, int]] = {}
-        self._successors: dict[int, Value] = {}  # for each block that is some value plus one, that value
+        self._origins: dict[int, Origin] = {}  # by block, with flat operands
+        self._bounds: dict[int, Bounds] = {}  # of whole numbers, by id
         self.state = Value(self, torch.arange(state_size))
 
     def literal(self, data: Any) -> Constant:
@@ -124,7 +145,8 @@ class Builder:
             return operand if shape is None else operand.map(Tensor.expand, tuple(shape))
         constant = operand if isinstance(operand, Constant) else self.literal(operand)
         shape = tuple(constant.shape if shape is None else shape)
-        return self.emit("constant", shape, [], constants=[constant.map(lambda c: c.expand(shape).reshape(-1))])
+        out = self.emit("constant", shape, [], constants=[constant.map(lambda c: c.expand(shape).reshape(-1))])
+        return self.declare(out, "number", [], [operand]) if isinstance(operand, int | float) else out
 
     def _blocks(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, ids, side="right") - 1
@@ -188,7 +210,71 @@ class Builder:
         if (count := self._starts[-1] + size) > 1e5:
             require_memory(count * _BYTES_PER_VALUE, f"a function with over {count:,} values")
         self._append(kind, size, [self._span(value) for value in inputs], params, constants, unit)
+        if kind in _ELEMENTWISE:
+            self._origins[len(self.ops) - 1] = Origin(unit or kind, tuple(x.reshape(-1) for x in inputs), tuple(params))
         return Value(self, torch.arange(self._starts[-2], self._starts[-1]).reshape(tuple(shape)))
+
+    def declare(self, value: Value, kind: str, operands: Sequence[Operand], params: Sequence[float] = ()) -> Value:
+        """Note what `value` means, for `origin`. Only the whole result of the latest operation takes a note."""
+        block, first = len(self.ops) - 1, self._starts[-2]
+        is_latest = torch.equal(value.ids.flatten(), torch.arange(first, self._starts[-1]))
+        if is_latest and not any(isinstance(x, Value) and (x.ids >= first).any() for x in operands):
+            flat = [self.value(x, value.shape).reshape(-1) if hasattr(x, "shape") else x for x in operands]
+            self._origins[block] = Origin(kind, tuple(flat), tuple(params))
+        return value
+
+    def origin(self, operand: Operand) -> Origin:
+        """How `operand` was made, if it is a Value and one elementwise operation made all of it."""
+        if not isinstance(operand, Value):
+            return Origin("")
+        block, places = self._in_one_block(operand)
+        origin = self._origins.get(block, Origin(""))
+        parts = (self._simplest(x[places]) if isinstance(x, Value) else x for x in origin.operands)
+        return origin._replace(operands=tuple(parts))
+
+    def _simplest(self, value: Value) -> Operand:
+        origin = self._origins.get(self._in_one_block(value)[0], Origin(""))
+        return origin.params[0] if origin.kind == "number" else value
+
+    def by_origin(self, value: Value, rewrite: Callable[[Value, Origin], Value]) -> Value:
+        """Apply an elementwise `rewrite` to each part of `value` that one operation made."""
+        ids, blocks = value.ids.flatten().clone(), self._blocks(value.ids.numpy().ravel())
+        for block in np.unique(blocks).tolist():
+            chosen = torch.from_numpy(blocks == block)
+            part = Value(self, ids[chosen])
+            ids[chosen] = rewrite(part, self.origin(part)).ids
+        return Value(self, ids.reshape(value.shape))
+
+    def are_alike(self, a: Value, b: Value) -> bool:
+        """Whether the same operations on equal constants made both, as when an expression is written twice."""
+        if a.shape != b.shape or torch.equal(a.ids, b.ids):
+            return a.shape == b.shape
+        first_with: dict[Hashable, int] = {}
+        originals: list[int] = []  # for each block, the first that is like it
+        for block, op in enumerate(self.ops):
+            inputs = tuple(span._replace(block=originals[span.block]) for span in op.inputs)
+            constants = (self.journal.values[self._constants[i].slot].cpu().numpy().tobytes() for i in op.constants)
+            originals.append(first_with.setdefault((replace(op, inputs=inputs, constants=()), *constants), block))
+        shifts = np.take(self._starts, originals) - self._starts[:-1]
+        return np.array_equal(*(ids + shifts[self._blocks(ids)] for ids in (a.ids.numpy(), b.ids.numpy())))
+
+    def whole(self, value: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+        """Note that `value` holds only whole numbers, from `low` to `high`."""
+        for i in value.ids.flatten().tolist():
+            known = self._bounds.get(i, Bounds())
+            self._bounds[i] = Bounds(max(known.low, low), min(known.high, high))
+        return value
+
+    def bounds(self, operand: Operand) -> Bounds | None:
+        """None unless `operand` is sure to hold whole numbers."""
+        if not isinstance(operand, Value):
+            is_whole = isinstance(operand, int | float) and float(operand).is_integer()
+            return Bounds(operand, operand) if is_whole else None
+        ids = operand.ids.flatten().tolist()
+        if not ids or not all(i in self._bounds for i in ids):
+            return None
+        lows, highs = zip(*(self._bounds[i] for i in ids), strict=True)
+        return Bounds(min(lows), max(highs))
 
     def broadcast(self, *operands: Operand) -> list[Value]:
         shape = np.broadcast_shapes(*(getattr(operand, "shape", ()) for operand in operands))
@@ -202,14 +288,14 @@ class Builder:
             return self._fold(lambda a, b: a + alpha * b, a, b)
         if b == 0 or (a == 0 and alpha == 1):
             return a if b == 0 else b
-        plus_one = alpha == 1 and b == 1
         a, b = self.broadcast(a, b)
         if torch.equal(a.ids, b.ids):
             return a * (1 + alpha)
-        out = self.emit("add", a.shape, [a, b], [alpha])
-        if plus_one and out.ids.numel():
-            self._successors[len(self.ops) - 1] = a.reshape(-1)
-        return out
+        return self.emit("add", a.shape, [a, b], [alpha])
+
+    def divide(self, a: Operand, b: Operand) -> Operand:
+        out = a * b**-1 if b != 0 else a * math.inf
+        return self.declare(out, "quotient", [a, b]) if isinstance(out, Value) and not self.level(out) else out
 
     def _in_one_block(self, value: Value) -> tuple[int, Tensor]:
         """The block that holds all of `value`, or 0 if none does, and the positions in it."""
@@ -219,13 +305,11 @@ class Builder:
 
     def softplus_argument(self, value: Value) -> Value | None:
         """z, if `value` is 1 + exp(z). People spell sigmoid and softplus out, and exp alone has huge moments."""
-        block, places = self._in_one_block(value)
-        if block not in self._successors:
+        kind, terms, params = self.origin(value)
+        if kind != "add" or params[0] != 1 or terms[1] != 1:
             return None
-        block, places = self._in_one_block(self._successors[block][places])
-        if self.ops[block].unit != "exp":
-            return None
-        return self._value_at(self.ops[block].inputs[0])[places]
+        kind, arguments, _ = self.origin(terms[0])
+        return self.value(arguments[0], value.shape) if kind == "exp" else None
 
     def _value_at(self, span: Span) -> Value:
         return Value(self, torch.arange(span.size) + self._starts[span.block] + span.start)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .builder import Constant, Operand, Value
+from .builder import Constant, Operand, Value, builder_of
 from .tape import Unsupported
 
 
@@ -24,15 +24,36 @@ def ramp(x: Value, leak: float = 0) -> Value:
     return x.unit("clamp", 0, math.inf, leak)
 
 
-def _bearing(y: Operand, x: Operand) -> Value:
+def bearing(y: Operand, x: Operand) -> Value:
     """atan2 of the means, as a known value. It lets a rule choose among equal formulas by where the belief lies."""
-    y, x = (y if isinstance(y, Value) else x).builder.broadcast(y, x)
+    y, x = builder_of(y, x).broadcast(y, x)
     return y.builder.emit("bearing", y.shape, [y, x])
+
+
+def is_positive_at_mean(x: Value) -> Value:
+    """A known value: 1 where the mean of `x` is above zero, and elsewhere 0."""
+    return x.builder.whole(bearing(x, 1.0).unit("step"), 0, 1)
+
+
+def are_numbers(a: Operand, b: Operand = 1.0) -> Value:
+    """A known value: 0 where `a` or `b` is NaN, and elsewhere 1. Any bearing but NaN is above −2π."""
+    return builder_of(a, b).whole((bearing(a, b) + math.tau).unit("step"), 0, 1)
+
+
+def is_finite(x: Value) -> Value:
+    """A known value: 0 where `x` is NaN or infinite, and elsewhere 1."""
+    return are_numbers(x * 0)
+
+
+def mask(x: Operand, weight: Operand) -> Value:
+    """x · weight, which is 0 where the weight is, even if `x` is not finite."""
+    x, weight = builder_of(x, weight).broadcast(x, weight)
+    return x.builder.emit("mask", x.shape, [x, weight])
 
 
 def _dominance(a: Operand, b: Operand, sign: int) -> Value:
     """A known value: 1 where `b` is the loser of a maximum (`sign` 1) or minimum (−1) and dwarfs `a`; −1 for `a`."""
-    return _bearing((a - b) * sign, (a + b) * sign).unit("dominance")
+    return bearing((a - b) * sign, (a + b) * sign).unit("dominance")
 
 
 def maximum(a: Operand, b: Operand, sign: int = 1) -> Value:
@@ -47,9 +68,11 @@ def maximum(a: Operand, b: Operand, sign: int = 1) -> Value:
     a, b = a.finite(), b.finite()
     lean, gap = _dominance(a, b, sign), a - b
     if a.builder.level(b):  # (a + b + |a − b|) / 2 is symmetric, so that neither side's residual counts twice
-        return (a * (1 + lean) + b * (1 - lean) + (ramp(gap, -1) * sign - gap * lean)) / 2
-    lean = ramp(-lean)  # a + relu(b − a), which a distant b never harms
-    return a * (1 - lean) + b * lean + (ramp(gap * -sign) * sign + gap * lean)
+        out = (a * (1 + lean) + b * (1 - lean) + (ramp(gap, -1) * sign - gap * lean)) / 2
+    else:
+        lean = ramp(-lean)  # a + relu(b − a), which a distant b never harms
+        out = a * (1 - lean) + b * lean + (ramp(gap * -sign) * sign + gap * lean)
+    return a.builder.declare(out, "extreme", [a, b], [sign])
 
 
 def minimum(a: Operand, b: Operand) -> Value:
@@ -61,7 +84,7 @@ def divide(a: Operand, b: Operand) -> Value:
     if not isinstance(b, Value):
         return a / b
     if isinstance(a, Value) and b.builder.sums_exponentials(b) and b.builder.softplus_argument(b) is None:
-        scale = _bearing(1.0, b) / _bearing(b, 1.0)  # known, and within a factor π / 2 of 1 / b for a positive b
+        scale = bearing(1.0, b) / bearing(b, 1.0)  # known, and within a factor π / 2 of 1 / b for a positive b
         a, b = a * scale, b * scale
     return a * b**-1
 
@@ -71,7 +94,7 @@ def _axes(x: Value, dims: int | Sequence[int] | None) -> list[int]:
     return sorted(dim % len(x.shape) for dim in dims) if x.shape else []
 
 
-def _stacked(x: Value, dims: int | Sequence[int] | None, keepdim: bool) -> Value:
+def stacked(x: Value, dims: int | Sequence[int] | None, keepdim: bool) -> Value:
     """`x` as (count, *reduced shape), with the axes `dims` merged in front."""
     axes = _axes(x, dims)
     shape = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdim or i not in axes]
@@ -79,7 +102,7 @@ def _stacked(x: Value, dims: int | Sequence[int] | None, keepdim: bool) -> Value
 
 
 def total(x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
-    x = _stacked(x, dims, keepdim)
+    x = stacked(x, dims, keepdim)
     return x[0] if x.shape[0] == 1 else x.builder.emit("total", x.shape[1:], [x])
 
 
@@ -94,7 +117,7 @@ def variance(x: Value, dims: Any = None, correction: float | None = 1, keepdim: 
 
 def tournament(pair: Any, x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
     """Reduce by a function of two values, half of them at a time."""
-    x = _stacked(x, dims, keepdim)
+    x = stacked(x, dims, keepdim)
     while half := x.shape[0] // 2:
         x = join([pair(x[:half], x[half : 2 * half]), x[2 * half :]], 0)
     return x[0]
@@ -136,7 +159,7 @@ class _Match(NamedTuple):
 def _match(a: Operand, b: Operand) -> _Match:
     a, b = a.finite(), b.finite()
     gap = b - a
-    a_leads = 1 - _bearing(gap, 1.0).unit("step")
+    a_leads = 1 - is_positive_at_mean(gap)
     sign = 2 * a_leads - 1
     deficit = gap * sign
     return _Match(a_leads, sign, deficit, a * a_leads + b * (1 - a_leads) + deficit.unit("softplus"))
@@ -170,8 +193,8 @@ def atan2(y: Operand, x: Operand) -> Value:
     An arctangent spans only half a turn. The unit "behind" adds the variance of the other half, by the chance that
     the point lies behind the origin.
     """
-    y, x = (y if isinstance(y, Value) else x).builder.broadcast(y, x)
-    centre = _bearing(y, x)
+    y, x = builder_of(y, x).broadcast(y, x)
+    centre = bearing(y, x)
     cos, sin = centre.unit("sin", 1), centre.unit("sin", 0)
     along = x * cos + y * sin + 1e-30  # never zero, even at the origin itself
     return centre + ((y * cos - x * sin) / along).unit("atan") + along.unit("behind")

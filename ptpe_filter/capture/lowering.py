@@ -15,13 +15,16 @@ from torch import Tensor
 
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
-from . import tables
+from . import dtypes, tables
 from .builder import Builder, Constant, Value
-from .jumps import LOGICAL
+from .choices import where
+from .lookups import READS
 from .moves import MOVES
+from .ordering import position_of_extreme
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
 from .rewrites import rewritten
 from .rules import FACTORIES, FIXED_ARGUMENTS, RULES
+from .selections import MISUSE, Mask, Selection, drops_leading_ones, require_alignment
 from .tape import Call, Ref, Tape, Unsupported
 
 
@@ -45,6 +48,8 @@ class _Lowering:
         self.uncertain: set[int] = set()  # storages that cannot be replayed
         self.guards: list[Ref] = []  # tensors whose values have shaped the Program
         self.hosted: dict[int, Ref] = {}  # by position in the known input
+        self.selections: dict[int, Selection] = {}  # by storage
+        self.unwritten: set[int] = set()  # the reads by a mask that have not been written back, by slot
         self.known_size = 0
         parts = self.builder.state.ids.split([tensor.numel() for tensor in inputs[:uncertain]])
         for ref, ids in zip(tape.inputs, parts, strict=False):
@@ -68,24 +73,32 @@ class _Lowering:
         self.view(ref).copy_(ids)
 
     def operand(self, ref: Ref) -> Value | Constant:
+        if ref.storage in self.selections:
+            return self.selections[ref.storage].candidates
         if ref.storage not in self.shadows:
             return Constant(self.builder, self.journal.derive(working_copy, ref, LIKE))
         ids = self.view(ref).clone()
         if (ids < 0).any():
-            raise Unsupported("it uses the position of a maximum or minimum")
+            raise Unsupported("it uses the position of a pooled maximum, or a complex number")
         return Value(self.builder, ids)
 
     def fixed(self, ref: Ref) -> Tensor:
         """The values of a tensor that the Program's structure depends on."""
-        if ref.storage in self.shadows:
-            raise Unsupported("it indexes by values that depend on the input")
         self.guards.append(self.journal.derive(torch.clone, ref))
         return self.journal.values[self.guards[-1].slot].cpu().requires_grad_(self.learned(ref))
 
     def learned(self, ref: Ref) -> bool:
         return ref.slot in self.tape.leaves and self.tape.leaves[ref.slot].requires_grad
 
+    def varies(self, ref: Ref | None) -> bool:
+        return ref is not None and ref.storage in self.shadows
+
     def step(self, call: Call) -> None:
+        given = leaves_of((call.args, call.kwargs), Ref) if self.selections else []
+        used = [self.selections[ref.storage] for ref in given if ref.storage in self.selections]
+        if used or (call.name == "index" and self.mask_of(call)):
+            self.step_with_selection(call, self.mask_of(call), used)
+            return
         if call.name in FACTORIES:
             ref = call.args[0]
             stand_in = self.journal.derive(lambda: torch.empty(ref.shape, dtype=ref.dtype, device=self.device))
@@ -119,6 +132,50 @@ class _Lowering:
         else:
             self.journal.add(call)
 
+    def mask_of(self, call: Call) -> Mask | None:
+        """The mask by which `call` reads or writes, if that depends on the inputs and is its only index."""
+        indices = call.args[1] if call.name in ("index", "index_put", "index_put_") else ()
+        if not any(self.varies(ref) and ref.dtype == torch.bool for ref in indices):
+            return None
+        given = [ref for ref in indices if ref is not None]
+        if len(given) == 1 and not call.named_arguments().get("accumulate"):
+            truth, skipped = self.builder.value(self.operand(given[0])), indices.index(given[0])
+            return Mask(truth, skipped, len(call.args[0].shape) - skipped - len(truth.shape))
+        if call.name == "index":
+            raise Unsupported(MISUSE)
+        return None
+
+    def step_with_selection(self, call: Call, mask: Mask | None, used: Sequence[Selection]) -> None:
+        """Lower a call that reads by a `mask`, or has selections among its arguments."""
+        others = [ref for ref in leaves_of((call.args, call.kwargs), Ref) if ref.storage not in self.selections]
+        reads = frozenset[int]().union(*(selection.reads for selection in used))
+        if len(call.outputs) != 1 or (mask and call.args[0] not in others):
+            raise Unsupported(MISUSE)
+        (out,) = call.outputs
+        self.uncertain.add(out.storage)
+        if mask and not used:
+            candidates = mask.read(self.builder.value(self.operand(call.args[0])))
+            self.selections[out.storage] = Selection(mask, candidates, frozenset([out.slot]))
+            self.unwritten.add(out.slot)
+        elif mask:
+            require_alignment(mask, used, [])
+            self.store(out, self.write_by_mask(call, mask).ids)
+            self.unwritten -= reads
+        elif call.has_tag(torch.Tag.pointwise) and call.written not in others:
+            require_alignment(used[0].mask, used, others)
+            candidates = dtypes.cast(self.lower(call), call.name.removesuffix("_"), out.dtype)
+            self.selections[out.storage] = Selection(used[0].mask, candidates, reads)
+        elif not drops_leading_ones(call):
+            raise Unsupported(MISUSE)
+
+    def write_by_mask(self, call: Call, mask: Mask) -> Value:
+        target, _, values = call.args[:3]
+        if values.storage not in self.selections:
+            require_alignment(mask, [], [values])
+        if call.written and not self.varies(target):
+            self.promote(target)
+        return mask.write(self.builder.value(self.operand(target)), self.operand(values))
+
     def promote(self, ref: Ref) -> None:
         """Give a shadow to a constant storage that is about to receive varying values."""
         size = self.tape.storage_sizes[ref.storage]
@@ -130,7 +187,9 @@ class _Lowering:
         for ref, result in zip(call.outputs, results, strict=True):
             if result is None and not {r.storage for r in leaves_of(call.args, Ref)} & self.uncertain:
                 raise Unsupported("an index")  # PyTorch finds it among known values
-            self.store(ref, torch.tensor(-1) if result is None else self.builder.value(result, ref.shape).ids)
+            if result is not None:
+                result = dtypes.cast(self.builder.value(result, ref.shape), call.name.removesuffix("_"), ref.dtype)
+            self.store(ref, torch.tensor(-1) if result is None else result.ids)
 
     def host(self, call: Call) -> None:
         """Leave an operation on known inputs to PyTorch, and take its results as more known inputs."""
@@ -138,32 +197,55 @@ class _Lowering:
         for ref in call.outputs:
             if not ref.dtype.is_complex:
                 self.hosted[self.known_size] = self.journal.derive(working_copy, ref, LIKE)
-            self.store(ref, torch.tensor(-1) if ref.dtype.is_complex else self.known_input(ref).ids)
+                self.store(ref, dtypes.cast(self.known_input(ref), "known", ref.dtype).ids)
+            else:
+                self.store(ref, torch.tensor(-1))
 
     def lower(self, call: Call) -> Any:
         name = call.name.removesuffix("_")
-        dtype = call.outputs[0].dtype
-        if not (dtype.is_floating_point or (dtype == torch.bool and name in LOGICAL)):
-            raise Unsupported(f"{name} turns the state into {dtype}")
+        rule = dtypes.own_rules(name, call.outputs[0].dtype).get(name) or RULES.get(name)
+        if mask := self.mask_of(call):
+            return self.write_by_mask(call, mask)
         if name == "elementwise":
             return self.tabulate(call)
         if name == "program":
             return call.kwargs["owner"].inline(self.builder, self.builder.value(self.operand(call.args[0])))
-        if name not in RULES and name not in MOVES:
+        if rule is None and name not in MOVES:
             if call.has_tag(torch.Tag.pointwise) and len(leaves_of((call.args, call.kwargs), Ref)) == 1:
                 return self.tabulate(call)
             raise Unsupported(f"the operation {name} has no closed form here")
         arguments = {key: given for key, given in call.named_arguments().items() if key != "out"}
-        if name in MOVES:
+        if rule is None:
             return self.move(call, arguments, MOVES[name])
         fixed = arguments.get(FIXED_ARGUMENTS.get(name, ""))
         if isinstance(fixed, Ref) and fixed.storage not in self.shadows:
             arguments[FIXED_ARGUMENTS[name]] = self.fixed(fixed)
-        return RULES[name](*substitute(list(arguments.values()), Ref, self.operand))
+        operands = substitute(list(arguments.values()), Ref, self.operand)
+        results = rule(*operands)
+        if name in ("max", "min") and isinstance(results, list):
+            return [results[0], position_of_extreme(1 if name == "max" else -1, *operands[:3])]
+        return results
+
+    def varying_move(self, name: str, arguments: dict[str, Any], data: Sequence[str]) -> Value:
+        """A move whose index or mask depends on the inputs."""
+        if name == "masked_fill":
+            x, mask, value = substitute(list(arguments.values()), Ref, self.operand)
+            return where(mask, value, x)
+        if name not in READS:
+            raise Unsupported(f"{name} by an index that depends on the input")
+
+        def index(ref: Ref) -> Value | Constant | Tensor:
+            return self.operand(ref) if self.varies(ref) else self.fixed(ref)
+
+        return READS[name](
+            *(substitute(x, Ref, self.operand if key in data else index) for key, x in arguments.items())
+        )
 
     def move(self, call: Call, arguments: dict[str, Any], data: Sequence[str]) -> Value:
         if arguments.get("accumulate") or arguments.get("reduce"):
             raise Unsupported(f"{call.name} with accumulation")
+        if any(map(self.varies, leaves_of([x for key, x in arguments.items() if key not in data], Ref))):
+            return self.varying_move(call.name.removesuffix("_"), arguments, data)
         for key, given in arguments.items():
             if key not in data:
                 arguments[key] = substitute(given, Ref, self.fixed)
@@ -180,6 +262,8 @@ class _Lowering:
         return tables.tabulate(call, self.builder.value(self.operand(leaves_of(call.args, Ref)[0])), self.device)
 
     def finish(self) -> Lowered:
+        if self.unwritten or any(ref.storage in self.selections for ref in self.tape.outputs):
+            raise Unsupported(MISUSE)  # Python may have read a length, which the tape cannot see
         ids = [self.builder.value(self.operand(ref)).ids.flatten() for ref in self.tape.outputs]
         program, constants = self.builder.finish(Value(self.builder, torch.cat(ids)), self.given_size)
         program, constants, guards = rewritten(program, constants, self.journal)

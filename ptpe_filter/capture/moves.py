@@ -12,6 +12,7 @@ MOVES: dict[str, tuple[str, ...]] = {
         ),
         ("self",),
     ),
+    "embedding": ("weight",),
     "index_put": ("self", "values"),
     "index_copy": ("self", "source"),
 }

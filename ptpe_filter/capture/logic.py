@@ -1,0 +1,136 @@
+"""Comparisons and boolean algebra. A truth value is held as 0 or 1."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..program.ir import Level
+from . import functions as fn
+from .builder import Constant, Operand, Origin, Value, builder_of
+from .choices import threshold_of, where
+
+
+def _truth(value: Value) -> Value:
+    return value.builder.whole(value, 0, 1)
+
+
+def is_truth(x: Operand) -> bool:
+    bounds = x.builder.bounds(x) if isinstance(x, Value) else None
+    return bounds is not None and bounds.low >= 0 and bounds.high <= 1
+
+
+def _to_the_last_bit(x: Operand) -> Operand:
+    """`x` with each maximum or minimum as a choice, so that it equals its winner. `fn.maximum` rounds."""
+
+    def rewrite(part: Value, origin: Origin) -> Value:
+        if origin.kind != "extreme":
+            return part
+        a, b = (part.builder.value(_to_the_last_bit(side), part.shape) for side in origin.operands)
+        return where(_truth(((b - a) * origin.params[0]).unit("step")), b, a)
+
+    return x.builder.by_origin(x, rewrite) if isinstance(x, Value) else x
+
+
+def _floor(x: Constant | float) -> Operand:
+    return x.map(torch.floor) if isinstance(x, Constant) else math.floor(x) if math.isfinite(x) else x
+
+
+def _whole_gap(a: Operand, b: Operand) -> Value | None:
+    """A whole number that is positive just where a > b, if the Values among them are whole numbers."""
+    builder = builder_of(a, b)
+    if any(isinstance(x, Value) and builder.bounds(x) is None for x in (a, b)):
+        return None
+    return (a if isinstance(a, Value) else -_floor(-a)) - (b if isinstance(b, Value) else _floor(b))
+
+
+def greater(a: Operand, b: Operand) -> Value:
+    """Whole numbers are parted halfway between them, where a Gaussian in their place splits its chance fairly."""
+    if (gap := _whole_gap(a, b)) is not None:
+        return _truth((gap - 0.5).unit("step"))
+    return _truth((_to_the_last_bit(a) - _to_the_last_bit(b)).unit("step"))
+
+
+def less(a: Operand, b: Operand) -> Value:
+    return greater(b, a)
+
+
+def _opposite(truth: Value, certainty: Operand) -> Value:
+    threshold, out = threshold_of(truth), certainty - truth
+    return _truth(out.builder.declare(out, "threshold", threshold[:1], [-threshold[1]]) if threshold else out)
+
+
+def at_most(a: Operand, b: Operand) -> Value:
+    return _opposite(greater(a, b), fn.are_numbers(a, b))
+
+
+def at_least(a: Operand, b: Operand) -> Value:
+    return at_most(b, a)
+
+
+def equal(a: Operand, b: Operand) -> Value:
+    builder = builder_of(a, b)
+    if isinstance(a, Value) and isinstance(b, Value) and torch.equal(a.ids, b.ids):
+        return fn.are_numbers(a)
+    above, below = greater(a, b), greater(b, a)
+    # Of a Gaussian, the residuals of the two steps cancel. An elementwise sum would take them as independent.
+    if builder.level(a) < Level.NONLINEAR and builder.level(b) < Level.NONLINEAR and builder.level(above):
+        differs = fn.linear(fn.join([above[..., None], below[..., None]], -1), builder.literal([[1.0, 1.0]]))[..., 0]
+    else:
+        differs = above + below
+    return _truth(fn.are_numbers(a, b) - differs)
+
+
+def unequal(a: Operand, b: Operand) -> Value:
+    return _truth(1 - equal(a, b))
+
+
+def nonzero(x: Operand) -> Operand:
+    """`x` as a truth value."""
+    if isinstance(x, Value):
+        bounds = x.builder.bounds(x)
+        return x if is_truth(x) else greater(x, 0) if bounds and bounds.low >= 0 else unequal(x, 0)
+    return x.map(lambda c: (c != 0).to(c)) if isinstance(x, Constant) else int(x != 0)
+
+
+def negation(x: Value) -> Value:
+    return _opposite(nonzero(x), 1)
+
+
+def both(a: Operand, b: Operand) -> Value:
+    a, b = builder_of(a, b).broadcast(nonzero(a), nonzero(b))
+    return _truth(a if torch.equal(a.ids, b.ids) else a * b)
+
+
+def either(a: Operand, b: Operand) -> Value:
+    return _truth(1 - (1 - nonzero(a)) * (1 - nonzero(b)))
+
+
+def just_one(a: Operand, b: Operand) -> Value:
+    return _truth(0.5 - (1 - 2 * nonzero(a)) * (0.5 - nonzero(b)))
+
+
+def every(x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    return _truth(fn.tournament(both, nonzero(x), dims, keepdim))
+
+
+def some(x: Value, dims: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    return negation(every(negation(x), dims, keepdim))
+
+
+def _guard(truth: Value) -> Value:
+    """`truth`, through a mask. That tells the engines that a value which is not finite may do no harm."""
+    return _truth(fn.mask(1.0, truth))
+
+
+def is_finite(x: Value) -> Value:
+    return _guard(fn.is_finite(x))
+
+
+def is_nan(x: Value) -> Value:
+    return _guard(1 - fn.are_numbers(x))
+
+
+def is_infinity(x: Value, sign: int = 0) -> Value:
+    """Whether `x` is infinite, and of the given sign unless that is 0."""
+    return _guard((fn.is_positive_at_mean(x * sign) if sign else fn.are_numbers(x)) * (1 - fn.is_finite(x)))
