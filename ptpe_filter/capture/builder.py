@@ -133,6 +133,7 @@ class Builder:
         self._monomials: dict[int, tuple[int | None, int, int]] = {}
         self._origins: dict[int, Origin] = {}  # by block, with flat operands
         self._bounds: dict[int, Bounds] = {}  # of whole numbers, by id
+        self._infinite: set[int] = set()  # the blocks that hold, add or choose an infinite constant
         self.state = Value(self, torch.arange(state_size))
 
     def literal(self, data: Any) -> Constant:
@@ -186,6 +187,8 @@ class Builder:
             level = level_of(kind, unit, [self.ops[span.block].level for span in spans])
         except ValueError as error:
             raise Unsupported(str(error)) from None
+        if self._holds_infinity(kind, spans, constants):
+            self._infinite.add(len(self.ops))
         positions = tuple(range(len(self._constants), len(self._constants) + len(constants)))
         self._constants += [constant.ref for constant in constants]
         self.ops.append(Op(kind, size, level, tuple(spans), tuple(map(float, params)), positions, unit))
@@ -311,28 +314,25 @@ class Builder:
         kind, arguments, _ = self.origin(terms[0])
         return self.value(arguments[0], value.shape) if kind == "exp" else None
 
-    def _value_at(self, span: Span) -> Value:
-        return Value(self, torch.arange(span.size) + self._starts[span.block] + span.start)
-
-    def _is_infinite_constant(self, span: Span) -> bool:
-        op = self.ops[span.block]
-        return op.kind == "constant" and bool(self.journal.values[self._constants[op.constants[0]].slot].isinf().any())
+    def _holds_infinity(self, kind: str, spans: Sequence[Span], constants: Sequence[Constant]) -> bool:
+        if kind == "constant":
+            return bool(self.journal.values[constants[0].ref.slot].isinf().any())
+        return kind in ("add", "mask", "gather") and any(span.block in self._infinite for span in spans)
 
     def finite(self, value: Value) -> Value:
-        """`value`, with the constants that it holds or has just had added made finite, as in `Constant.finite`."""
-        ids, blocks = value.ids.flatten().clone(), self._blocks(value.ids.numpy().ravel())
-        for block in np.unique(blocks).tolist():
+        """`value`, with the constants that it holds, adds or chooses made finite, as in `Constant.finite`."""
+
+        def rewrite(part: Value, origin: Origin) -> Value:
+            block, places = self._in_one_block(part)
             op = self.ops[block]
             if op.kind == "constant":
-                replacement = self.value(Constant(self, self._constants[op.constants[0]]).finite())
-            elif op.kind == "add" and any(map(self._is_infinite_constant, op.inputs)):
-                terms = [self.finite(self._value_at(span)) for span in op.inputs]
-                replacement = self.emit("add", [op.size], terms, op.params)
-            else:
-                continue
-            chosen = torch.from_numpy(blocks == block)
-            ids[chosen] = replacement.ids[ids[chosen] - self._starts[block]]
-        return Value(self, ids.reshape(value.shape))
+                return self.value(Constant(self, self._constants[op.constants[0]]).finite())[places]
+            if block in self._infinite and origin.kind == op.kind:
+                operands = [self.finite(self.value(x, part.shape)) for x in origin.operands]
+                return self.emit(op.kind, part.shape, operands, op.params)
+            return part
+
+        return self.by_origin(value, rewrite)
 
     def sums_exponentials(self, value: Value) -> bool:
         """Whether an uncertain exponential reaches `value` with no other unit between."""

@@ -16,7 +16,7 @@ _WIDE_INTEGERS = (torch.int32, torch.int64)  # narrower ones overflow in ordinar
 _COPIES = frozenset({"_to_copy", "copy", "fill"})
 _ARITHMETIC = frozenset(
     {
-        *("add", "sub", "rsub", "neg", "abs", "sum", "cumsum", "prod", "zero", "relu", "remainder"),
+        *("add", "sub", "rsub", "neg", "abs", "sum", "cumsum", "prod", "zero", "relu", "remainder", "tril", "triu"),
         *("clamp", "clamp_min", "clamp_max", "max", "min", "amax", "amin", "maximum", "minimum"),
     }
 )

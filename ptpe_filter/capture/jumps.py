@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from . import functions as fn
-from . import logic, lookups, ordering, rounding
+from . import grids, logic, lookups, ordering, rounding
 from .builder import Constant, Operand, Value, builder_of
 from .choices import has_kink, where
 
@@ -91,6 +91,7 @@ COUNTING: dict[str, Callable[..., Value | list[Value]]] = {
     "div": rounding.divide,
     "floor_divide": partial(rounding.divide, rounding="floor"),
     "fmod": rounding.signed_remainder,
+    "count_nonzero": lambda x, dims: fn.total(logic.nonzero(x), dims),
     "argmax": partial(ordering.position_of_extreme, 1),
     "argmin": partial(ordering.position_of_extreme, -1),
     "sort": lambda x, *settings: ordering.sort(x, *settings[-2:]),  # one overload has `stable` first
@@ -104,6 +105,7 @@ COUNTING: dict[str, Callable[..., Value | list[Value]]] = {
 RULES: dict[str, Callable[..., Value | list[Value]]] = {
     **LOGICAL,
     **COUNTING,
+    "grid_sampler_2d": grids.grid_sample,
     "frac": lambda x: x - rounding.truncate(x),
     "heaviside": _heaviside,
     "copysign": _copy_sign,

@@ -101,6 +101,11 @@ CASES = {
     "positions": lambda x: torch.stack([x.argmax(-1), x.argmin(-1), x.max(-1).indices, x.min(-1)[1]], -1),
     "sort": lambda x: torch.cat([*x.sort(dim=-1, stable=True), x.argsort(dim=-1, descending=True, stable=True)], -1),
     "ranks": lambda x: torch.cat([x.topk(2)[0], x.median(-1, True)[0], x.kthvalue(3, -1, True)[0]], -1),
+    "masked by infinity": lambda x: (
+        x.masked_fill(x < x.amax(-1, True) - 1, -math.inf).softmax(-1)
+        + torch.where(x > x.amax(-1, True) - 1, x, math.inf).amin(-1, True)
+    ),
+    "counts": lambda x: x.count_nonzero(-1) + (x[..., None] > x[..., None, :]).tril().sum((-1, -2)),
     "guards": lambda x: torch.where((y := x.log()).isfinite(), x, 2.0) + y.isnan() + 3 * y.isinf() + y.isneginf(),
     "comparisons with NaN": lambda x: ((y := x.log()) >= 0) + 2.0 * (y <= 0) + 4 * (y != y) + 8 * (y == -math.inf),
 }

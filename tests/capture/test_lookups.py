@@ -71,6 +71,16 @@ def test_an_index_out_of_range_is_an_error(fn, last, first, engine):
             transform([outside], 0)
 
 
+@pytest.mark.parametrize(
+    "settings", [("bilinear", "zeros", False), ("bilinear", "border", True), ("nearest", "zeros", True)]
+)
+def test_an_image_is_sampled(settings):
+    image = torch.stack([MAP, MAP.cos()])[None]
+    assert_exact_at_points(
+        lambda x: functional.grid_sample(image, x[..., :2].reshape(1, 1, 1, 2) / 2, *settings).flatten(), points()
+    )
+
+
 def test_knots_and_values_stay_live(engine):
     knots, values = KNOTS[[0, 1, 2, 5]].requires_grad_(), MAP[:4, 0].clone().requires_grad_()
     x = torch.tensor([-1.5, 0.3], dtype=torch.float64)
