@@ -45,16 +45,17 @@ def _collect(x: Operand, z: Value, depth: int = _DEPTH) -> _Line:
     return _Line(0, x)
 
 
-def _along(x: Operand, gap: Value, depth: int = _DEPTH) -> _Line:
-    """`x` as a line in `gap`. If `x` does not hold the gap itself, it may hold one of the gap's terms."""
-    line, (kind, terms, params) = _collect(x, gap), gap.builder.origin(gap)
-    if line.slope != 0 or kind != "add" or not depth:
-        return line
-    first, second = terms
-    for term, sign, other in ((first, 1, second), (second, params[0], first)):
-        if gap.builder.level(term) and (line := _along(x, term, depth - 1)).slope != 0:
-            return _Line(line.slope * sign, line.rest - _times(line.slope * params[0], other))  # gap = first ± second
-    return _Line(0, x)
+def _along(a: Operand, b: Operand, gap: Value, depth: int = _DEPTH) -> _Line:
+    """a − b as a line in `gap`. If they do not hold the gap itself, they may hold one of its terms."""
+    first, second = _collect(a, gap), _collect(b, gap)
+    kind, terms, params = gap.builder.origin(gap)
+    if first.slope == 0 and second.slope == 0 and kind == "add" and depth:
+        for term, sign, other in ((terms[0], 1, terms[1]), (terms[1], params[0], terms[0])):
+            if gap.builder.level(term) and (line := _along(a, b, term, depth - 1)).slope != 0:
+                left = _collect(line.rest, other) if gap.builder.level(other) else _Line(0, line.rest)
+                surplus = left.slope - line.slope * params[0]  # term = sign · gap − params[0] · other
+                return _Line(line.slope * sign, left.rest + _times(surplus, other))
+    return _Line(first.slope - second.slope, _minus(first.rest, second.rest))
 
 
 def threshold_of(truth: Value) -> tuple[Value, float] | None:
@@ -65,14 +66,14 @@ def threshold_of(truth: Value) -> tuple[Value, float] | None:
     return operands[0], params[0] if params else 1
 
 
-def _lines(condition: Value, *branches: Operand) -> list[_Line]:
+def _difference(condition: Value, a: Operand, b: Operand) -> _Line:
     threshold = threshold_of(condition)
-    return [_along(x, threshold[0]) if threshold else _Line(0, x) for x in branches]
+    return _along(a, b, threshold[0]) if threshold else _Line(0, _minus(a, b))
 
 
 def has_kink(condition: Value, x: Value) -> bool:
     """Whether `x` holds a known multiple of what `condition` compares, for Values of one shape."""
-    return bool(condition.builder.level(condition)) and _lines(condition, x)[0].slope != 0
+    return bool(condition.builder.level(condition)) and _difference(condition, x, 0).slope != 0
 
 
 def _kink(condition: Value, usual: Value) -> Value:
@@ -109,8 +110,7 @@ def where(condition: Value | Tensor, a: Operand, b: Operand) -> Value:
     assert isinstance(condition, Value)
     if not builder.level(condition):
         return _pick(condition, a, b)
-    first, second = _lines(condition, a, b)
-    slope, jump = first.slope - second.slope, _minus(first.rest, second.rest)
+    slope, jump = _difference(condition, a, b)
     if slope == 0 and b == 0:
         return _pick(condition, a, b)
     usual = fn.is_positive_at_mean(condition - 0.5)

@@ -1,6 +1,7 @@
 """Rounding, and division of whole numbers."""
 
 import math
+from collections.abc import Callable
 
 from . import functions as fn
 from .builder import Bounds, Operand, Value, builder_of
@@ -26,21 +27,19 @@ def _known_quotient(x: Value) -> Value:
     return fn.mask(nearest, is_exact) + fn.mask(x, 1 - is_exact)
 
 
-def _whole(rounded: Value, x: Value) -> Value:
+def _whole(rounded: Value, x: Value, rounding: Callable[[float], int]) -> Value:
     """Note that `rounded` is whole, and within the bounds of any clamp that gave `x`."""
     kind, _, params = x.builder.origin(x)
-    low, high = params[:2] if kind == "clamp" and not params[2] else Bounds()
-    return x.builder.whole(
-        rounded, math.floor(low) if math.isfinite(low) else low, math.ceil(high) if math.isfinite(high) else high
-    )
+    ends = params[:2] if kind == "clamp" and not params[2] else Bounds()
+    return x.builder.whole(rounded, *(rounding(end) if math.isfinite(end) else end for end in ends))
 
 
 def floor(x: Value) -> Value:
-    return x if x.builder.bounds(x) else _whole(_known_quotient(x).unit("floor"), x)
+    return x if x.builder.bounds(x) else _whole(_known_quotient(x).unit("floor"), x, math.floor)
 
 
 def ceil(x: Value) -> Value:
-    return x if x.builder.bounds(x) else _whole(-(-_known_quotient(x)).unit("floor"), x)
+    return x if x.builder.bounds(x) else _whole(-(-_known_quotient(x)).unit("floor"), x, math.ceil)
 
 
 def truncate(x: Value) -> Value:
@@ -50,7 +49,7 @@ def truncate(x: Value) -> Value:
         return floor(x)
     side = _side(x)
     size = _known_quotient(x) * side
-    return _whole((size.unit("floor") + (-size).unit("step")) * side, x)
+    return _whole((size.unit("floor") + (-size).unit("step")) * side, x, math.trunc)
 
 
 def nearest(x: Value, decimals: int = 0) -> Value:
@@ -60,7 +59,7 @@ def nearest(x: Value, decimals: int = 0) -> Value:
     if x.builder.bounds(x):
         return x
     side = _side(x.unit("wrap", 2) - 1)
-    return _whole((x * side + 0.5).unit("floor") * side, x)
+    return _whole((x * side + 0.5).unit("floor") * side, x, round)
 
 
 def _quotient(a: Operand, b: Operand, side: Operand) -> Value:

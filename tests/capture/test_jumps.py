@@ -151,6 +151,9 @@ def test_the_branch_not_taken_does_no_harm(guarded, method):
         (lambda x: torch.where(x == 0, 5.0, x), [0.0]),
         (lambda x: torch.where(x < math.inf, x, 0), [0.0]),
         (lambda x: torch.where(x[:, :1] < x[:, 1:], 9 * (x[:, :1] - x[:, 1:]) + 1, 0), [0.5, 0]),
+        (lambda x: torch.where(x[:, :1] > x[:, 1:], x[:, :1], x[:, 1:]), [2.5, 2]),
+        (lambda x: x.sort()[0], [2.5, 2]),
+        (lambda x: torch.where(x[:, :1] + x[:, 1:] < 1, LOW[2] * (x[:, 1:] + x[:, :1]), 2), [0.5, 1]),
         (lambda x: x[:, 1:] + torch.where(x[:, :1] < 1, 9 * (1 - x[:, :1]) - x[:, 1:], 0), [1.3, -1]),
     ],
 )
@@ -165,6 +168,11 @@ def test_boolean_algebra_adds_only_products():
 
     text = pf.summary(pf.StateSpaceModel(np.eye(2), fn, Q=1, R=1, x0=[0, 0], P0=1))
     assert "3 step" in text and "2 products" in text
+
+
+def test_a_maximum_written_as_a_choice_needs_no_product():
+    model = pf.StateSpaceModel(np.eye(2), lambda x: torch.where(x[0] > x[1], x[0], x[1]), Q=1, R=1, x0=[0, 0], P0=1)
+    assert "product" not in pf.summary(model)
 
 
 def test_known_multiples_round_as_in_pytorch(engine):
