@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,18 @@ def _truth(value: Value) -> Value:
 def is_truth(x: Operand) -> bool:
     bounds = x.builder.bounds(x) if isinstance(x, Value) else None
     return bounds is not None and bounds.low >= 0 and bounds.high <= 1
+
+
+def _are_the_same(a: Operand, b: Operand) -> bool:
+    return isinstance(a, Value) and isinstance(b, Value) and torch.equal(a.ids, b.ids)
+
+
+def _both(a: Operand, b: Operand) -> Operand:
+    return 0 if a == 0 or b == 0 else a if _are_the_same(a, b) else a * b
+
+
+def _either(a: Operand, b: Operand) -> Operand:
+    return a + b if a == 0 or b == 0 else 1 - _both(1 - a, 1 - b)
 
 
 def _to_the_last_bit(x: Operand) -> Operand:
@@ -44,11 +57,48 @@ def _whole_gap(a: Operand, b: Operand) -> Value | None:
     return (a if isinstance(a, Value) else -_floor(-a)) - (b if isinstance(b, Value) else _floor(b))
 
 
+class _Limited(NamedTuple):
+    """The maximum (`sign` 1) or minimum (−1) of a value and a known limit."""
+
+    free: Value
+    limit: Operand
+    sign: float
+
+
+def _as_limited(x: Operand, sign: int = 1) -> _Limited | None:
+    """A clamp with two limits can be written with either outside: `sign` says which."""
+    kind, operands, params = x.builder.origin(x) if isinstance(x, Value) and x.builder.level(x) else Origin("")
+    if kind == "extreme" and not x.builder.level(operands[1]):
+        return _Limited(operands[0], operands[1], params[0])
+    if kind != "clamp" or params[2]:
+        return None
+    low, high, _ = params
+    if low == -math.inf or high == math.inf:
+        return _Limited(operands[0], low, 1) if high == math.inf else _Limited(operands[0], high, -1)
+    if sign > 0:
+        return _Limited(fn.clamp(operands[0], None, high), low, 1)
+    return _Limited(fn.clamp(operands[0], low), high, -1)
+
+
+def _exceeds(a: Operand, b: Operand) -> Operand:
+    """a > b. A limited value sits on its limit with some chance, which no Gaussian does, so its parts are compared."""
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return int(a > b)
+    if _are_the_same(a, b):
+        return 0
+    if parts := _as_limited(a):
+        return (_either if parts.sign > 0 else _both)(_exceeds(parts.free, b), _exceeds(parts.limit, b))
+    if parts := _as_limited(b, -1):
+        return (_both if parts.sign > 0 else _either)(_exceeds(a, parts.free), _exceeds(a, parts.limit))
+    return builder_of(a, b).value(_to_the_last_bit(a) - _to_the_last_bit(b)).unit("step")
+
+
 def greater(a: Operand, b: Operand) -> Value:
     """Whole numbers are parted halfway between them, where a Gaussian in their place splits its chance fairly."""
     if (gap := _whole_gap(a, b)) is not None:
         return _truth((gap - 0.5).unit("step"))
-    return _truth((_to_the_last_bit(a) - _to_the_last_bit(b)).unit("step"))
+    out = _exceeds(a, b)
+    return _truth(out * fn.are_numbers(a, b) if _as_limited(a) or _as_limited(b) or out == 0 else out)
 
 
 def less(a: Operand, b: Operand) -> Value:
@@ -70,7 +120,7 @@ def at_least(a: Operand, b: Operand) -> Value:
 
 def equal(a: Operand, b: Operand) -> Value:
     builder = builder_of(a, b)
-    if isinstance(a, Value) and isinstance(b, Value) and torch.equal(a.ids, b.ids):
+    if _are_the_same(a, b):
         return fn.are_numbers(a)
     above, below = greater(a, b), greater(b, a)
     # Of a Gaussian, the residuals of the two steps cancel. An elementwise sum would take them as independent.
@@ -98,12 +148,11 @@ def negation(x: Value) -> Value:
 
 
 def both(a: Operand, b: Operand) -> Value:
-    a, b = builder_of(a, b).broadcast(nonzero(a), nonzero(b))
-    return _truth(a if torch.equal(a.ids, b.ids) else a * b)
+    return _truth(builder_of(a, b).value(_both(nonzero(a), nonzero(b))))
 
 
 def either(a: Operand, b: Operand) -> Value:
-    return _truth(1 - (1 - nonzero(a)) * (1 - nonzero(b)))
+    return _truth(builder_of(a, b).value(_either(nonzero(a), nonzero(b))))
 
 
 def just_one(a: Operand, b: Operand) -> Value:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.special import ndtr
 from torch.nn import functional
 
 import ptpe_filter as pf
@@ -89,6 +90,7 @@ CASES = {
     "rows by a mask": bounce,
     "equal to its extreme": lambda x: x * (x == x.amax(-1, True)) + (x.sin() > x.sin().amin(-1, True)),
     "equal to its clamp": anti_windup,
+    "clamps": lambda x: ((y := x.clamp(-1, 1)) > -2) + 2.0 * (y >= 1) + 4 * (y < x.flip(-1).relu()) + 8 * (y > LOW),
     "signs": lambda x: x.sign() + 2 * x.sgn() * x + x.signbit() + torch.copysign(x.cos(), x),
     "heaviside": lambda x: x * torch.heaviside(x.detach(), torch.tensor(0.25).double()),
     "shrinks": lambda x: functional.threshold(x, 0.5, -2) + functional.hardshrink(x, 1.0),
@@ -160,6 +162,18 @@ def test_the_branch_not_taken_does_no_harm(guarded, method):
 def test_lines_between_jumps_have_exact_moments(fn, mean):
     """Up to the series' tail, where a ramp and a step meet."""
     assert (errors(fn, mean, 1) < [0.002, 0.03, 0.002]).all()
+
+
+@pytest.mark.parametrize(
+    ("truth", "chance"),
+    [
+        (lambda x: x.relu() > 0, 0.5),
+        (lambda x: x.clamp(-1, 0.5) == x, ndtr(0.5) - ndtr(-1)),
+        (lambda x: x.maximum(LOW[2]) <= LOW[2], ndtr(0.7)),
+    ],
+)
+def test_a_limited_value_sits_on_its_limit_with_the_right_chance(truth, chance, engine):
+    close(pf.propagate(lambda x: truth(x).double(), [0.0], 1, engine=engine).mean, [chance], 0.02)
 
 
 def test_boolean_algebra_adds_only_products():
