@@ -3,9 +3,9 @@
 import bisect
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from .tape import Ref, Unsupported
 
 _BYTES_PER_VALUE = 64  # while capturing
 _HUGE = 1e30  # stands for infinity, and leaves float32 room for sums
+_ELEMENTWISE = ("add", "product", "mask", "unit")
 
 
 class _Arithmetic:
@@ -38,7 +39,7 @@ class _Arithmetic:
         return self.builder.multiply(self, other)
 
     def __truediv__(self, other: "Operand") -> Any:
-        return self * other**-1 if other != 0 else self * math.inf
+        return self.builder.divide(self, other)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -101,6 +102,25 @@ class Value(_Arithmetic):
 Operand = Any  # a Value, a Constant or a number
 
 
+class Origin(NamedTuple):
+    """How each element of a Value follows from the same element of its operands."""
+
+    kind: str  # that of an operation, a unit's name, "number", or what a rule has declared. Empty if unknown.
+    operands: tuple[Operand, ...] = ()  # Values of the same shape, or numbers
+    params: tuple[float, ...] = ()
+
+
+class Bounds(NamedTuple):
+    """The least and the greatest that some whole numbers can be."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+
+def builder_of(*operands: Operand) -> "Builder":
+    return next(operand.builder for operand in operands if isinstance(operand, Value | Constant))
+
+
 class Builder:
     """Collects the operations of a Program, and folds constants and repeated products as they come."""
 
@@ -111,7 +131,9 @@ class Builder:
         self._starts = [0, state_size]  # the first id of each block, and the next free one
         # Values of the form coefficient * base ** exponent, by id: (coefficient's id or None, base's id, exponent).
         self._monomials: dict[int, tuple[int | None, int, int]] = {}
-        self._successors: dict[int, Value] = {}  # for each block that is some value plus one, that value
+        self._origins: dict[int, Origin] = {}  # by block, with flat operands
+        self._bounds: dict[int, Bounds] = {}  # of whole numbers, by id
+        self._infinite: set[int] = set()  # the blocks that hold, add or choose an infinite constant
         self.state = Value(self, torch.arange(state_size))
 
     def literal(self, data: Any) -> Constant:
@@ -124,7 +146,8 @@ class Builder:
             return operand if shape is None else operand.map(Tensor.expand, tuple(shape))
         constant = operand if isinstance(operand, Constant) else self.literal(operand)
         shape = tuple(constant.shape if shape is None else shape)
-        return self.emit("constant", shape, [], constants=[constant.map(lambda c: c.expand(shape).reshape(-1))])
+        out = self.emit("constant", shape, [], constants=[constant.map(lambda c: c.expand(shape).reshape(-1))])
+        return self.declare(out, "number", [], [operand]) if isinstance(operand, int | float) else out
 
     def _blocks(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._starts, ids, side="right") - 1
@@ -164,6 +187,8 @@ class Builder:
             level = level_of(kind, unit, [self.ops[span.block].level for span in spans])
         except ValueError as error:
             raise Unsupported(str(error)) from None
+        if self._holds_infinity(kind, spans, constants):
+            self._infinite.add(len(self.ops))
         positions = tuple(range(len(self._constants), len(self._constants) + len(constants)))
         self._constants += [constant.ref for constant in constants]
         self.ops.append(Op(kind, size, level, tuple(spans), tuple(map(float, params)), positions, unit))
@@ -188,7 +213,71 @@ class Builder:
         if (count := self._starts[-1] + size) > 1e5:
             require_memory(count * _BYTES_PER_VALUE, f"a function with over {count:,} values")
         self._append(kind, size, [self._span(value) for value in inputs], params, constants, unit)
+        if kind in _ELEMENTWISE:
+            self._origins[len(self.ops) - 1] = Origin(unit or kind, tuple(x.reshape(-1) for x in inputs), tuple(params))
         return Value(self, torch.arange(self._starts[-2], self._starts[-1]).reshape(tuple(shape)))
+
+    def declare(self, value: Value, kind: str, operands: Sequence[Operand], params: Sequence[float] = ()) -> Value:
+        """Note what `value` means, for `origin`. Only the whole result of the latest operation takes a note."""
+        block, first = len(self.ops) - 1, self._starts[-2]
+        is_latest = torch.equal(value.ids.flatten(), torch.arange(first, self._starts[-1]))
+        if is_latest and not any(isinstance(x, Value) and (x.ids >= first).any() for x in operands):
+            flat = [self.value(x, value.shape).reshape(-1) if hasattr(x, "shape") else x for x in operands]
+            self._origins[block] = Origin(kind, tuple(flat), tuple(params))
+        return value
+
+    def origin(self, operand: Operand) -> Origin:
+        """How `operand` was made, if it is a Value and one elementwise operation made all of it."""
+        if not isinstance(operand, Value):
+            return Origin("")
+        block, places = self._in_one_block(operand)
+        origin = self._origins.get(block, Origin(""))
+        parts = (self._simplest(x[places]) if isinstance(x, Value) else x for x in origin.operands)
+        return origin._replace(operands=tuple(parts))
+
+    def _simplest(self, value: Value) -> Operand:
+        origin = self._origins.get(self._in_one_block(value)[0], Origin(""))
+        return origin.params[0] if origin.kind == "number" else value
+
+    def by_origin(self, value: Value, rewrite: Callable[[Value, Origin], Value]) -> Value:
+        """Apply an elementwise `rewrite` to each part of `value` that one operation made."""
+        ids, blocks = value.ids.flatten().clone(), self._blocks(value.ids.numpy().ravel())
+        for block in np.unique(blocks).tolist():
+            chosen = torch.from_numpy(blocks == block)
+            part = Value(self, ids[chosen])
+            ids[chosen] = rewrite(part, self.origin(part)).ids
+        return Value(self, ids.reshape(value.shape))
+
+    def are_alike(self, a: Value, b: Value) -> bool:
+        """Whether the same operations on equal constants made both, as when an expression is written twice."""
+        if a.shape != b.shape or torch.equal(a.ids, b.ids):
+            return a.shape == b.shape
+        first_with: dict[Hashable, int] = {}
+        originals: list[int] = []  # for each block, the first that is like it
+        for block, op in enumerate(self.ops):
+            inputs = tuple(span._replace(block=originals[span.block]) for span in op.inputs)
+            constants = (self.journal.values[self._constants[i].slot].cpu().numpy().tobytes() for i in op.constants)
+            originals.append(first_with.setdefault((replace(op, inputs=inputs, constants=()), *constants), block))
+        shifts = np.take(self._starts, originals) - self._starts[:-1]
+        return np.array_equal(*(ids + shifts[self._blocks(ids)] for ids in (a.ids.numpy(), b.ids.numpy())))
+
+    def whole(self, value: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+        """Note that `value` holds only whole numbers, from `low` to `high`."""
+        for i in value.ids.flatten().tolist():
+            known = self._bounds.get(i, Bounds())
+            self._bounds[i] = Bounds(max(known.low, low), min(known.high, high))
+        return value
+
+    def bounds(self, operand: Operand) -> Bounds | None:
+        """None unless `operand` is sure to hold whole numbers."""
+        if not isinstance(operand, Value):
+            is_whole = isinstance(operand, int | float) and float(operand).is_integer()
+            return Bounds(operand, operand) if is_whole else None
+        ids = operand.ids.flatten().tolist()
+        if not ids or not all(i in self._bounds for i in ids):
+            return None
+        lows, highs = zip(*(self._bounds[i] for i in ids), strict=True)
+        return Bounds(min(lows), max(highs))
 
     def broadcast(self, *operands: Operand) -> list[Value]:
         shape = np.broadcast_shapes(*(getattr(operand, "shape", ()) for operand in operands))
@@ -202,14 +291,14 @@ class Builder:
             return self._fold(lambda a, b: a + alpha * b, a, b)
         if b == 0 or (a == 0 and alpha == 1):
             return a if b == 0 else b
-        plus_one = alpha == 1 and b == 1
         a, b = self.broadcast(a, b)
         if torch.equal(a.ids, b.ids):
             return a * (1 + alpha)
-        out = self.emit("add", a.shape, [a, b], [alpha])
-        if plus_one and out.ids.numel():
-            self._successors[len(self.ops) - 1] = a.reshape(-1)
-        return out
+        return self.emit("add", a.shape, [a, b], [alpha])
+
+    def divide(self, a: Operand, b: Operand) -> Operand:
+        out = a * b**-1 if b != 0 else a * math.inf
+        return self.declare(out, "quotient", [a, b]) if isinstance(out, Value) and not self.level(out) else out
 
     def _in_one_block(self, value: Value) -> tuple[int, Tensor]:
         """The block that holds all of `value`, or 0 if none does, and the positions in it."""
@@ -219,36 +308,31 @@ class Builder:
 
     def softplus_argument(self, value: Value) -> Value | None:
         """z, if `value` is 1 + exp(z). People spell sigmoid and softplus out, and exp alone has huge moments."""
-        block, places = self._in_one_block(value)
-        if block not in self._successors:
+        kind, terms, params = self.origin(value)
+        if kind != "add" or params[0] != 1 or terms[1] != 1:
             return None
-        block, places = self._in_one_block(self._successors[block][places])
-        if self.ops[block].unit != "exp":
-            return None
-        return self._value_at(self.ops[block].inputs[0])[places]
+        kind, arguments, _ = self.origin(terms[0])
+        return self.value(arguments[0], value.shape) if kind == "exp" else None
 
-    def _value_at(self, span: Span) -> Value:
-        return Value(self, torch.arange(span.size) + self._starts[span.block] + span.start)
-
-    def _is_infinite_constant(self, span: Span) -> bool:
-        op = self.ops[span.block]
-        return op.kind == "constant" and bool(self.journal.values[self._constants[op.constants[0]].slot].isinf().any())
+    def _holds_infinity(self, kind: str, spans: Sequence[Span], constants: Sequence[Constant]) -> bool:
+        if kind == "constant":
+            return bool(self.journal.values[constants[0].ref.slot].isinf().any())
+        return kind in ("add", "mask", "gather") and any(span.block in self._infinite for span in spans)
 
     def finite(self, value: Value) -> Value:
-        """`value`, with the constants that it holds or has just had added made finite, as in `Constant.finite`."""
-        ids, blocks = value.ids.flatten().clone(), self._blocks(value.ids.numpy().ravel())
-        for block in np.unique(blocks).tolist():
+        """`value`, with the constants that it holds, adds or chooses made finite, as in `Constant.finite`."""
+
+        def rewrite(part: Value, origin: Origin) -> Value:
+            block, places = self._in_one_block(part)
             op = self.ops[block]
             if op.kind == "constant":
-                replacement = self.value(Constant(self, self._constants[op.constants[0]]).finite())
-            elif op.kind == "add" and any(map(self._is_infinite_constant, op.inputs)):
-                terms = [self.finite(self._value_at(span)) for span in op.inputs]
-                replacement = self.emit("add", [op.size], terms, op.params)
-            else:
-                continue
-            chosen = torch.from_numpy(blocks == block)
-            ids[chosen] = replacement.ids[ids[chosen] - self._starts[block]]
-        return Value(self, ids.reshape(value.shape))
+                return self.value(Constant(self, self._constants[op.constants[0]]).finite())[places]
+            if block in self._infinite and origin.kind == op.kind:
+                operands = [self.finite(self.value(x, part.shape)) for x in origin.operands]
+                return self.emit(op.kind, part.shape, operands, op.params)
+            return part
+
+        return self.by_origin(value, rewrite)
 
     def sums_exponentials(self, value: Value) -> bool:
         """Whether an uncertain exponential reaches `value` with no other unit between."""
