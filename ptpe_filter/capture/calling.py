@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..nests import leaves_of, substitute
+from .numpy_operands import numpy_as_torch
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ def _batch_axis(shape: Sequence[int]) -> int | None:
     return len(shape) - 2 if len(shape) > 1 and shape[-2] == 1 else None
 
 
+class Autograd(Enum):
+    """What a function needs in order to take derivatives itself, as a Hamiltonian network does."""
+
+    ENABLED = auto()  # gradients are enabled
+    AVAILABLE = auto()  # they are disabled, and it enables them where it needs them
+    TRACKING = auto()  # they are enabled, and its inputs require them
+
+
 @dataclass(frozen=True)
 class Caller:
     """One way to call a target: on a "batch", a "vector", one "row" (1, n) or a "sequence" of one step (1, 1, n)."""
@@ -85,8 +95,9 @@ class Caller:
     dtype: torch.dtype
     device: torch.device
     numpy: bool = False
-    autograd: bool = False  # it takes gradients itself, as a Hamiltonian network does
+    autograd: Autograd | None = None
     together: bool = True  # whether a "batch" may have several rows
+    array_operands: bool = False  # it gets tensors, and NumPy's arithmetic on them runs as PyTorch's
 
     def with_hidden(self, hidden: Any) -> "Caller":
         return replace(self, target=replace(self.target, hidden=hidden))
@@ -117,7 +128,13 @@ class Caller:
         given = iter([part.detach().cpu().numpy()[()] for part in inputs] if self.numpy else inputs)
         x = next(given)
         hidden = substitute(self.target.hidden, Tensor, lambda _: next(given))
-        with torch.enable_grad() if self.autograd else nullcontext():
+        if self.autograd is Autograd.TRACKING:
+            for part in inputs:
+                part.requires_grad_()
+        with (
+            torch.enable_grad() if self.autograd in (Autograd.ENABLED, Autograd.TRACKING) else nullcontext(),
+            numpy_as_torch(inputs) if self.array_operands else nullcontext(),
+        ):
             out = self.target.call(x, hidden, *given)
         if not self.target.recurrent:
             if self.target.warn_of_hidden and isinstance(out, tuple):

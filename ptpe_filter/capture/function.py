@@ -8,9 +8,12 @@ from torch import Tensor
 
 from ..program.pointwise import evaluate
 from .calling import Target
+from .dataflow import without_unused_calls
 from .lowering import Lowered, lower
+from .memory import warn_of_lost_memory
 from .owners import Snapshot, snapshot
 from .probing import Prober, agree, nearby
+from .redundancy import without_redundancy
 from .tape import Call, Unsupported
 
 _ABSENT = object()
@@ -50,7 +53,8 @@ class Function:
         if self._tape is None:
             return None
         target, inputs = self.target, self.caller.split(self._rows[:1])
-        self._lowered = lower(self._tape, inputs, 1 + len(target.hidden_shapes) + target.noisy)
+        tape = without_redundancy(self._tape) if self.caller.autograd else self._tape
+        self._lowered = lower(without_unused_calls(tape), inputs, 1 + len(target.hidden_shapes) + target.noisy)
         # Check on other inputs, scalars included, that nothing was frozen into the Program.
         rows = torch.cat([self._rows[:1], self._rows[1:] * 0.875])
         truth = self._prober.run(self.caller, rows[:1], rows[1:])
@@ -60,6 +64,11 @@ class Function:
             if not agree(run.output[0], row, self._tape, 1e4, 1e-7):
                 raise Unsupported("its recorded operations do not reproduce its output")
         return self._lowered
+
+    def warn_if_forgetful(self) -> None:
+        """For a model's f or h: warn of a recurrent layer whose hidden state nothing carries to the next step."""
+        if self._tape and not self.target.recurrent:
+            warn_of_lost_memory(self.name, self._tape)
 
     def _locate(self) -> list[int]:
         return [weight.data_ptr() for weight in self._dense_weights]

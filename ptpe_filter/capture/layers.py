@@ -32,6 +32,17 @@ def layer_norm(x: Value, shape: Sequence[int], weight: Operand, bias: Operand, e
     return _scale_and_shift(rms_norm(centred, shape, None, eps), weight, bias)
 
 
+def layer_norm_and_statistics(
+    x: Operand, shape: Sequence[int], weight: Operand, bias: Operand, eps: float
+) -> list[Value]:
+    """With the mean and the inverse standard deviation, which autograd keeps for the derivative."""
+    x, axes = x.builder.value(x), range(-len(shape), 0)
+    mean = average(x, axes, True)
+    centred = x - mean
+    inverse_std = (average(centred**2, axes, True) + eps) ** -0.5
+    return [_scale_and_shift(centred * inverse_std, weight, bias), mean, inverse_std]
+
+
 def group_norm(x: Value, groups: int, weight: Operand, bias: Operand, eps: float, *_: Any) -> Value:
     grouped = x.reshape(x.shape[0], groups, -1)
     normal = layer_norm(grouped, grouped.shape[-1:], None, None, eps).reshape(*x.shape)

@@ -1,7 +1,7 @@
 """Find out how a function wants to be called, and that it is a function at all."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..nests import leaves_of, substitute
-from .calling import Caller, ForgottenHiddenState, Target
+from .calling import Autograd, Caller, ForgottenHiddenState, Target
+from .dataflow import python_reads_inputs
 from .owners import Owners
 from .rules import WHOLE
-from .tape import HiddenShapeError, NotAFunction, Recorder, Tape, observed_by
+from .tape import HiddenShapeError, NeedsAutograd, NeedsNumPy, NotAFunction, Recorder, Tape, observed_by
 from .transcript import Transcriber, Transcript
 
 _STYLES = ("batch", "vector", "row", "sequence")
@@ -63,6 +64,7 @@ class Prober:
         self.example = example.detach().cpu().double()
         self.taped = True
         self.obstacle = ""  # why it cannot run on the tape
+        self._stops_at_numpy = True  # until it is known whether NumPy's part can run as PyTorch's
         self._mixed_dtypes = False  # whether the last run failed for the precision of its input
 
     def run(self, caller: Caller, *batches: Tensor, transcribe: bool = False) -> list[Run]:
@@ -74,8 +76,9 @@ class Prober:
     def _run_once(self, caller: Caller, rows: Tensor, undo: list[tuple[Tensor, Tensor]], transcribe: bool) -> Run:
         inputs, tape, transcript = caller.split(rows), None, None
         if self.taped:
-            recorder = Recorder(WHOLE, undo)
-            transcriber = Transcriber(recorder, inputs) if transcribe else None
+            recorder = Recorder(WHOLE, undo, autograd=bool(caller.autograd), stops_at_numpy=self._stops_at_numpy)
+            # A backward pass depends on more than its arguments: on their history, and on any hooks.
+            transcriber = Transcriber(recorder, inputs) if transcribe and not caller.autograd else None
             try:
                 with recorder.recording(inputs), observed_by(transcriber or recorder), transcriber or nullcontext():
                     parts, hidden = caller.invoke(inputs)
@@ -143,34 +146,75 @@ class Prober:
 
     def find_caller(self) -> Caller:
         """The first way of calling that works: on the tape if possible, else plainly, else on NumPy arrays."""
-        failures: list[_Failure] = []
-        crashes, name = False, self.target.name
-        on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
         on_tensors = list(self._candidates())
-        plain = [*on_tensors, *on_arrays, *(replace(caller, autograd=True) for caller in on_tensors)]
-        for taped, callers in ((True, on_tensors), (False, plain)):
-            self.taped = taped
-            for caller in () if crashes and not self.taped else callers:
-                try:
-                    found = self._attempt(caller)
-                except NotAFunction as fault:
-                    raise ValueError(f"{name} cannot be filtered: {fault}") from None
-                except ForgottenHiddenState:
-                    raise ValueError(
-                        f"{name} takes and returns a hidden state: wrap it in Recurrent, or, to start from a fresh "
-                        "state at every step, pass a function that returns its first output only"
-                    ) from None
-                except MemoryError:
-                    raise
-                except Exception as error:
-                    failures.append(_Failure(error, self._mixed_dtypes))
-                    crashes |= isinstance(error, HiddenShapeError)
-                else:
-                    if not self.taped:
-                        reason = f"tracing it fails ({failures[0].error})"
-                        self.obstacle = "it needs NumPy arrays" if found.numpy else reason
+        on_arrays = [Caller(self.target, s, torch.float64, torch.device("cpu"), True) for s in ("batch", "vector")]
+        with_operands = [replace(caller, array_operands=True) for caller in on_tensors]
+        failures: list[_Failure] = []
+        if found := self._first_working(on_tensors, failures):
+            return found
+        self._stops_at_numpy = False
+        operand_failures: list[_Failure] = []
+        found = self._first_working(with_operands, operand_failures)
+        if found and self._stays_on_tape(found, on_arrays):
+            return found
+        if any(isinstance(failure.error, NeedsNumPy) for failure in failures):
+            failures.clear()
+            if reading := self._first_working(on_tensors, failures):
+                return reading
+        if not any(isinstance(failure.error, HiddenShapeError) for failure in failures + operand_failures):
+            self.taped = False
+            with_autograd = [replace(caller, autograd=Autograd.ENABLED) for caller in on_tensors]
+            if plain := self._first_working([*on_tensors, *on_arrays, *with_autograd], []):
+                self.obstacle = "it needs NumPy arrays" if plain.numpy else f"tracing it fails ({failures[0].error})"
+                return plain
+        if found:
+            self.taped = True
+            return found
+        # A TypeError is how PyTorch refuses an array, so the attempt that took arrays may have come further.
+        pairs = zip(failures, operand_failures, strict=True)
+        raise self._explain([further if isinstance(first.error, TypeError) else first for first, further in pairs])
+
+    def _first_working(self, callers: Iterable[Caller], failures: list[_Failure]) -> Caller | None:
+        """Adds a failure for each caller that does not work. One that needs autograd is tried again with it."""
+        for caller in callers:
+            try:
+                return self._attempt(caller)
+            except NotAFunction as fault:
+                raise ValueError(f"{self.target.name} cannot be filtered: {fault}") from None
+            except ForgottenHiddenState:
+                raise ValueError(
+                    f"{self.target.name} takes and returns a hidden state, which nothing would carry to the next step: "
+                    "wrap it in Recurrent. If a fresh start at every step is intended, pass a function that returns "
+                    "its first output only"
+                ) from None
+            except MemoryError:
+                raise
+            except NeedsAutograd:
+                with_autograd: list[_Failure] = []
+                if found := self._first_working((replace(caller, autograd=way) for way in Autograd), with_autograd):
                     return found
-        raise self._explain(failures[: len(on_tensors)])
+                failures.append(with_autograd[0])
+            except Exception as error:
+                failures.append(_Failure(error, self._mixed_dtypes))
+        return None
+
+    def _stays_on_tape(self, caller: Caller, on_arrays: Sequence[Caller]) -> bool:
+        """Whether a function that uses NumPy leaves the values on the tape, and means there what it means on arrays.
+
+        Some methods differ between tensors and arrays, such as `std`.
+        """
+        row = nearby(caller, self.example, 1)
+        (run,) = self.run(caller, row)
+        if run.tape is None or python_reads_inputs(run.tape):
+            return False
+        self.taped = False
+        try:
+            with suppress(ValueError):
+                if numpy := self._first_working(on_arrays, []):
+                    return agree(self.run(numpy, row)[0].output, run.output, run.tape, 1e4)
+            return True
+        finally:
+            self.taped = True
 
     def _explain(self, failures: Sequence[_Failure]) -> ValueError:
         """The error for a function that nothing could call, from the failures of `_candidates` on the tape."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import attention, derivatives, jumps, layers, systems
 from . import functions as fn
-from . import jumps, layers, systems
 from .builder import Constant, Operand, Value
 from .moves import MOVES
 from .tape import Unsupported
@@ -18,6 +18,7 @@ from .tape import Unsupported
 # Operations that use only the shape of their first argument.
 FACTORIES = frozenset(
     {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+    | {"new_empty_strided"}
 )
 
 
@@ -162,6 +163,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "prod": lambda x, dims=None, keepdim=False, _=None: fn.tournament(operator.mul, x, _dims(dims), keepdim),
     "cumsum": _cumsum,
     "var": fn.variance,
+    "var_mean": lambda x, dims, *rest: [fn.variance(x, dims, *rest), fn.average(x, dims, rest[-1])],
     "std": lambda *args: fn.variance(*args) ** 0.5,
     "linalg_vector_norm": lambda x, order, dims, keepdim, _: fn.norm(x, order, dims, keepdim),
     "amax": partial(fn.tournament, fn.maximum),
@@ -224,12 +226,19 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("conv1d", "conv2d"), layers.convolution),
     **{kind: partial(layers.recurrent, kind) for kind in layers.CELLS},
     **{f"{kind}_cell": partial(layers.recurrent_cell, kind) for kind in layers.CELLS},
+    **attention.RULES,
+    **derivatives.RULES,
+    # The forms that composite operations take where autograd is at work. Only derivatives use their further results.
+    "native_layer_norm": layers.layer_norm_and_statistics,
+    "_prelu_kernel": lambda x, leak: x * leak + fn.ramp(x) * (1 - leak),
+    "log_sigmoid_forward": lambda x: [RULES["log_sigmoid"](x), x.builder.value(0.0)],
+    "_linalg_solve_ex": lambda matrix, b, left, _: [RULES["linalg_solve"](matrix, b, left), None, None, None],
 }
 
 # Arguments that a rule wants as plain tensors when they do not depend on the inputs.
 FIXED_ARGUMENTS = {"where": "condition", "pow": "exponent"}
 
-WHOLE = frozenset({*RULES, *MOVES} - {"var", "std", "max", "min", "where"})
+WHOLE = frozenset({*RULES, *MOVES} - {"var", "var_mean", "std", "max", "min", "where"})
 
 
 def _dims(dims: Any) -> Any:

@@ -6,15 +6,18 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import user_frame
 from ..nests import leaves_of, substitute
+from .restatements import RESTATEMENTS
 
 
 class Unsupported(Exception):
@@ -27,6 +30,20 @@ class NotAFunction(Exception):
 
 class HiddenShapeError(RuntimeError):
     """PyTorch's raw recurrent operations do not check this, and crash."""
+
+
+class NeedsAutograd(Exception):
+    """The function takes derivatives. Below autograd they would fail, or silently be zero."""
+
+
+class NeedsNumPy(Exception):
+    """NumPy is about to read a tensor, and the recorder was asked to stop there."""
+
+
+class TransparentTensor(Tensor):
+    """A base for subclasses that PyTorch's functions take for plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +72,16 @@ class Call:
 
     def named_arguments(self) -> dict[str, Any]:
         """Every argument of an ATen operation by its name, in order, with the defaults filled in."""
-        schema = self.function._schema.arguments  # type: ignore[attr-defined]
-        given = dict(zip((argument.name for argument in schema), self.args, strict=False)) | self.kwargs
-        return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+        return _named(self.function, self.args, self.kwargs)
 
     def has_tag(self, tag: torch.Tag) -> bool:
         return tag in getattr(self.function, "tags", ())
+
+
+def _named(func: Any, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = func._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
 
 
 def edit_count(tensor: Tensor) -> int:
@@ -107,11 +128,11 @@ def observed_by(observer: Observer | None) -> Iterator[None]:
 
 
 @contextmanager
-def eager_execution() -> Iterator[None]:
-    """Run without compilers, and below autograd: there `lstm` and its kin arrive whole, and give ordinary tensors."""
+def eager_execution(autograd: bool = False) -> Iterator[None]:
+    """Run without compilers, and by default below autograd: there `lstm` and its kin arrive whole."""
     with (
         torch.no_grad(),
-        torch._C._AutoDispatchBelowAutograd(),
+        nullcontext() if autograd else torch._C._AutoDispatchBelowAutograd(),
         torch.jit.optimized_execution(False),
         torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
     ):
@@ -121,17 +142,27 @@ def eager_execution() -> Iterator[None]:
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _TRAIN_MODE = "{} is in training mode: call .eval() on the network"
 
+# PyTorch's checks on its own work. They may raise or choose a kernel, but they change no result.
+_CHECKS = frozenset(
+    {"is_same_size", "_has_same_storage_numel", "_linalg_check_errors", "_nested_tensor_from_mask_left_aligned"}
+)
+
 
 class Recorder(TorchDispatchMode):
     """Records operations, taking composite ones apart unless they are named in `whole`."""
 
-    def __init__(self, whole: Collection[str], undo: list[tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self, whole: Collection[str], undo: list[tuple[Tensor, Tensor]], *, autograd: bool, stops_at_numpy: bool
+    ) -> None:
+        """Without `autograd` it raises `NeedsAutograd` at a derivative. Writes to outside tensors go into `undo`."""
         super().__init__()
+        self.autograd, self.stops_at_numpy = autograd, stops_at_numpy
         self.tape, self._whole, self._undo = Tape(), whole, undo
         self._slots: dict[int, int] = {}
         self._storages: dict[int, int] = {}
         self._made: dict[int, Ref] = {}  # for each storage made on the tape, a tensor in it
         self._alive: list[Tensor] = []
+        self._shapes: list[Tensor] = []  # results on the meta device, which stay off the tape
         self.wrote_outside = False  # whether an operation wrote to a tensor from outside, such as a buffer
         self.failed_on_mixed_dtypes = False  # whether an operation that raised had floats of several precisions
 
@@ -142,8 +173,14 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def recording(self, inputs: Sequence[Tensor]) -> Iterator[None]:
         self.tape.inputs = [self._ref(tensor, made=True) for tensor in inputs]
-        with eager_execution(), observed_by(self), _PythonGuard(self), self:
-            yield
+        guard = _PythonGuard(self)
+        try:
+            with eager_execution(self.autograd), observed_by(self), guard, self:
+                yield
+        finally:
+            guard.restore_gradients()
+            if guard.stopped_by:  # even if the function caught it
+                raise guard.stopped_by
 
     def call_as_one(self, name: str, function: Callable[[Tensor], Tensor], z: Tensor, owner: object) -> Tensor:
         """Record `function(z)` as one call. The weights of `owner` become leaves, though no call reads them."""
@@ -191,6 +228,8 @@ class Recorder(TorchDispatchMode):
             self.wrote_outside = True
         result = function(*args, **kwargs)
         outputs = tuple(self._ref(tensor, made=True) for tensor in leaves_of(result, Tensor))
+        if not outputs and (name in _CHECKS or _is_validating()):
+            return result
         frame = user_frame()[0]
         where = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
         self.tape.calls.append(Call(name, function, arg_refs, kwarg_refs, outputs, target, where))
@@ -204,14 +243,30 @@ class Recorder(TorchDispatchMode):
             self.failed_on_mixed_dtypes = len(dtypes) > 1
             raise
 
+    def _is_shape_inference(self, name: str, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+        """Autograd finds the shape of a result that is known to be zero by running on the meta device."""
+        if name == "_to_copy" and kwargs.get("device") == torch.device("meta"):
+            return True
+        return any(x.is_meta and any(x is shape for shape in self._shapes[::-1]) for x in leaves_of(args, Tensor))
+
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
         if name == "lift_fresh":  # a literal: copy it, so that later writes leave the tape's own as it was
             return self.record("clone", torch.ops.aten.clone.default, args, {})
+        if self.autograd and self._is_shape_inference(name, args, kwargs):
+            self._shapes.append(func(*args, **kwargs))
+            return self._shapes[-1]
         _refuse_faults(name, func, args, kwargs)
+        if name in RESTATEMENTS and not func._schema.is_mutable:
+            with self:
+                if (result := RESTATEMENTS[name](**_named(func, args, kwargs))) is not None:
+                    return result
         if name.removesuffix("_") not in self._whole and _is_composite(func):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if name == "_new_zeros_with_same_feature_meta":  # forward mode's, and a view of plain zeros
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         written = kwargs.get("out", args[0]) if func._schema.is_mutable else None
         name = "escape" if name == "_local_scalar_dense" else name
         return self.record(name, func, args, kwargs, written if isinstance(written, Tensor) else None)
@@ -220,6 +275,16 @@ class Recorder(TorchDispatchMode):
 @functools.cache
 def _is_composite(func: Any) -> bool:
     return bool(func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def _is_validating() -> bool:
+    """Whether a distribution is checking its arguments. It may raise, but its branches affect no result."""
+    frame, user = sys._getframe(), user_frame()[0]
+    while frame is not user and frame.f_back:
+        if frame.f_code in (Distribution.__init__.__code__, Distribution._validate_sample.__code__):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _refuse_faults(name: str, func: Any, args: Any, kwargs: Any) -> None:
@@ -239,11 +304,14 @@ def _refuse_faults(name: str, func: Any, args: Any, kwargs: Any) -> None:
         if args[1] and args[2]:
             raise NotAFunction(_TRAIN_MODE.format("dropout"))
     elif name.startswith("rrelu"):
-        if Call(name, func, args, kwargs, ()).named_arguments()["training"]:
+        if _named(func, args, kwargs)["training"]:
             raise NotAFunction(_TRAIN_MODE.format("RReLU"))
     elif name == "batch_norm":
         _refuse_batch_statistics(args[5], args[3])
-    elif torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+    elif "attention" in name:
+        if _named(func, args, kwargs).get("dropout_p"):
+            raise NotAFunction(_TRAIN_MODE.format("attention's dropout") + ", and pass dropout_p=0")
+    elif torch.Tag.nondeterministic_seeded in func.tags:
         raise NotAFunction(
             f"it draws random numbers ({name}): call .eval() on the network or return the mean, and put the noise in "
             "Q or R"
@@ -258,16 +326,37 @@ def _refuse_batch_statistics(training: bool, running_mean: Tensor | None) -> Non
 
 
 class _PythonGuard(TorchFunctionMode):
-    """Sees the ways out of a tensor that never reach the dispatcher."""
+    """Sees what never reaches the dispatcher: some ways out of a tensor, and the use of autograd."""
 
     _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"})
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self.stopped_by: Exception | None = None
+        self._gradients: dict[Tensor, Tensor | None] = {}  # that weights had before the function called `backward`
+
+    def _stop(self, reason: Exception) -> NoReturn:
+        self.stopped_by = self.stopped_by or reason
+        raise reason
+
+    def _set_gradients_aside(self) -> None:
+        for weight in self._recorder.tape.leaves.values():
+            if weight.is_leaf and weight not in self._gradients:
+                self._gradients[weight], weight.grad = weight.grad, None
+
+    def restore_gradients(self) -> None:
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if not self._recorder.autograd and _starts_derivative(func, args, kwargs):
+            self._stop(NeedsAutograd("it takes derivatives"))
+        if name == "__array__" and self._recorder.stops_at_numpy:
+            self._stop(NeedsNumPy("NumPy reads a tensor"))
+        if func in (Tensor.backward, torch.autograd.backward):
+            self._set_gradients_aside()
         if name in self._ESCAPES:
             self._recorder.record("escape", lambda _: None, args[:1], {})
             with _disable_current_modes():
@@ -282,6 +371,12 @@ class _PythonGuard(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _starts_derivative(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+        return all((*args[1:], *kwargs.values()))
+    return func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, torch._make_dual)
+
+
 def _stack(data: Any, like: Tensor) -> Tensor:
     """What `torch.tensor(data)` gives for nested lists of numbers and tensors, by operations that the tape sees."""
     if isinstance(data, list | tuple):
@@ -291,10 +386,15 @@ def _stack(data: Any, like: Tensor) -> Tensor:
     return torch.tensor(data, dtype=like.dtype, device=like.device)
 
 
+def _may_be_differentiated(z: Tensor) -> bool:
+    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(z)
+    return z.requires_grad or is_transformed or forward_ad.unpack_dual(z).tangent is not None
+
+
 def call_as_one(name: str, function: Callable[[Tensor], Tensor], z: Tensor, owner: Any = None) -> Tensor:
     """`function(z)`, which a tape in progress records as a single call, along with the weights of `owner`."""
     observer: Observer | None = getattr(_active, "observer", None)
-    if observer is None:
-        return function(z)
+    if observer is None or (isinstance(observer, Recorder) and observer.autograd and _may_be_differentiated(z)):
+        return function(z)  # a derivative would use the function's inner values, so those belong on the tape
     with observed_by(None), _disable_current_modes(), torch._C.DisableTorchFunction():
         return observer.call_as_one(name, function, z, owner)

@@ -1,6 +1,8 @@
 """Capture takes functions as people write them, leaves them as they were, and never gives a silently wrong answer."""
 
 import math
+import re
+import warnings
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ import torch
 from torch import nn
 
 import ptpe_filter as pf
+from ptpe_filter.capture.calling import Target
+from ptpe_filter.capture.function import Function
 from tests.support.oracles import Stepping, close, mlp, random_cov, same_track
 
 X = np.array([0.4, -0.7, 1.1])
@@ -69,10 +73,10 @@ def through_numpy(x):
     return torch.from_numpy(x.detach().numpy() @ A.T)
 
 
-def hamiltonian(x):
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        return torch.autograd.grad((x**2).sum() / 2, x)[0] @ torch.tensor(A).T
+def only_in_plain_pytorch(x):
+    if torch.overrides.has_torch_function((x,)):
+        raise NotImplementedError
+    return x @ torch.tensor(A).T
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,9 @@ def hamiltonian(x):
         (lambda x: torch.tensor(A @ x.tolist()), "reads values"),
         (lambda x: A.dot(x.astype(float)), "NumPy arrays"),
         (lambda x: torch.fft.ifft(torch.fft.fft(x)).real @ torch.tensor(A).T, "fft"),
-        (hamiltonian, "tracing it fails"),
+        (only_in_plain_pytorch, "tracing it fails"),
+        (lambda x: A @ x if x.sum() > -99 else x, "NumPy arrays"),
+        (lambda x: A @ x.clone() if x.sum() > -99 else x, "reads values"),
     ],
 )
 def test_what_cannot_be_captured_warns_once_and_still_runs(fn, cause):
@@ -328,12 +334,50 @@ def test_a_vmapped_ensemble_is_captured_and_left_whole():
     close(pf.propagate(f, X, 0.3).cov, pf.propagate(lambda x: sum(net(x) for net in members["all"]) / 3, X, 0.3).cov)
 
 
-def test_a_network_that_takes_its_own_gradient_falls_back():
-    def f(x):
-        return torch.autograd.grad((x.requires_grad_() ** 2).sum(), x, create_graph=True)[0]
+def test_an_unused_result_needs_no_closed_form():
+    close(value(lambda x: (2 * x, torch.fft.fft(x))), 2 * X)
 
+
+def test_the_length_of_an_unused_selection_is_not_frozen():
     with pytest.warns(pf.FallbackWarning):
-        close(value(f), 2 * X)
+        transform = pf.Transform(lambda x: x * len(x[x > 0]))
+        close([transform(x, 0).mean for x in (X, -X)], [2 * X, -X])
+
+
+class Forgetful(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.start = body, nn.Parameter(torch.ones(1, 3))
+        self.lstm, self.gru, self.rnn = (kind(3, 3, batch_first=True) for kind in (nn.LSTM, nn.GRU, nn.RNN))
+        self.lstm_cell, self.gru_cell, self.time_first = nn.LSTMCell(3, 3), nn.GRUCell(3, 3), nn.GRU(1, 3)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+@pytest.mark.parametrize(
+    ("body", "forgets"),
+    [
+        (lambda self, x: self.lstm(x[:, None])[0][:, 0], True),
+        (lambda self, x: self.gru(x), True),
+        (lambda self, x: self.rnn(x[:, None], torch.zeros(1, len(x), 3))[0], True),
+        (lambda self, x: self.gru_cell(x, self.start.expand(len(x), 3)), True),
+        (lambda self, x: self.gru_cell(self.lstm_cell(x)[0]), True),
+        (lambda self, x: self.gru_cell(x, torch.zeros_like(x)), True),
+        (lambda self, x: self.lstm(torch.stack([x, -x], 1))[0][:, -1], False),
+        (lambda self, x: self.time_first(x.T[..., None])[0][-1], False),
+        (lambda self, x: self.lstm_cell(-x, self.lstm_cell(x))[0], False),
+        (lambda self, x: self.gru_cell(x, x.tanh()), False),
+        (lambda self, x: x + self.gru_cell(self.start), False),
+    ],
+)
+def test_a_recurrent_layer_that_forgets_is_reported(body, forgets):
+    net = Forgetful(body)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        Function(Target("f", net, lambda x, _: net(x), 3), torch.tensor(X)).warn_if_forgetful()
+    assert len(seen) == forgets
+    for warning in seen:
+        assert re.match(r"f forgets at every step.*test_capture.py, line \d+.*pf.Recurrent", str(warning.message))
 
 
 def test_a_noise_may_leave_out_the_state():

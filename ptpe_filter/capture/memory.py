@@ -1,0 +1,44 @@
+"""Find a recurrent layer whose memory nothing carries from one step of the filter to the next."""
+
+from ..errors import warn
+from .dataflow import reached_from, storages_of, without_unused_calls
+from .layers import CELLS
+from .tape import Call, Tape
+
+
+def warn_of_lost_memory(name: str, tape: Tape) -> None:
+    """Warn if the function called `name` steps a recurrent layer once, from a hidden state that is always the same."""
+    if call := _lone_step(tape):
+        warn(
+            f"{name} forgets at every step: it steps a recurrent layer once, from a blank or constant hidden state "
+            f"({call.where}). To carry that state, take it, return (y, hidden), and wrap the function in pf.Recurrent. "
+            "If a fresh start is intended, silence this with warnings.filterwarnings('ignore', '.* forgets at every')"
+        )
+
+
+def _lone_step(tape: Tape) -> Call | None:
+    if not any(map(_is_recurrent, tape.calls)):
+        return None
+    calls = without_unused_calls(tape).calls
+    steps, varying = list(filter(_is_recurrent, calls)), reached_from(tape.inputs, calls)
+    for position, call in enumerate(steps):
+        if _is_one_step(call) and call.args[0].storage in varying and not _hidden(call) & varying:
+            results = reached_from(call.outputs, calls)
+            if not any(_hidden(later) & results for later in steps[position + 1 :]):  # else a loop unrolls it
+                return call
+    return None
+
+
+def _is_recurrent(call: Call) -> bool:
+    return call.name.removesuffix("_cell") in CELLS
+
+
+def _hidden(call: Call) -> set[int]:
+    return storages_of(call.args[1])
+
+
+def _is_one_step(call: Call) -> bool:
+    if call.name.endswith("_cell"):
+        return True
+    batch_first = call.named_arguments().get("batch_first")  # a packed sequence has none
+    return batch_first is not None and call.args[0].shape[int(batch_first)] == 1
