@@ -77,8 +77,7 @@ class Prober:
         inputs, tape, transcript = caller.split(rows), None, None
         if self.taped:
             recorder = Recorder(WHOLE, undo, autograd=bool(caller.autograd), stops_at_numpy=self._stops_at_numpy)
-            # A backward pass depends on more than its arguments: on their history, and on any hooks.
-            transcriber = Transcriber(recorder, inputs) if transcribe and not caller.autograd else None
+            transcriber = Transcriber(recorder, inputs) if transcribe else None
             try:
                 with recorder.recording(inputs), observed_by(transcriber or recorder), transcriber or nullcontext():
                     parts, hidden = caller.invoke(inputs)

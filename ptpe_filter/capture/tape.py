@@ -139,6 +139,8 @@ def eager_execution(autograd: bool = False) -> Iterator[None]:
         yield
 
 
+BACKWARD = (Tensor.backward, torch.autograd.backward)  # these write to the `grad` of every weight
+
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _TRAIN_MODE = "{} is in training mode: call .eval() on the network"
 
@@ -355,7 +357,7 @@ class _PythonGuard(TorchFunctionMode):
             self._stop(NeedsAutograd("it takes derivatives"))
         if name == "__array__" and self._recorder.stops_at_numpy:
             self._stop(NeedsNumPy("NumPy reads a tensor"))
-        if func in (Tensor.backward, torch.autograd.backward):
+        if func in BACKWARD:
             self._set_gradients_aside()
         if name in self._ESCAPES:
             self._recorder.record("escape", lambda _: None, args[:1], {})
@@ -374,7 +376,7 @@ class _PythonGuard(TorchFunctionMode):
 def _starts_derivative(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> bool:
     if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
         return all((*args[1:], *kwargs.values()))
-    return func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, torch._make_dual)
+    return func in (*BACKWARD, torch.autograd.grad, torch._make_dual)
 
 
 def _stack(data: Any, like: Tensor) -> Tensor:

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from .tape import Recorder, eager_execution, edit_count, observed_by
+from .tape import BACKWARD, Recorder, eager_execution, edit_count, observed_by
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from a function's inputs to its outputs
 
@@ -44,7 +45,8 @@ class _Departure(BaseException):
 class _Describer:
     """Turns the arguments and results of one run into values that compare equal to those of a like run."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], autograd: bool) -> None:
+        self._autograd = autograd
         self.has_arrays = False  # whether a NumPy array was among them
         self.outside: list[object] = []  # tensors and arrays that the run did not make, such as weights
         # By id, each tensor that it made or was given: its number, its first edit count, and the tensor.
@@ -55,6 +57,8 @@ class _Describer:
         if kind in _IMMUTABLE:
             return item
         if isinstance(item, Tensor):
+            if self._autograd and isinstance(item.grad_fn, BackwardCFunction):  # its derivative is the user's code
+                raise _Opaque
             if made := self._made.get(id(item)):
                 return Tensor, made[0], edit_count(item) - made[1]  # this shows a write that no Python function made
             if kind not in (Tensor, nn.Parameter) or item.layout != torch.strided:
@@ -97,20 +101,21 @@ class Transcript:
 
     entries: tuple[object, ...]
     outside: tuple[object, ...]  # the entries name these by id, so they must stay alive
+    autograd: bool  # whether the run takes derivatives
 
     def is_repeated_by(self, run: Run, inputs: Sequence[Tensor]) -> bool:
         """Whether `run(inputs)` makes the same calls. It is stopped before any other, so it writes to no buffer."""
-        checker = _Checker(self.entries, inputs)
+        checker = _Checker(self.entries, _Describer(inputs, self.autograd))
         with suppress(_Departure, _Opaque):
-            with eager_execution(), observed_by(checker), checker:
+            with eager_execution(self.autograd), observed_by(checker), checker:
                 outputs = run(inputs)
             return checker.ends_with(outputs)
         return False
 
 
 class _Checker(TorchFunctionMode):
-    def __init__(self, entries: Sequence[object], inputs: Sequence[Tensor]) -> None:
-        self._expected, self._describer, self._departed = iter(entries), _Describer(inputs), False
+    def __init__(self, entries: Sequence[object], describer: _Describer) -> None:
+        self._expected, self._describer, self._departed = iter(entries), describer, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._departed and not any(isinstance(argument, Tensor) for argument in args):
@@ -140,13 +145,13 @@ class Transcriber(TorchFunctionMode):
     """Writes the transcript of a run while `recorder` records its tape."""
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor]) -> None:
-        self._recorder, self._describer = recorder, _Describer(inputs)
+        self._recorder, self._describer = recorder, _Describer(inputs, recorder.autograd)
         self._entries: list[object] = []
         self._explained = 0  # how many of the tape's calls came from the calls written down
         self._complete = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._complete &= _depends_on_arguments_alone(func)
+        self._complete &= _depends_on_arguments_alone(func) and func not in BACKWARD
         return self._written(func, args, kwargs, lambda: func(*args, **(kwargs or {})))
 
     def _written(self, name: object, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
@@ -181,7 +186,7 @@ class Transcriber(TorchFunctionMode):
             return None
         if self._recorder.wrote_outside or (self._describer.has_arrays and any(call.written for call in tape.calls)):
             return None
-        return Transcript(tuple(self._entries), tuple(self._describer.outside))
+        return Transcript(tuple(self._entries), tuple(self._describer.outside), self._recorder.autograd)
 
 
 def _weights(owner: object) -> list[Tensor]:

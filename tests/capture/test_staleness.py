@@ -79,6 +79,44 @@ def with_gradients(self, x):
         return x.clamp(max=self.setting)
 
 
+class ClippedSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, limit):
+        context.limit = limit
+        return x * 1
+
+    @staticmethod
+    def backward(context, grad):
+        return grad.clamp(max=context.limit), None
+
+
+def derivative_of(inner):
+    def body(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(inner(self, x).sin().sum(), x)[0]
+
+    return body
+
+
+def maybe_hooked(self, x):
+    y = x * 1
+    if self.setting:
+        y.register_hook(lambda grad: grad.clamp(max=1e6))
+    return y
+
+
+def maybe_untracked(self, x):
+    with torch.set_grad_enabled(self.setting):
+        y = x.clamp(min=1e6)
+    return x + y
+
+
+def by_backward(self, x):
+    x = x.detach().requires_grad_()
+    self.net(x).clamp(max=self.setting).sum().backward()
+    return x.grad
+
+
 REGISTERED = pf.elementwise(torch.tanh)
 
 # For each: the body, its setting, and another that changes the operations. Most leave the output at the probe alone.
@@ -104,6 +142,16 @@ CHANGES = {
     "caught exception": (forgiving, 1e6, 2e6),
     "autocast": (with_autocast, False, True),
     "context manager": (with_gradients, 1e6, 2e6),
+    "in a derivative": (derivative_of(lambda self, x: x.clamp(max=self.setting)), 1e6, 2e6),
+    "in a custom derivative": (derivative_of(lambda self, x: ClippedSlope.apply(x, self.setting)), 1e6, 2e6),
+    "custom derivative switched on": (
+        derivative_of(lambda self, x: ClippedSlope.apply(x, 1e6) if self.setting else x * 1),
+        False,
+        True,
+    ),
+    "hook": (derivative_of(maybe_hooked), False, True),
+    "tracking": (derivative_of(maybe_untracked), True, False),
+    "backward": (by_backward, 1e6, 2e6),
     "registered": (lambda self, x: self.setting(x), REGISTERED, torch.tanh),
 }
 
@@ -116,6 +164,7 @@ def test_a_changed_attribute_is_seen_and_the_module_left_alone(name):
         net.setting = setting
         assert function.is_unchanged() == unchanged
         assert (net.calls, net.log, net.count) == (0, [], 0) and torch.is_grad_enabled()
+        assert all(weight.grad is None for weight in net.parameters())
 
 
 def test_an_attribute_inside_torchscript_is_seen():
@@ -171,6 +220,7 @@ def written_in_place(x):
         lambda: functools.partial(lambda net, x: net(x, None)[0], Stepping(3, 4)),
         lambda: written_in_place,
         lambda: REGISTERED,
+        lambda: Configured(derivative_of(lambda self, x: self.net(x)), None),
     ],
 )
 def test_an_ordinary_function_is_not_recorded_again(make, monkeypatch):
