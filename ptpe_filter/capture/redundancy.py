@@ -49,9 +49,9 @@ def _with_silu_whole(tape: Tape, written: set[int]) -> Tape:
 
     def whole(call: Call) -> Call:
         left, right = arguments(call.outputs[0], "mul") if call.name == "mul" else (None, None)
-        (grad, gate), (bent, one, *_) = arguments(left, "mul"), arguments(right, "add")
+        (grad, gate), (bent, *added) = arguments(left, "mul"), arguments(right, "add")
         x, rest = arguments(bent, "mul")
-        if one == 1 and arguments(rest, "rsub") == (gate, 1) and arguments(gate, "sigmoid") == (x,):
+        if added == [1] and arguments(rest, "rsub") == (gate, 1) and arguments(gate, "sigmoid") == (x,):
             return replace(call, name="silu_backward", function=torch.ops.aten.silu_backward.default, args=(grad, x))
         return call
 

@@ -164,7 +164,7 @@ class Recorder(TorchDispatchMode):
         self._storages: dict[int, int] = {}
         self._made: dict[int, Ref] = {}  # for each storage made on the tape, a tensor in it
         self._alive: list[Tensor] = []
-        self._shapes: list[Tensor] = []  # results on the meta device, which stay off the tape
+        self._shapes: dict[int, Tensor] = {}  # by id, results on the meta device, which stay off the tape
         self.wrote_outside = False  # whether an operation wrote to a tensor from outside, such as a buffer
         self.failed_on_mixed_dtypes = False  # whether an operation that raised had floats of several precisions
 
@@ -249,15 +249,15 @@ class Recorder(TorchDispatchMode):
         """Autograd finds the shape of a result that is known to be zero by running on the meta device."""
         if name == "_to_copy" and kwargs.get("device") == torch.device("meta"):
             return True
-        return any(x.is_meta and any(x is shape for shape in self._shapes[::-1]) for x in leaves_of(args, Tensor))
+        return any(id(argument) in self._shapes for argument in args)
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
         if name == "lift_fresh":  # a literal: copy it, so that later writes leave the tape's own as it was
             return self.record("clone", torch.ops.aten.clone.default, args, {})
         if self.autograd and self._is_shape_inference(name, args, kwargs):
-            self._shapes.append(func(*args, **kwargs))
-            return self._shapes[-1]
+            shape = func(*args, **kwargs)
+            return self._shapes.setdefault(id(shape), shape)
         _refuse_faults(name, func, args, kwargs)
         if name in RESTATEMENTS and not func._schema.is_mutable:
             with self:
