@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,13 +39,8 @@ def _chain_rule(slope: Callable[..., Value]) -> Callable[..., Value]:
 
 def _before(y: Value, unit: str, *params: float) -> Value | None:
     """z, if `y` is this unit of z. Autograd often keeps only `y`, which is far from Gaussian where z is not."""
-    ops = y.builder.ops
-    starts = list(itertools.accumulate((op.size for op in ops), initial=0))
-    blocks = np.unique(np.searchsorted(starts, y.ids.numpy(), side="right") - 1)
-    if len(blocks) != 1 or (ops[blocks[0]].unit, ops[blocks[0]].params) != (unit, params):
-        return None
-    (source,) = ops[blocks[0]].inputs
-    return Value(y.builder, y.ids - starts[blocks[0]] + starts[source.block] + source.start)
+    kind, operands, own = y.builder.origin(y)
+    return y.builder.value(operands[0], y.shape) if (kind, own) == (unit, params) else None
 
 
 def _tabulated(slope: Callable[[Tensor], Tensor], x: Value) -> Value:

@@ -109,10 +109,7 @@ class _Lowering:
         if not call.outputs:  # Python has read values
             if varying:
                 source = "the state" if uncertain else "a known input"
-                raise Unsupported(
-                    f"Python or NumPy code reads values of {source}, as in a branch, float(), "
-                    "or arithmetic with an array that torch.as_tensor has not converted"
-                )
+                raise Unsupported(f"Python or NumPy code reads values of {source}, as in a branch, float() or np.array")
             for ref in refs:
                 self.fixed(ref)
             return

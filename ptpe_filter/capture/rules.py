@@ -26,16 +26,12 @@ def _unit(name: str, *params: float) -> Callable[..., Value]:
     return lambda x, *_: x.unit(name, *params)
 
 
-def _divide(a: Operand, b: Operand, rounding: str | None = None) -> Value:
-    if rounding:
-        raise Unsupported("a rounded division")
-    return fn.divide(a, b)
-
-
 def _power(base: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Value):
         if isinstance(base, Value):
             return (exponent * fn.log(base)).unit("exp")
+        if not isinstance(base, Constant) and base <= 0:
+            raise Unsupported(f"{base} to a power that depends on the input")
         return (exponent * (base.map(torch.log) if isinstance(base, Constant) else math.log(base))).unit("exp")
     if not isinstance(exponent, Tensor):
         return base**exponent
@@ -79,12 +75,6 @@ def _extreme(pair: Callable[..., Value]) -> Callable[..., Any]:
         return [fn.tournament(pair, x, *rest), None] if rest else fn.tournament(pair, x)
 
     return rule
-
-
-def _cast(x: Value, dtype: torch.dtype | None, *_: Any) -> Value:
-    if dtype is not None and not dtype.is_floating_point:
-        raise Unsupported(f"a cast to {dtype}")
-    return x
 
 
 def _assign(target: Operand, source: Operand, *_: Any) -> Value:
@@ -136,15 +126,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha: a + b * alpha,
     "sub": lambda a, b, alpha: a - b * alpha,
     "rsub": lambda a, b, alpha: b - a * alpha,
-    "mul": operator.mul,
     "neg": operator.neg,
-    "div": _divide,
     "addcmul": lambda x, a, b, scale: x + a * b * scale,
     "addcdiv": lambda x, a, b, scale: x + fn.divide(a, b) * scale,
     "lerp": _lerp,
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
-    "_to_copy": _cast,
     "copy": _assign,
     "fill": _assign,
     "zero": lambda x: _assign(x, 0.0),

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ..errors import user_frame
 from ..nests import leaves_of, substitute
 from .restatements import RESTATEMENTS
+from .subscripts import read_by_scalars, scalar_indices
 
 
 class Unsupported(Exception):
@@ -87,6 +88,12 @@ def _named(func: Any, args: Sequence[object], kwargs: dict[str, Any]) -> dict[st
 def edit_count(tensor: Tensor) -> int:
     """How often PyTorch has seen `tensor` written in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def shape_of(tensor: Tensor) -> torch.Size:
+    """Read in a way that a tape in progress does not take for the function's own doing."""
+    with torch._C.DisableTorchFunction():
+        return tensor.shape
 
 
 @dataclass
@@ -160,6 +167,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.autograd, self.stops_at_numpy = autograd, stops_at_numpy
         self.tape, self._whole, self._undo = Tape(), whole, undo
+        self._scalar_reads: dict[int, list[Tensor]] = {}  # the indices of `read_by_scalars`, by storage
+        self._selected: set[int] = set()  # storages whose length depends on the inputs, as that of x[x > 0] does
         self._slots: dict[int, int] = {}
         self._storages: dict[int, int] = {}
         self._made: dict[int, Ref] = {}  # for each storage made on the tape, a tensor in it
@@ -191,6 +200,32 @@ class Recorder(TorchDispatchMode):
                 self._ref(weight)
         result: Tensor = self.record(name, lambda z, **_: function(z.clone()), (z,), {"owner": owner})
         return result
+
+    def follows_inputs(self, tensor: Tensor) -> bool:
+        """Whether `tensor` has been computed from the function's inputs."""
+        reached = {ref.storage for ref in self.tape.inputs}
+        for call in self.tape.calls:
+            if any(ref.storage in reached for ref in leaves_of((call.args, call.kwargs), Ref)):
+                reached.update(ref.storage for ref in call.outputs)
+        return self._ref(tensor).storage in reached
+
+    def read_by_scalars(self, source: Tensor, index: object) -> Tensor:
+        """A copy stands in for PyTorch's view. After a write to either side, the indices count as read by Python."""
+        copy = read_by_scalars(source, index)
+        for tensor in (source, copy):
+            self._scalar_reads.setdefault(self._ref(tensor).storage, []).extend(scalar_indices(index))
+        return copy
+
+    def note_size_read(self, tensor: Tensor) -> None:
+        """Python learns of the inputs from a length that depends on them."""
+        if self._selected and self._ref(tensor).storage in self._selected:
+            self.record("escape", lambda _: None, (tensor,), {})
+
+    def _note_selection(self, call: Call, args: Sequence[object]) -> None:
+        masks = [x for x in leaves_of(args[1:], Tensor) if x.dtype == torch.bool] if call.name == "index" else []
+        inherits = bool(self._selected) and any(ref.storage in self._selected for ref in leaves_of(call.args, Ref))
+        if any(map(self.follows_inputs, masks)) or (inherits and not call.name.startswith("index_put")):
+            self._selected.update(ref.storage for ref in call.outputs)
 
     def finish(self, outputs: Sequence[Tensor]) -> Tape:
         self.tape.outputs = [self._ref(tensor) for tensor in outputs]
@@ -225,6 +260,8 @@ class Recorder(TorchDispatchMode):
     def record(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, written: Any = None) -> Any:
         """Run `function`, and put it on the tape as one call."""
         arg_refs, kwarg_refs, target = substitute((args, kwargs, written), Tensor, self._ref)
+        if target is not None and target.storage in self._scalar_reads:
+            self.record("escape", lambda *_: None, tuple(self._scalar_reads[target.storage]), {})
         if target is not None and target.storage not in self._made:
             self._undo.append((written, written.clone()))
             self.wrote_outside = True
@@ -235,6 +272,7 @@ class Recorder(TorchDispatchMode):
         frame = user_frame()[0]
         where = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
         self.tape.calls.append(Call(name, function, arg_refs, kwarg_refs, outputs, target, where))
+        self._note_selection(self.tape.calls[-1], args)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -331,6 +369,7 @@ class _PythonGuard(TorchFunctionMode):
     """Sees what never reaches the dispatcher: some ways out of a tensor, and the use of autograd."""
 
     _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"})
+    _SIZES = (Tensor.__len__, Tensor.size, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -357,12 +396,16 @@ class _PythonGuard(TorchFunctionMode):
             self._stop(NeedsAutograd("it takes derivatives"))
         if name == "__array__" and self._recorder.stops_at_numpy:
             self._stop(NeedsNumPy("NumPy reads a tensor"))
+        if func in self._SIZES:
+            self._recorder.note_size_read(args[0])
         if func in BACKWARD:
             self._set_gradients_aside()
         if name in self._ESCAPES:
             self._recorder.record("escape", lambda _: None, args[:1], {})
             with _disable_current_modes():
                 return func(*args, **kwargs)
+        if name == "__getitem__" and any(map(self._recorder.follows_inputs, scalar_indices(args[1]))):
+            return self._recorder.read_by_scalars(*args)
         if func is torch.nn.functional.batch_norm:
             _refuse_batch_statistics(kwargs.get("training", False), args[1])
         if name in ("tensor", "as_tensor", "asarray", "new_tensor") and args:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from .tape import BACKWARD, Recorder, eager_execution, edit_count, observed_by
+from .tape import BACKWARD, Recorder, eager_execution, edit_count, observed_by, shape_of
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from a function's inputs to its outputs
 
@@ -85,7 +85,7 @@ class _Describer:
     def result(self, item: object) -> object:
         if isinstance(item, Tensor):
             made = self._made.setdefault(id(item), (len(self._made), edit_count(item), item))
-            return made[0], item.shape, item.dtype
+            return made[0], shape_of(item), item.dtype
         if isinstance(item, list | tuple) and type(item) is not torch.Size:
             return [*map(self.result, item)]
         return self.argument(item)

@@ -56,6 +56,7 @@ class CapturedCallback:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # NumPy code complains of being tried on tensors
             self.function = function = Function(target, torch.from_numpy(np.r_[x, self._given]))
+        function.warn_if_forgetful()
         self.hidden_size = function.target.hidden_size
         self.size = function.size - self.hidden_size
         parts = [part.detach().cpu().double().flatten() for part in leaves_of(hidden, Tensor)]
@@ -172,6 +173,8 @@ class CapturedCallback:
     def _find_input_forms(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and NumPy type of each input of a call on one row, where those are all it takes to make them."""
         caller = self.function.caller
+        if caller.autograd or caller.array_operands:
+            return []
         if caller.target.recurrent or caller.numpy or caller.device.type != "cpu" or caller.dtype == torch.bfloat16:
             return []
         parts = caller.split(torch.zeros(1, caller.target.size + len(self._given)))

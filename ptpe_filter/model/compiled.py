@@ -193,6 +193,7 @@ class CompiledModel:
             captures,
             noisy=not equation.measures and self.definition.input_noise is not None,
             warn_of_hidden=signature.hidden is not None and not equation.is_recurrent,
+            is_equation=True,
         )
 
     def _capture(
@@ -205,6 +206,7 @@ class CompiledModel:
         hidden: object = None,
         noisy: bool = False,
         warn_of_hidden: bool = False,
+        is_equation: bool = False,
     ) -> Captured:
         given, recurrent = self.inputs.given, isinstance(source, Recurrent)
         for field in ("u", "dt"):
@@ -225,7 +227,10 @@ class CompiledModel:
             start = source.hidden if isinstance(source, Recurrent) else hidden
             routing = signature.describe([*takes, "hidden"] if recurrent else takes)
             target = Target(name, source, call, self.definition.size, shapes, start, recurrent, int(noisy))
-            return self._run_capture(replace(target, warn_of_hidden=warn_of_hidden, routing=routing), takes)
+            captured = self._run_capture(replace(target, warn_of_hidden=warn_of_hidden, routing=routing), takes)
+            if is_equation:
+                captured.function.warn_if_forgetful()
+            return captured
 
         way = id(source), takes, shapes, noisy, tuple(part.shape for part in leaves_of(hidden, Tensor))
         return captures.find(name, way, capture)

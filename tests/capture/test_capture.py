@@ -380,6 +380,21 @@ def test_a_recurrent_layer_that_forgets_is_reported(body, forgets):
         assert re.match(r"f forgets at every step.*test_capture.py, line \d+.*pf.Recurrent", str(warning.message))
 
 
+def test_a_model_that_forgets_warns_once_and_as_it_advises():
+    net = Stepping(3, 4)
+    model = online(pf.Recurrent(net)).model
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        pf.filter(model, [X])
+        value(lambda x: net(x)[0])
+        assert not seen
+        model = pf.StateSpaceModel(lambda x: net(x)[0], np.eye(3), Q=0, R=1, x0=X, P0=0)
+        for _ in range(2):
+            pf.filter(model, [X])
+        warnings.filterwarnings("ignore", ".* forgets at every")
+        stepped(online(lambda x: net(x)[0]))
+    assert [warning.filename for warning in seen] == [__file__]
+
+
 def test_a_noise_may_leave_out_the_state():
     kf = online(lambda x, u: x)
     for Q, expected in ((lambda dt: 2 * dt, 1), (lambda u, dt: u * dt, 2)):

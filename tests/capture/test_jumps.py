@@ -204,8 +204,11 @@ def test_known_multiples_round_as_in_pytorch(engine):
         (lambda x: x * len(x[x > 0]), "selects by a mask"),
         (lambda x: x.index_put((x > 0,), x[x > 0].cumsum(0)), "selects by a mask"),
         (lambda x: x.index_put((x > -1,), x[x > -2]), "selects by a mask"),
+        (lambda x: x.index_put((x > -9,), (s := x[x > -9]) / len(s)), "selects by a mask"),
+        (lambda x: x.index_put((m := x > -9,), (s := 2 * x[m]) / s.shape[0]), "selects by a mask"),
         (lambda x: x * ((9 * x).long() & 3), "bitwise_and turns the state into torch.int64"),
         (lambda x: x * (300 * x).to(torch.uint8), "torch.uint8"),
+        (lambda x: (-1.0) ** (9 * x).floor(), "to a power"),
         (lambda x: x.repeat(6).sort()[0], "limit is 16"),
     ],
 )

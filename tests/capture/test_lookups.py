@@ -43,6 +43,9 @@ CASES = {
     "gather": lambda x: MAP.gather(0, cell(x).reshape(1, 3)) + MAP.index_select(0, cell(x).flatten())[:, 2],
     "embedding": lambda x: functional.embedding(cell(x), MAP.repeat(1, 8)) + functional.one_hot(cell(x), 40),
     "in the state": lambda x: x.sin().gather(-1, x.argsort(dim=-1, stable=True)) + x.flatten()[cell(x) % 3],
+    "by scalars": lambda x: (
+        MAP[(i := cell(x)[0]), (x[1] > 0).long()] + MAP[i][:3] + MAP.T[None, ..., i][0, 2:] * x[i % 3]
+    ),
     "twice": lambda x: MAP[torch.tensor([3, 1, 4, 1, 5, 0, 2])[cell(x)], (x > 0).long()],
 }
 
@@ -81,6 +84,16 @@ def test_an_image_is_sampled(settings):
     )
 
 
+def test_a_write_through_a_scalar_index_falls_back():
+    def fn(x):
+        table = MAP.clone()
+        table[cell(x)[0]][1] = 0
+        return table[:, 1] * x[0]
+
+    with pytest.warns(pf.FallbackWarning, match="reads values of the state"):
+        close(pf.propagate(fn, [0.3, 1], 0).mean, fn(torch.tensor([0.3, 1], dtype=torch.float64)))
+
+
 def test_knots_and_values_stay_live(engine):
     knots, values = KNOTS[[0, 1, 2, 5]].requires_grad_(), MAP[:4, 0].clone().requires_grad_()
     x = torch.tensor([-1.5, 0.3], dtype=torch.float64)
@@ -100,7 +113,8 @@ def test_knots_and_values_stay_live(engine):
 def test_a_long_table_makes_no_longer_program():
     def operations(count):
         knots = torch.linspace(-3, 3, count, dtype=torch.float64)
-        return pf.summary(pf.StateSpaceModel(1, lambda x: interpolate(x, knots, knots.sin()), Q=1, R=1, x0=[0], P0=1))
+        model = pf.StateSpaceModel(1, lambda x: interpolate(x, knots, knots.sin()), Q=1, R=1, x0=[0], P0=1)
+        return pf.summary(model, method=pf.PTPE(check=False))
 
     assert operations(5000) == operations(5)
 

@@ -722,3 +722,18 @@ def test_negative_weights_give_filterpys_numbers_while_the_noise_covers_them():
         kf.sigmas_f = points.sigma_points(kf.x, kf.P)
         kf.update(np.array([15.0]))
     assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_a_callback_that_is_called_on_one_row_may_use_arrays_and_derivatives(differentiates):
+    matrix = np.array([[1.0, 0.5], [0, 1]])
+
+    def fx(x, dt):
+        y = torch.autograd.grad((x.requires_grad_() ** 2).sum() / 2, x)[0] if differentiates else x.clone()
+        return matrix @ y.flatten()
+
+    function = captured.CapturedCallback(
+        fx, "fx", callback.Arguments.of((1.0,), {}), captured.Convention(()), np.ones(2)
+    )
+    assert function.function.program
+    assert_allclose(function.call(np.ones((1, 2))), [[1.5, 1]])

@@ -296,7 +296,7 @@ def test_functions_with_inputs_of_different_sizes(path):
     [
         (lambda x: x if x[0] > 0 else -x, "f cannot be captured.*branch"),
         (lambda x: np.sin(np.asarray(x)), "f cannot be captured.*NumPy"),
-        (lambda x, u: x + u.sort().values, "PyTorch compute sort of u.*test_files.py"),
+        (lambda x, u: x + u.cummax(-1).values, "PyTorch compute cummax of u.*test_files.py"),
         (lambda x: x[:1], "f must return the state's 2 values"),
     ],
 )
