@@ -25,6 +25,7 @@ from .residual import Source
 Reaching = Sequence[tuple[Source, Tensor]]  # each source, and the slope T of the outputs against it
 
 _NONLINEAR_SHARE = 0.1  # of Ω in an output's variance, below which the closed form is trusted unseen
+_DROPPED_SHARE = 0.2  # of residuals in what a hidden dense map reads, likewise
 _MISSED_SHARE = 0.08  # of f − g in that variance, below which it passes the probes
 _PROBED_SPREAD = 2  # the variance counts for at most this many times what the probes saw of it
 _WITHOUT_MOMENTS = ("pole", "log1p", "behind")  # units whose coefficients are only a rule of thumb
@@ -69,6 +70,11 @@ def lone_variance(reaching: Reaching) -> Tensor:
     return functools.reduce(torch.add, ((slope.square() * source.lone[:, None]).sum(-1) for source, slope in reaching))
 
 
+def rounding_variance(values: Tensor) -> Tensor:
+    """What rounding alone can give values of these sizes. It is never zero."""
+    return (rounding(values) * values.detach()) ** 2 + negligible(values)
+
+
 class Verdict:
     """Weighs the evidence against a closed form, whose outputs have the given `mean` and `var` (batch, m).
 
@@ -80,11 +86,13 @@ class Verdict:
         self._own, self._var = noise.shape[-1], var
         noise = torch.nn.functional.pad(noise, (0, mean.shape[-1] - self._own))
         self.judged = noise != math.inf
-        self._allowed = noise.nan_to_num(0, 0) + (rounding(mean) * mean.detach()) ** 2 + negligible(mean)
+        self._allowed = noise.nan_to_num(0, 0) + rounding_variance(mean)
 
-    def suspicion(self, residual_var: Tensor) -> Tensor:
-        """From 0 to 1 (batch,), by the diagonal of Ω. Where it is 0, no probes are needed."""
-        return self._ramp(residual_var, self._var, _NONLINEAR_SHARE)
+    def suspicion(self, residual_var: Tensor, dropped_share: Tensor) -> Tensor:
+        """From 0 to 1 (batch,), by the diagonal of Ω and `Sweep.dropped_share`. Where it is 0, no probes are needed."""
+        return torch.maximum(
+            _ramp(self._worst_share(residual_var, self._var), _NONLINEAR_SHARE), _ramp(dropped_share, _DROPPED_SHARE)
+        )
 
     def doubt(self, deviations: Tensor, misses: Tensor, unseen: Tensor) -> Tensor:
         """From 0 to 1 (batch,), by f − mean and f − g at the probes (batch, count, m), and the variance (batch, m) that
@@ -93,13 +101,17 @@ class Verdict:
         A closed form that fails often has a huge variance, beside which any miss would look small.
         """
         var = torch.minimum(self._var, _PROBED_SPREAD * deviations.square().mean(1))
-        return self._ramp(misses.square().mean(1) + unseen, var, _MISSED_SHARE)
+        return _ramp(self._worst_share(misses.square().mean(1) + unseen, var), _MISSED_SHARE)
 
-    def _ramp(self, part: Tensor, var: Tensor, threshold: float) -> Tensor:
-        """0 where every output's `part` is below that share of its variance, and 1 where some has twice as much."""
+    def _worst_share(self, part: Tensor, var: Tensor) -> Tensor:
+        """That any output's `part` has of its variance, with what that is allowed on top."""
         whole = var + self._allowed
         finite = (part + whole + self._var).isfinite()
         shares = (torch.where(finite, part, 0) / torch.where(finite, whole, 1)).masked_fill(~finite, math.inf)
         own, hidden = torch.where(self.judged, shares, 0).tensor_split([self._own], -1)
-        worst = torch.maximum(own.amax(-1), hidden.mean(-1)) if hidden.shape[-1] else own.amax(-1)
-        return (worst / threshold - 1).clamp(0, 1)
+        return torch.maximum(own.amax(-1), hidden.mean(-1)) if hidden.shape[-1] else own.amax(-1)
+
+
+def _ramp(share: Tensor, threshold: float) -> Tensor:
+    """0 up to the threshold, and 1 from twice that."""
+    return (share / threshold - 1).clamp(0, 1)

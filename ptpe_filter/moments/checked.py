@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from .. import linalg
 from ..capture.function import Function
-from ..nests import Nest, map_tensors, zip_tensors
+from ..nests import Nest, choose, map_tensors, zip_tensors
 from ..program.ir import Level
 from ..program.periods import output_periods, turns, wrapped
 from . import check, sampling
@@ -28,6 +28,7 @@ class _Case(NamedTuple):
     site: Site
     closed: Linearisation
     reaching: check.Reaching
+    dropped_share: Tensor
 
 
 def _part(tree: Nest, tracks: Tensor) -> Nest:
@@ -95,20 +96,33 @@ class CheckedLineariser(SweepLineariser):
         return out._replace(gain=torch.cat([out.gain, slopes], -1))
 
     def _case(self, site: Site, lowest: Level) -> _Case:
+        case = self._swept(site, lowest)
+        if not case.closed.mean.requires_grad and not case.closed.gain.requires_grad:
+            return case
+        if (finite := case.closed.is_finite()).all():
+            return case
+        # A closed form that overflows gets no weight, but autograd would still find 0 · ∞ in it, for every weight.
+        certain = self._swept(site._replace(basis=site.basis * finite[:, None, None]), lowest)
+        return choose(finite, certain, map_tensors(case, Tensor.detach))._replace(site=site)
+
+    def _swept(self, site: Site, lowest: Level) -> _Case:
         sweep = self._sweep(site)
         adjoints = sweep.adjoints(lowest)
         gain = sweep.jacobian(adjoints) if lowest == Level.KNOWN else sweep.gain
-        return _Case(site, Linearisation(sweep.mean, gain, sweep.residual(adjoints)), sweep.reaching(adjoints))
+        closed = Linearisation(sweep.mean, gain, sweep.residual(adjoints))
+        return _Case(site, closed, sweep.reaching(adjoints), sweep.dropped_share())
 
     def _checked(self, case: _Case) -> Linearisation:
         if not case.reaching:  # its units only steer other operations, through their means
             return case.closed
         with torch.no_grad():
             weight = self._weight(case) if self._doubts is not None else self._weight_of_suspects(case)
-        out = case.closed._replace(sampled=weight)
         if self._doubts is not None or not len(tracks := weight.nonzero()[:, 0]):
-            return out
-        return self._mended(case, out, tracks)
+            return case.closed._replace(sampled=weight)
+        case = case._replace(closed=case.closed._replace(sampled=self._with_gradients(weight, case)))
+        numbers = len(self._offsets_for(case.site)[1]) * numbers_at_a_point(self.function)
+        blended = in_chunks(self._blended, _part(case, tracks), numbers, self.function.name)
+        return zip_tensors([case.closed, blended], lambda pair: pair[0].index_copy(0, tracks, pair[1]))
 
     # Probing
 
@@ -119,7 +133,7 @@ class CheckedLineariser(SweepLineariser):
         explained = (gain * (gain if site.latent_cov is None else gain @ site.latent_cov)).sum(-1)
         noise = mean.new_zeros(len(mean), self.function.own_size) if site.noise is None else site.noise
         verdict = check.Verdict(mean, explained + linalg.diagonal(residual), noise)
-        return verdict, verdict.suspicion(linalg.diagonal(residual))
+        return verdict, verdict.suspicion(linalg.diagonal(residual), case.dropped_share)
 
     def _weight_of_suspects(self, case: _Case) -> Tensor:
         _, suspicion = self._verdict(case)
@@ -140,6 +154,12 @@ class CheckedLineariser(SweepLineariser):
             unseen = unseen + torch.where(self.periods > 0, linalg.diagonal(closed.residual), 0)
         return suspicion * verdict.doubt(expected + misses, misses, unseen)
 
+    def _with_gradients(self, weight: Tensor, case: _Case) -> Tensor:
+        """Only a partial weight has any, and only there is all that it comes from sure to be finite."""
+        if not torch.is_grad_enabled() or not len(tracks := ((weight > 0) & (weight < 1)).nonzero()[:, 0]):
+            return weight
+        return weight.index_copy(0, tracks, self._weight(_part(case, tracks)))
+
     def _offsets_for(self, site: Site) -> tuple[Tensor, Tensor]:
         """Of the probes, and of the points."""
         if (latent := site.basis.shape[-1]) not in self._offsets:
@@ -149,29 +169,29 @@ class CheckedLineariser(SweepLineariser):
 
     # Sampling
 
-    def _mended(self, case: _Case, out: Linearisation, tracks: Tensor) -> Linearisation:
-        """`out`, with points blended into the given tracks."""
-        numbers = len(self._offsets_for(case.site)[1]) * numbers_at_a_point(self.function)
-        mended = in_chunks(self._blended, _part(case, tracks), numbers, self.function.name)
-        return zip_tensors([out, mended], lambda pair: pair[0].index_copy(0, tracks, pair[1]))
-
     def _blended(self, case: _Case) -> Linearisation:
+        """Of a closed form whose `sampled` is the weight that the points should get."""
         site, closed = case.site, case.closed
         root, offsets = None if site.latent_cov is None else site.latent_root(), self._offsets_for(site)[1]
         local = self._local(site)
-        slope = torch.where(local.gain.isfinite().all(-1, keepdim=True), local.gain, 0)
+        slope = torch.where(linalg.all_finite(local.gain)[:, None, None], local.gain, 0)
         local = local._replace(gain=slope if root is None else slope @ root)
 
         values = self.function.evaluate(self.constants, *site.inputs_at(offsets if root is None else offsets @ root.mT))
         values = sampling.unwrapped(values, offsets, local, self.periods)
-        varying = sampling.slope_variance(case.reaching, root)
-        found, reliance = sampling.sampled(values, offsets, self.points(offsets.shape[-1]), local.gain, varying)
+        found, reliance = sampling.regressed(values, offsets, self.points(offsets.shape[-1]))
+        trust = sampling.plausibility(local.gain, found)[:, None, None]
+        varying = sampling.slope_variance(case.reaching, root, closed.is_finite())
+        found = sampling.without_chance(found, len(offsets) // 2, trust * local.gain, varying)
         found = found._replace(
             mean=found.mean + turns(found.mean - closed.mean, self.periods),
-            gain=found.gain if root is None else jacobian_from(found.gain, root, slope),
+            gain=found.gain if root is None else jacobian_from(found.gain, root, trust * slope),
         )
-        weight = self._weight(case) * torch.where(self._verdict(case)[0].judged, reliance, 1).amin(-1)
-        return zip_tensors([closed, found], lambda pair: _blend(pair[0], pair[1], weight))._replace(sampled=weight)
+        assert closed.sampled is not None
+        weight = closed.sampled * torch.where(self._verdict(case)[0].judged, reliance, 1).amin(-1)
+        return Linearisation(
+            *zip_tensors([closed[:3], found[:3]], lambda pair: _blend(pair[0], pair[1], weight)), weight
+        )
 
 
 def _blend(closed: Tensor, sampled: Tensor, weight: Tensor) -> Tensor:

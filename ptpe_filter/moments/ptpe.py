@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..fusion.dispatch import fused
 from ..linalg import product, safe_inverse_sqrt, safe_sqrt
+from ..linalg.tolerances import negligible
 from ..nests import map_tensors
 from ..program.ir import PRODUCTS, Level, Op, Program, Span, apply_linear, bearing, known_block
 from ..program.pointwise import value_and_slope
@@ -172,6 +173,22 @@ class Sweep:
     def _mask(self, a: Block, chance: Block) -> Block:
         dropped = (chance.mean == 0) | ((chance.mean.abs() < _UNLIKELY) & ~a.mean.isfinite())
         return self._product(a.without(dropped), chance.without(dropped))
+
+    def dropped_share(self) -> Tensor:
+        """The largest share (batch,) of residuals in the variance of a dense map's input, where units come after it.
+
+        Those units take their inputs for more certain than they are, which need not show in Ω.
+        """
+        ops, largest = self.program.ops, self.mean.new_zeros(len(self.mean))
+        last_source = max((block for block, _ in self.sources), default=0)
+        for (span,) in (op.inputs for op in ops[:last_source] if op.kind == "dense"):
+            x = self.blocks[span.block].take(span)
+            if x.gain is not None and x.extra is not None:
+                dropped, kept = x.extra.sum(1), (x.gain * self._dual(x.gain)).sum((1, 2))
+                counts = (dropped + kept).isfinite() & (dropped > negligible(dropped))
+                share = torch.where(counts, dropped, 0) / torch.where(counts, dropped + kept, 1)
+                largest = torch.maximum(largest, share)
+        return largest
 
     def adjoints(self, lowest: Level) -> dict[int, Tensor]:
         """The slope (batch, m, size) of the output against each block of level `lowest` or above that it depends on."""

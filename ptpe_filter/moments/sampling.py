@@ -1,22 +1,25 @@
 """The linearisation that stands in for a closed form which has failed its check, from quasi-random points."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
 from .. import linalg
 from ..arrays import device_constant
-from ..linalg.tolerances import half_digits, negligible, rounding
+from ..linalg.tolerances import half_digits, rounding
+from ..nests import choose, map_tensors
 from ..program.periods import turns, wrapped
 from .base import Linearisation
-from .check import Reaching
+from .check import Reaching, rounding_variance
 from .methods import MonteCarlo, Points
 from .points import regression
 
 _FEWEST_POINTS = 256
 _POINTS_PER_VARIABLE = 8
 _MOST_OUTSIDE = 1 / 8  # the share of points outside the function's domain at which their moments count for nothing
+_STEEPEST = 10  # times an output's sampled deviation, up to which its gain at the mean is of use
 _SIGNIFICANT = 4  # standard errors, which no chance correlation reaches
 
 
@@ -25,16 +28,17 @@ def sample_method(latent: int) -> MonteCarlo:
     return MonteCarlo(samples=max(_FEWEST_POINTS, _POINTS_PER_VARIABLE * latent))
 
 
-def slope_variance(reaching: Reaching, root: Tensor | None) -> Tensor:
+def slope_variance(reaching: Reaching, root: Tensor | None, finite: Tensor) -> Tensor:
     """How much each output's slope against each white variable varies over the belief (batch, m, r), as the closed
     form has it, with its sources taken as independent: Σ_i T_i² d_i² Σ_k k a_k². `root` is the latent's factor.
+    Where the closed form is not `finite` (batch,), the variance is infinite.
     """
     total = []
-    for source, slope in reaching:
+    for source, slope in choose(finite, reaching, map_tensors(reaching, torch.zeros_like)):
         degrees = device_constant(tuple(range(2, 2 + source.orders.shape[1])), slope.dtype, slope.device)
         direction = source.direction if root is None else root.mT @ source.direction
         total.append((slope.square() * (degrees @ source.orders.square())[:, None]) @ direction.square().mT)
-    return functools.reduce(torch.add, total)
+    return functools.reduce(torch.add, total).masked_fill(~finite[:, None, None], math.inf)
 
 
 def unwrapped(values: Tensor, offsets: Tensor, local: Linearisation, periods: Tensor | None) -> Tensor:
@@ -51,9 +55,7 @@ def unwrapped(values: Tensor, offsets: Tensor, local: Linearisation, periods: Te
     return values + turns(torch.where(left_moving < left_still / 2, moving, still), periods)
 
 
-def sampled(
-    values: Tensor, offsets: Tensor, points: Points, local_gain: Tensor, varying: Tensor
-) -> tuple[Linearisation, Tensor]:
+def regressed(values: Tensor, offsets: Tensor, points: Points) -> tuple[Linearisation, Tensor]:
     """From the function's `values` (batch, count, m), and for each output how far they can be relied on, from 0 to 1.
 
     A value that is not finite counts as the mean of the others.
@@ -63,10 +65,18 @@ def sampled(
     mean = values.sum(1) / count.clamp(min=1)
     out = regression(torch.where(inside, values - mean[:, None], 0), offsets, points)
     reliance = (1 - (1 - count / len(offsets)) / _MOST_OUTSIDE).clamp(min=0)
-    return _without_chance(out._replace(mean=mean + out.mean), len(offsets) // 2, local_gain, varying), reliance
+    return out._replace(mean=mean + out.mean), reliance
 
 
-def _without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying: Tensor) -> Linearisation:
+def plausibility(local_gain: Tensor, found: Linearisation) -> Tensor:
+    """Of the gain at the mean, from 0 to 1 (batch,). Next to a singular point it dwarfs all that the points `found`."""
+    local, var = local_gain.square().sum(-1), linalg.diagonal(found.cov(None)) + rounding_variance(found.mean)
+    is_tame = local < 2 * _STEEPEST**2 * var
+    ratio = torch.where(is_tame, local, 0) / (_STEEPEST**2 * var)
+    return torch.where(is_tame, (2 - ratio).clamp(max=1), 0).amin(-1)
+
+
+def without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying: Tensor) -> Linearisation:
     """Regression also finds chance correlations, of about a standard error e. Where the belief is narrow, those would
     dwarf the true gain, and the Jacobian would be nonsense.
 
@@ -75,7 +85,7 @@ def _without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying:
     """
     assert out.residual is not None
     move, cov = out.gain - local_gain, out.cov(None)
-    blur = (rounding(cov) * out.mean.detach()) ** 2 + negligible(cov)
+    blur = rounding_variance(out.mean)
     error = (linalg.diagonal(out.residual).abs() / pairs + rounding(cov) ** 2 * linalg.diagonal(cov) + blur)[..., None]
     signal = varying + (move.square() - _SIGNIFICANT**2 * error).clamp(min=0)
     finite = signal.isfinite()
@@ -83,7 +93,7 @@ def _without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying:
     kept = torch.where(finite, signal / (signal + error), 1) * move
 
     # Weights that differ by output would break what the outputs conserve, such as a sum. Σ (Σ + ridge)⁻¹ restores it.
-    ridge = half_digits(cov) * linalg.diagonal(cov) + blur
+    ridge = half_digits(cov) * linalg.diagonal(out.residual).abs() + 4 * rounding(cov) * linalg.diagonal(cov) + blur
     root = linalg.cholesky(cov + torch.diag_embed(ridge))
     kept = kept - ridge[..., None] * (linalg.inverse_lower(root).mT @ linalg.solve_lower(root, kept))
     return Linearisation(out.mean, local_gain + kept, out.residual + linalg.gram(move - kept))

@@ -2,6 +2,7 @@
 
 #define PROBES 4
 #define NONLINEAR_SHARE R(0.1)
+#define DROPPED_SHARE R(0.2)
 #define MISSED_SHARE R(0.08)
 #define PROBED_SPREAD R(2)
 
@@ -9,6 +10,8 @@ INLINE int is_judged(const linearisation *l, int o) { return o >= l->sweep.f->ow
 
 /* The rows in which the self-check runs its points. */
 INLINE matrix check_rows(const linearisation *l) { return from(l->sweep.values, l->sweep.latent + 3, 0); }
+
+INLINE real rounding_variance(real value) { return (ROUNDING * value) * (ROUNDING * value) + NEGLIGIBLE; }
 
 /* The largest share among the function's own outputs, and the sum of those of its hidden state. */
 typedef struct {
@@ -18,18 +21,44 @@ typedef struct {
 /* Count the share that `part` has of output o's variance `var`, with what that is allowed on top. */
 INLINE void count_share(tally *t, const linearisation *l, int o, real part, real var) {
     const int is_own = o < l->sweep.f->own_size;
-    const real noise = is_own && l->noise[o] > 0 ? l->noise[o] : 0, blur = ROUNDING * l->output.at[o];
-    const real whole = var + noise + blur * blur + NEGLIGIBLE;
+    const real noise = is_own && l->noise[o] > 0 ? l->noise[o] : 0;
+    const real whole = var + noise + rounding_variance(l->output.at[o]);
     const real share = 0 * (part + whole) == 0 ? part / whole : R(INFINITY);
     if (!is_own) t->hidden += share;
     else if (is_judged(l, o) && share > t->worst) t->worst = share;
 }
 
-/* 0 where every share is below the threshold, and 1 where some is twice that. */
-static real ramp(tally t, const ptpe_function *f, real threshold) {
-    const real hidden = t.hidden / R(larger(1, f->output_size - f->own_size));
-    const real excess = (hidden > t.worst ? hidden : t.worst) / threshold - 1;
-    return excess < 0 ? 0 : excess < 1 ? excess : 1;
+INLINE real greater_of(real a, real b) { return a > b ? a : b; }
+
+INLINE real worst_share(tally t, const ptpe_function *f) {
+    return greater_of(t.worst, t.hidden / R(larger(1, f->output_size - f->own_size)));
+}
+
+/* 0 up to the threshold, and 1 from twice that. */
+INLINE real ramp(real share, real threshold) {
+    return share <= threshold ? 0 : share < 2 * threshold ? share / threshold - 1 : 1;
+}
+
+/* The largest share of residuals in the variance of a dense map's input, where units come after it. */
+static real dropped_share(const sweep *s) {
+    const ptpe_op *op = s->f->ops + s->f->op_count - 1;
+    real largest = 0;
+    while (op > s->f->ops && op->source < 0) op--;
+    for (; op > s->f->ops; op--) {
+        if (op->kind != PTPE_DENSE || op->a_level != PTPE_LEVEL_NONLINEAR) continue;
+        vec residuals = ZERO, linear = ZERO;
+        EACH_VECTOR(i, op->a_size) {
+            vec squares = ZERO;
+            for (int c = 1; c <= s->latent; c++) {
+                squares += load(ROW(s->values, c) + op->a + i) * load(ROW(s->values, c) + op->a + i);
+            }
+            linear += only(squares, op->a_size - i);
+            residuals += only(load(ROW(s->values, s->latent + 1) + op->a + i), op->a_size - i);
+        }
+        const real dropped = lane_sum(residuals), whole = dropped + lane_sum(linear);
+        if (dropped > NEGLIGIBLE && 0 * whole == 0) largest = greater_of(largest, dropped / whole);
+    }
+    return largest;
 }
 
 /* Fill the first PROBES rows of `residuals` with each source's orders from 2 on, at each probe. A pair of probes shares
@@ -83,7 +112,7 @@ static real probe(const linearisation *l) {
         const real unseen = lane_sum(lone) + (f->may_jump && period_of(f, o) > 0 ? ROW(l->omega, o)[o] : 0);
         count_share(&t, l, o, missed + unseen + 0 * var, seen < var ? seen : var);
     }
-    return ramp(t, f, MISSED_SHARE);
+    return ramp(worst_share(t, f), MISSED_SHARE);
 }
 
 /* The weight that points should get beside the closed form which `l` holds, from 0 to 1. */
@@ -91,6 +120,7 @@ static real doubt(const linearisation *l) {
     const ptpe_function *f = l->sweep.f;
     tally t = {0, 0};
     for (int o = 0; o < f->output_size; o++) count_share(&t, l, o, ROW(l->omega, o)[o], output_cov(l, o, o));
-    const real suspicion = ramp(t, f, NONLINEAR_SHARE);
+    real suspicion = ramp(worst_share(t, f), NONLINEAR_SHARE);
+    if (suspicion < 1) suspicion = greater_of(suspicion, ramp(dropped_share(&l->sweep), DROPPED_SHARE));
     return suspicion > 0 ? suspicion * probe(l) : 0;
 }

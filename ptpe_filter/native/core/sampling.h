@@ -5,11 +5,15 @@
  */
 
 #define MOST_OUTSIDE R(0.125)
+#define STEEPEST R(10)
 #define SIGNIFICANT R(4)
 
-/* Fill `varying` with the variance of each output's slope against each latent variable. */
+/* Fill `varying` with the variance of each output's slope against each latent variable. It is infinite if the closed
+ * form is not finite. */
 static void find_slope_variance(const linearisation *l) {
     const sweep *s = &l->sweep;
+    real finite = 0;
+    for (int o = 0; o < s->f->output_size; o++) finite += 0 * (l->output.at[o] + output_cov(l, o, o));
     real *steepness = ROW(l->probed, 0), *shares = ROW(l->probed, 1);
     EACH_VECTOR(i, s->f->sources) {
         vec sum = ZERO;
@@ -25,17 +29,23 @@ static void find_slope_variance(const linearisation *l) {
             const real *direction = ROW(s->directions, c);
             vec sum = ZERO;
             EACH_VECTOR(i, s->f->sources) sum += load(shares + i) * load(direction + i) * load(direction + i);
-            ROW(l->varying, c)[o] = lane_sum(sum);
+            ROW(l->varying, c)[o] = finite == 0 ? lane_sum(sum) : R(INFINITY);
         }
     }
 }
 
-/* Whether output o has a finite slope at the mean. If not, its gains there become 0. */
-static int settle_local_gains(const linearisation *l, int o) {
-    real sum = 0;
-    for (int c = 1; c <= l->sweep.latent; c++) sum += 0 * ROW(l->output, c)[o];
-    for (int c = 1; sum != 0 && c <= l->sweep.latent; c++) ROW(l->output, c)[o] = 0;
-    return sum == 0;
+/* Multiply the gains at the mean by `scale`. With 0 they may be anything. */
+static void scale_local_gains(const linearisation *l, real scale) {
+    for (int c = 1; c <= l->sweep.latent; c++) {
+        real *gains = ROW(l->output, c);
+        for (int o = 0; o < l->sweep.f->output_size; o++) gains[o] = scale > 0 ? scale * gains[o] : 0;
+    }
+}
+
+static int has_finite_gains(const linearisation *l) {
+    int finite = 1;
+    for (int c = 1; c <= l->sweep.latent; c++) finite &= all_finite(ROW(l->output, c), l->sweep.f->output_size);
+    return finite;
 }
 
 /* How far output o at point p lies from its value at the mean or, if that `follows` the slope, from its tangent. */
@@ -84,15 +94,22 @@ static real found_cov(const linearisation *l, int i, int j) {
     return sum;
 }
 
-INLINE real blur_of(const linearisation *l, int o) {
-    return (ROUNDING * l->found.at[o]) * (ROUNDING * l->found.at[o]) + NEGLIGIBLE;
+/* Of the gains at the mean, from 0 to 1. */
+static real plausibility(const linearisation *l) {
+    real worst = 0;
+    for (int o = 0; o < l->sweep.f->output_size; o++) {
+        real square = 0;
+        for (int c = 1; c <= l->sweep.latent; c++) square += ROW(l->output, c)[o] * ROW(l->output, c)[o];
+        worst = greater_of(worst, square / (found_cov(l, o, o) + rounding_variance(l->found.at[o])));
+    }
+    return 1 - ramp(worst, STEEPEST * STEEPEST);
 }
 
 /* Replace `varying` by the part of each gain's move from the local one that is kept. */
 static void weigh_moves(const linearisation *l) {
     for (int o = 0; o < l->sweep.f->output_size; o++) {
         const real error = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(l->sweep.f->point_count / 2) +
-                           ROUNDING * ROUNDING * found_cov(l, o, o) + blur_of(l, o);
+                           ROUNDING * ROUNDING * found_cov(l, o, o) + rounding_variance(l->found.at[o]);
         for (int c = 0; c < l->sweep.latent; c++) {
             const real move = ROW(l->found, c + 1)[o] - ROW(l->output, c + 1)[o];
             const real beyond = move * move - SIGNIFICANT * SIGNIFICANT * error;
@@ -108,7 +125,8 @@ static void conserve(const linearisation *l) {
     const matrix lower = l->changes;
     real *ridge = ROW(lower, m), *solved = ROW(lower, m + 1);
     for (int i = 0; i < m; i++) {
-        ridge[i] = HALF_DIGITS * found_cov(l, i, i) + blur_of(l, i);
+        ridge[i] = HALF_DIGITS * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * found_cov(l, i, i);
+        ridge[i] += rounding_variance(l->found.at[i]);
         for (int j = 0; j <= i; j++) {
             const real rest = found_cov(l, i, j) - dot(ROW(lower, i), ROW(lower, j), j);
             ROW(lower, i)[j] = j < i ? rest / ROW(lower, j)[j] : LIBM(sqrt)((rest > 0 ? rest : 0) + ridge[i]);
@@ -148,13 +166,13 @@ static void blend(matrix to, matrix closed, matrix found, int rows, int columns,
     }
 }
 
-/* The slopes against the known input stay those of the closed form. */
-static void blend_jacobian(const linearisation *l, const real *has_slope) {
+/* The slopes at the mean count by the `trust` in them. Those against the known input stay the closed form's. */
+static void blend_jacobian(const linearisation *l, real trust) {
     const ptpe_function *f = l->sweep.f;
     for (int o = 0; o < f->output_size; o++) {
         for (int i = 0; i < f->input_size; i++) {
             real *slope = ROW(l->jacobian, i) + o;
-            *slope = weighted(*slope, has_slope[o] != 0 ? ROW(l->sweep.adjoints, o)[i] : 0, l->sampled);
+            *slope = weighted(*slope, trust > 0 ? trust * ROW(l->sweep.adjoints, o)[i] : 0, l->sampled);
         }
     }
     add_regressed_slopes(l, from(l->found, 1, 0), l->sampled);
@@ -164,22 +182,25 @@ static void blend_jacobian(const linearisation *l, const real *has_slope) {
 static void sample(linearisation *l, real weight, int with_jacobian) {
     const ptpe_function *f = l->sweep.f;
     const int m = f->output_size, r = f->latent;
-    real *has_slope = check_rows(l).at, reliance = 1;
+    real reliance = 1;
     for (int c = 0; c <= r; c++) copy(ROW(l->closed, c), ROW(l->output, c), m);
     find_slope_variance(l);
     sweep_locally(l, with_jacobian);
+    const real has_gains = R(has_finite_gains(l));
+    scale_local_gains(l, has_gains);
     run_all_points(l, check_rows(l), CHECK_ROWS);
     for (int o = 0; o < m; o++) {
-        has_slope[o] = R(settle_local_gains(l, o));
         if (period_of(f, o) > 0) unwrap_output(l, o);
         const real own = centre_output(l, o);
         reliance = is_judged(l, o) && own < reliance ? own : reliance;
     }
     regress_changes(l, l->found, l->found_omega);
+    const real trust = has_gains * plausibility(l);
+    scale_local_gains(l, trust);
     remove_chance(l);
     for (int o = 0; o < m; o++) l->found.at[o] += turns(f, o, l->found.at[o] - l->closed.at[o]);
     l->sampled = weight * reliance;
-    if (with_jacobian && l->sampled > 0) blend_jacobian(l, has_slope);
+    if (with_jacobian && l->sampled > 0) blend_jacobian(l, trust);
     blend(l->output, l->closed, l->found, r + 1, m, l->sampled);
     blend(l->omega, l->omega, l->found_omega, m, m, l->sampled);
 }
