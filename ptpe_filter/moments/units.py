@@ -1,9 +1,4 @@
-"""The expansion of one unit φ(z), for z = μ + s ξ and a standard normal ξ:
-
-    φ(z) = mean + gain s ξ + Σ_{k≥2} a_k He_k(ξ) / √k!,      a_k = s^k E[φ⁽ᵏ⁾(z)] / √k!
-
-These a_k are the PTPE coefficients A_k times s^k √k!. Their squares are shares of the variance, so none can overflow.
-"""
+"""The expansion of each kind of unit under a Gaussian, as expansion.py defines it."""
 
 import functools
 import math
@@ -18,6 +13,8 @@ from ..linalg import safe_sqrt
 from ..program.ir import Op
 from ..program.pointwise import UNITS, normal_density, normal_tail
 from . import unit_fits
+from .expansion import Expansion, hermite, rounding_allowance
+from .tables import table_series
 
 MIXTURES = {
     "sigmoid": unit_fits.SIGMOID,
@@ -31,27 +28,9 @@ CERTAIN = 1e-14  # below this variance, a unit gives its exact value and slope
 FAR = 37.0  # standard deviations beyond which a kink does not matter
 _UNDERFLOW_EXPONENT = 746.0  # exp(−z) is zero beyond this, even in float64
 _NARROW = 0.01  # the standard deviation up to which the quadrature goes by slopes
+_BLURRED = 1.1  # the standard deviation from which the steps of a floor ripple its mean by less than 1e-10
+_FLOOR_STEPS = 9  # on each side of the mean, which span over seven such deviations
 _NODES, _REACH = 64, 7.5  # of the quadrature, and its half-width in standard deviations
-
-
-class Expansion(NamedTuple):
-    mean: Tensor
-    gain: Tensor
-    orders: list[Tensor]  # a_2, a_3, ...
-    residual: Tensor  # the variance of all orders from 2 on, or a lower bound
-
-
-def rounding_allowance(z: Tensor) -> float:
-    """A bound on the relative rounding error of a closed form, in the dtype of `z`."""
-    return 16 * torch.finfo(z.dtype).eps
-
-
-def _hermite(first: Tensor, t: Tensor, ratio: Tensor | float, count: int) -> list[Tensor]:
-    """first · ratio^(k/2) He_k(t / √ratio) / √k!, for k below `count`."""
-    terms = [first, first * t]
-    for k in range(1, count - 1):
-        terms.append((t * terms[k] - math.sqrt(k) * ratio * terms[k - 1]) / math.sqrt(k + 1))
-    return terms[:count]
 
 
 def _mixture(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
@@ -66,7 +45,7 @@ def _mixture(name: str, mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expan
     m, inverse = low[..., None], 1 / (var[..., None] + spread)
     root = inverse.sqrt()
     gate, bell = normal_tail(-m * root), normal_density(m * root) * root
-    series = _hermite(bell, -m * s[..., None] * inverse, var[..., None] * inverse, top + 1)
+    series = hermite(bell, -m * s[..., None] * inverse, var[..., None] * inverse, top + 1)
     if name == "sigmoid":
         centre, gain = gate @ weight, bell @ weight
         orders = [s * (series[k - 1] @ weight) / math.sqrt(k) * sign ** (k + 1) for k in range(2, top + 1)]
@@ -117,7 +96,7 @@ def _kink(offset: Tensor, above: Tensor, s: Tensor, top: int) -> _Kink:
     near = offset * sign < FAR * s
     distance = torch.where(near, torch.where(near, offset * sign, 0) / torch.where(near, s, 1), FAR)
     chance, bell = normal_tail(distance) * near, normal_density(distance) * near
-    terms = _hermite(bell, -sign * distance, 1.0, top - 1)
+    terms = hermite(bell, -sign * distance, 1.0, top - 1)
     series = [term / math.sqrt(k * (k - 1)) for k, term in enumerate(terms, 2)]
     return _Kink(sign, distance, chance, bell - distance * chance, series)
 
@@ -149,6 +128,23 @@ def _step(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
     first, *orders = (math.sqrt(k) * term for k, term in enumerate(kink.series, 2))
     centre = (mean > 0).to(s.dtype) - kink.sign * kink.chance
     return Expansion(centre, first / torch.where(s > 0, s, 1), orders, kink.chance * (1 - kink.chance) - first**2)
+
+
+def _floor(mean: Tensor, var: Tensor, s: Tensor, top: int) -> Expansion:
+    """A sum of the steps near the mean. A wide belief blurs them into a line of slope 1, and a uniform error."""
+    levels = device_constant(tuple(range(1 - _FLOOR_STEPS, _FLOOR_STEPS + 1)), mean.dtype, mean.device)
+    base = mean.floor()
+    kink = _kink((mean - base)[..., None] - levels, levels <= 0, s[..., None], top + 1)
+    first, *orders = (math.sqrt(k) * term.sum(-1) for k, term in enumerate(kink.series, 2))
+    shift = -(kink.sign * kink.chance).sum(-1)
+    square = ((2 * levels - 1).abs() * kink.chance).sum(-1)  # the j-th step away from the mean adds j² − (j − 1)²
+    blurred = s > _BLURRED
+    return Expansion(
+        torch.where(blurred, mean - 0.5, base + shift),
+        torch.where(blurred, 1, first / torch.where(s > 0, s, 1)),
+        [torch.where(blurred, 0, order) for order in orders],
+        torch.where(blurred, 1 / 12, square - shift**2 - first**2),
+    )
 
 
 def _lower_exponential(kink: _Kink, mean: Tensor, var: Tensor, s: Tensor, c: int) -> Tensor:
@@ -273,23 +269,19 @@ def _quadrature(unit: Callable[[Tensor], tuple[Tensor, Tensor]], mean: Tensor, s
     centre = (weights * value).sum(-1)
     # Slopes keep their digits under a narrow belief. Values are safe under a wide one, however steep the unit is.
     broad, centred = s > _NARROW, value - centre[..., None]
-    by_slope = [term.sum(-1) for term in _hermite(weights * slope, xi, 1.0, top)]
-    by_value = [term.sum(-1) for term in _hermite(weights * centred, xi, 1.0, top + 1)]
+    by_slope = [term.sum(-1) for term in hermite(weights * slope, xi, 1.0, top)]
+    by_value = [term.sum(-1) for term in hermite(weights * centred, xi, 1.0, top + 1)]
     gain = torch.where(broad, by_value[1] / torch.where(broad, s, 1), by_slope[0])
     orders = [torch.where(broad, by_value[k], s * by_slope[k - 1] / math.sqrt(k)) for k in range(2, top + 1)]
     left = centred - (gain * s)[..., None] * xi
     return Expansion(centre, gain, orders, (weights * left * left).sum(-1) - (rounding_allowance(s) * centre) ** 2)
 
 
-def _table(mean: Tensor, s: Tensor, top: int, edges: Tensor, coefficients: Tensor) -> Expansion:
-    out = _quadrature(lambda z: UNITS["table"](z.clamp(edges[0], edges[-1]), edges, coefficients), mean, s, top)
-    return out._replace(mean=torch.where(mean.abs() + 4 * s <= edges[-1], out.mean, math.nan))
-
-
 _CLOSED: dict[str, Callable[..., Expansion]] = {
     **{name: functools.partial(_smooth, name) for name in MIXTURES},
     "clamp": _clamp,
     "step": _step,
+    "floor": _floor,
     "elu": _elu,
     "sin": _sin,
     "exp": _exp,
@@ -312,7 +304,7 @@ def series(op: Op, mean: Tensor, var: Tensor, top: int, constants: Sequence[Tens
     if op.unit in _CLOSED:
         return _CLOSED[op.unit](mean, var, s, top, *op.params)
     if op.unit == "table":
-        return _table(mean, s, top, *(constants[i] for i in op.constants))
+        return table_series(mean, s, top, constants[op.constants[0]], constants[op.constants[1]], *op.params)
     return _quadrature(UNITS[op.unit], mean, s, top)
 
 

@@ -134,7 +134,7 @@ _VALUES: dict[str, Callable[..., Tensor]] = {
 
 
 def value_and_slope(op: Op, z: Tensor, constants: Sequence[Tensor]) -> Pair:
-    return UNITS[op.unit](z, *op.params, *(constants[i] for i in op.constants))
+    return UNITS[op.unit](z, *(constants[i] for i in op.constants), *op.params)
 
 
 def value(op: Op, z: Tensor, constants: Sequence[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...errors import require_memory
 from ...program.ir import Level, Op, Program, Span, level_of
 from ...program.pointwise import UNITS
-from ...program.tables import DEGREE
+from ...program.tables import DEGREE, TableKind
 from . import schema
 from .schema import require
 from .tensors import Tensors
@@ -38,6 +38,7 @@ _PARAMETERS: dict[str, Callable[..., bool]] = {
     "clamp": lambda low, high, leak: low < high and math.isfinite(leak),
     "sin": lambda quarter_turns: quarter_turns in (0, 1),
     "power": lambda exponent: exponent.is_integer() and 2 <= exponent <= _HIGHEST_POWER,
+    "table": lambda kind=0: kind in list(TableKind),
     "wrap": lambda period: math.isfinite(period) and period != 0,
 }
 
@@ -105,7 +106,8 @@ def _check_counts(op: Op, constants: int) -> None:
     require(bool(op.unit) == (op.kind == "unit"), "only the kind 'unit' names a unit, and it must")
     if op.kind == "unit":
         require(op.unit in UNITS, "this release has no such unit")
-        expected = (1, 0, 2) if op.unit == "table" else (1, len(inspect.signature(UNITS[op.unit]).parameters) - 1, 0)
+        params = len(inspect.signature(UNITS[op.unit]).parameters) - 1
+        expected = (1, min(1, len(op.params)), 2) if op.unit == "table" else (1, params, 0)
     elif op.kind == "gather":
         expected = (max(1, len(op.inputs)), 0, 1)
     else:
@@ -142,4 +144,4 @@ def _check_sizes(op: Op, constants: Sequence[Tensor], known_size: int) -> None:
     if op.unit == "table":
         edges, pieces = constants[0], constants[0].numel() - 1
         require(pieces and shapes == [(pieces + 1,), (pieces, DEGREE + 1)], f"a table cannot have the shapes {shapes}")
-        require((edges.diff() >= 0).all() and -edges[0] == edges[-1] > 0, "its edges must rise from −reach to reach")
+        require((edges.diff() >= 0).all() and edges[0] < edges[-1], "its edges must rise")

@@ -3,6 +3,8 @@
 #define TABLE_TERMS 12
 #define DOMINANT_RATIO R(32)
 
+enum table_kind { TABLE_REACH, TABLE_DOMAIN, TABLE_STAND_IN }; /* as in program/tables.py */
+
 typedef struct {
     vec value, slope;
 } tangent;
@@ -52,19 +54,23 @@ INLINE vec whole_power(vec z, int exponent) {
     return result;
 }
 
-static void table_at(const ptpe_op *op, const real *constants, real z, real *value, real *slope) {
-    const real *edges = constants + op->data[0];
+/* The piece that holds z, or the nearest one. The search has no branch to mispredict. */
+INLINE int piece_at(const real *edges, int pieces, real z) {
     int low = 0;
-    for (int high = op->rows; high - low > 1;) {
-        int middle = (low + high) / 2;
-        if (z >= edges[middle]) low = middle;
-        else high = middle;
-    }
-    const real *terms = constants + op->data[1] + low * TABLE_TERMS;
-    real scale = 2 / (edges[low + 1] - edges[low]), t = (z - edges[low]) * scale - 1, sum = 0, rate = 0;
-    for (int k = 0; k < TABLE_TERMS; k++) rate = rate * t + sum, sum = sum * t + terms[k];
-    *value = LIBM(fabs)(z) <= edges[op->rows] ? sum : R(NAN);
+    for (; pieces > 1; pieces -= pieces / 2) low += z >= edges[low + pieces / 2] ? pieces / 2 : 0;
+    return low;
+}
+
+/* Gives the piece. */
+static int table_at(const ptpe_op *op, const real *constants, real z, real *value, real *slope) {
+    const real *edges = constants + op->data[0];
+    const int piece = piece_at(edges, op->rows, z);
+    const real *terms = constants + op->data[1] + piece * TABLE_TERMS, width = edges[piece + 1] - edges[piece];
+    real scale = 2 / (width > 0 ? width : 1), t = (z - edges[piece]) * scale - 1, sum = 0, rate = 0;
+    UNROLL for (int k = 0; k < TABLE_TERMS; k++) rate = rate * t + sum, sum = sum * t + terms[k];
+    *value = z >= edges[0] && z <= edges[op->rows] ? sum : R(NAN);
     *slope = rate * scale;
+    return piece;
 }
 
 static void pole_at(real z, real exponent, real *value, real *slope) {
@@ -94,7 +100,10 @@ static tangent by_lane(const ptpe_op *op, const real *constants, vec z, int coun
         case PTPE_LOG1P: *value = log_one_plus(x), *slope = x > -1 ? 1 / (1 + x) : 0; break;
         case PTPE_POLE: pole_at(x, p, value, slope); break;
         case PTPE_ATAN: *value = LIBM(atan)(x), *slope = 1 / (1 + x * x); break;
-        case PTPE_TABLE: table_at(op, constants, x, value, slope); break;
+        case PTPE_TABLE:
+            if ((int)p == TABLE_STAND_IN) *value = R(NAN);
+            else table_at(op, constants, x, value, slope);
+            break;
         case PTPE_STEP: *value = x > 0; break;
         case PTPE_FLOOR: *value = LIBM(floor)(x); break;
         case PTPE_WRAP:

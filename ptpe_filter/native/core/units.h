@@ -13,6 +13,8 @@
 #define FAR R(37)
 #define UNDERFLOW_EXPONENT R(746)
 #define NARROW R(0.01)
+#define BLURRED R(1.1)
+#define FLOOR_STEPS 9
 #define NODES 64
 #define REACH R(7.5)
 
@@ -29,6 +31,8 @@ INLINE real over_root(int k) { return 1 / root_of(k); }
 INLINE vec hermite_next(vec term, vec before, vec t, vec ratio, int k) {
     return k ? (t * term - root_of(k) * ratio * before) * over_root(k + 1) : t * term;
 }
+
+#include "tables.h"
 
 /* Sigmoid, softplus, SiLU and GELU. Each term of the table is (variance, weight, bump, bump's curvature). */
 INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec var, vec s, const int top,
@@ -171,16 +175,35 @@ INLINE void clamp_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s
     e->gain = leak + rest * (indicator(inside) + gain), e->residual = rest * rest * var * residual;
 }
 
-/* [z > 0], which is the ramp's slope. */
+/* Add the coefficients of a step, which is the ramp's slope, to e->a. */
+static void add_step(expansion *e, const kink *k, int top) {
+    vec term = k->bell, before = ZERO;
+    for (int j = 2; j <= top; j++) {
+        const vec next = hermite_next(term, before, -k->sign * k->distance, ONE, j - 2);
+        before = term, term = next, e->a[j] += term * over_root(j);
+    }
+}
+
+/* [z > 0] */
 static void step_unit(expansion *e, vec mean, vec s, int top) {
     const kink k = kink_at(mean, mean > 0, s);
-    vec term = k.bell, before = ZERO;
-    for (int j = 2; j <= top; j++) {
-        const vec next = hermite_next(term, before, -k.sign * k.distance, ONE, j - 2);
-        before = term, term = next, e->a[j] = term * over_root(j);
-    }
+    add_step(e, &k, top);
     e->mean = indicator(mean > 0) - k.sign * k.chance, e->gain = k.bell / choose(s > 0, s, ONE);
     e->residual = k.chance * (1 - k.chance) - k.bell * k.bell;
+}
+
+/* The steps near the mean, whose floor is `base`. A wide belief blurs them into a line and a uniform error. */
+static void floor_unit(expansion *e, vec base, vec mean, vec s, int top) {
+    const mask blurred = s > BLURRED;
+    vec shift = ZERO, first = ZERO, square = ZERO;
+    for (int level = 1 - FLOOR_STEPS; level <= FLOOR_STEPS; level++) {
+        const kink k = kink_at(mean - base - R(level), splat(R(level)) <= 0, choose(blurred, ZERO, s));
+        add_step(e, &k, top);
+        shift -= k.sign * k.chance, first += k.bell, square += k.sign * R(1 - 2 * level) * k.chance;
+    }
+    e->mean = choose(blurred, mean - R(0.5), base + shift);
+    e->gain = choose(blurred, ONE, first / choose(s > 0, s, ONE));
+    e->residual = choose(blurred, splat(R(1) / 12), square - shift * shift - first * first);
 }
 
 /* E[exp(c z) [z < 0]] */
@@ -273,7 +296,6 @@ static void log1p_expansion(expansion *e, const ptpe_op *op, vec mean, vec var, 
 static void quadrature(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec s, int top, int count) {
     const mask wide = (s > R(0.7)) & (vabs(mean) < 8 * s);
     const vec m = choose(wide, mean, ZERO), spread = choose(wide, s, ONE), over = 1 / spread;
-    const vec reach = splat(op->unit == PTPE_TABLE ? constants[op->data[0] + op->rows] : R(INFINITY));
     vec rising = ONE, ratio = ONE; /* exp(t) at a node, and from one node to the next */
     for (int i = 0; i < smaller(count, LANES); i++) {
         if (!LANE(wide, i)) continue;
@@ -286,7 +308,7 @@ static void quadrature(expansion *e, const ptpe_op *op, const real *constants, v
         vec falling = reciprocal(rising), even = splat(REACH * (R(2 * node) / (NODES - 1) - 1));
         vec xi = choose(wide, (rising - falling - m) * over, even);
         vec weight = exp_negative(R(-0.5) * xi * xi) * (rising + falling);
-        tangent t = unit_at(op, constants, at_most(at_least(mean + s * xi, -reach), reach), count);
+        tangent t = unit_at(op, constants, mean + s * xi, count);
         xis[node] = xi, weights[node] = weight, values[node] = t.value, slopes[node] = t.slope;
         total += weight, centre += weight * t.value;
     }
@@ -308,7 +330,6 @@ static void quadrature(expansion *e, const ptpe_op *op, const real *constants, v
         e->residual += weights[node] * left * left;
     }
     e->residual = e->residual / total - SLACK * SLACK * e->mean * e->mean;
-    e->mean = choose(vabs(mean) + 4 * s <= reach, e->mean, splat(R(NAN)));
 }
 
 INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
@@ -330,6 +351,8 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
         break;
     case PTPE_CLAMP: clamp_unit(e, op, mean, var, s, top); break;
     case PTPE_STEP: step_unit(e, mean, s, top); break;
+    case PTPE_FLOOR: floor_unit(e, by_lane(op, NULL, mean, count).value, mean, s, top); break;
+    case PTPE_TABLE: table_unit(e, op, constants, mean, s, top, count); break;
     case PTPE_ELU: elu_unit(e, R(op->params[0]), mean, var, s, top); break;
     case PTPE_SIN: sin_unit(e, by_lane(op, NULL, mean, count), var, s, top); break;
     case PTPE_EXP:
