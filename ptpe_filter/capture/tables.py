@@ -1,101 +1,108 @@
-"""Piecewise polynomials that stand for an elementwise function, so that both engines can evaluate it."""
+"""Make a table of an elementwise function that has no closed form, so that both engines can evaluate it."""
 
-import functools
-from collections.abc import Callable
+import warnings
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy import ndarray
+from torch import Tensor, nn
 
 from ..nests import substitute
-from ..program.tables import DEGREE
+from ..program.tables import DEGREE, TableKind
 from .builder import Constant, Value
+from .pieces import DOUBLINGS, NODES, TO_COEFFICIENTS, Effort, choose_edges, points_in, still_fit
 from .recipe import LIKE
 from .tape import Call, Ref, Unsupported
 
-Elementwise = Callable[[Tensor], Tensor]
-
-_REACH = 2.0**24
-_MOST_PIECES = 256  # for each doubling of the range
-_TOLERANCE = 1e-11
-_TAIL_DEPTH = 1e-30  # how far below its size near the origin a function's tail is followed to relative precision
-_NEAR_ROOT = [16.0**-k for k in range(1, 16)]  # more edges about a root at zero: each piece spans four bits of size
+_EFFORT = Effort(exact_edges=True, finest=0.0, most_misfits=4096, most_endless=256, root_levels=14)
+_DOMAIN_PROBES = (2, 16, 128)  # for each doubling of |z|, each tried only if none before lies in the domain
+_JUMP_WIDTH, _LEAST_JUMP = 1e-14, 1e-6  # relative. No smooth function of a table changes that much in that little.
 
 
-@functools.cache
-def _interpolation() -> tuple[Tensor, Tensor]:
-    """Chebyshev nodes on [−1, 1], and the matrix that turns values there into coefficients, highest power first."""
-    nodes = np.cos(np.pi * (np.arange(DEGREE + 1) + 0.5) / (DEGREE + 1))
-    with torch.inference_mode(False):
-        return torch.tensor(nodes), torch.tensor(np.linalg.inv(np.vander(nodes)).T)
+class Tabulated:
+    """The table of a call whose only tensor is its input. In a recipe it gives the edges, and then `coefficients`."""
 
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self._call, self._device = call, device
+        self.is_registered = call.name == "elementwise"  # then it may read weights that the tape does not show
+        self._name = "the registered function" if self.is_registered else call.name
+        self._ends = self._domain()
+        self.edges = self._choose_edges()
 
-def _sample(function: Elementwise, low: Tensor, high: Tensor, at: Tensor) -> Tensor:
-    points = torch.lerp(low[:, None], high[:, None], (at.to(low) + 1) / 2)
-    return function(points.reshape(-1, 1)).reshape(points.shape).to(points)
+    @property
+    def kind(self) -> TableKind:
+        is_limited = self._ends != (-DOUBLINGS[-1], DOUBLINGS[-1])
+        return TableKind.DOMAIN if is_limited and self._ends == tuple(self.edges[[0, -1]]) else TableKind.REACH
 
+    def _on_tensor(self, z: ndarray) -> Tensor:
+        column = torch.tensor(z.reshape(-1, 1), device=self._device)
+        with warnings.catch_warnings(action="ignore"):  # of overflows, far from anywhere that the user goes
+            result: Tensor = self._call.function(
+                *substitute(self._call.args, Ref, lambda _: column), **self._call.kwargs
+            )
+        if result.shape != column.shape:
+            raise Unsupported(f"{self._name} is not the same function for every element")
+        return result.reshape(z.shape).to(column)
 
-def polynomials(function: Elementwise, low: Tensor, high: Tensor) -> Tensor:
-    """Coefficients (pieces, DEGREE + 1) of `function` on each piece, in a coordinate that runs from −1 to 1."""
-    nodes, solve = _interpolation()
-    values = _sample(function, low, high, nodes)
-    centre = values.mean(-1, keepdim=True)
-    return (values - centre) @ solve.to(low) + torch.nn.functional.pad(centre, (DEGREE, 0))
+    def _on_array(self, z: ndarray) -> ndarray:
+        with torch.no_grad():
+            return self._on_tensor(z).numpy(force=True)
 
+    def _domain(self) -> tuple[float, float]:
+        """The first and the last number of the stretch nearest to zero on which the function is not NaN."""
+        for density in _DOMAIN_PROBES:
+            ladder = DOUBLINGS[-1] * 2.0 ** -(np.arange(2 * len(DOUBLINGS) * density) / density)
+            z = np.concatenate([-ladder, ladder[::-1]])
+            if (inside := ~np.isnan(self._on_array(z))).any():
+                break
+        else:
+            raise Unsupported(f"{self._name} is nowhere a number")
+        start, outside = np.where(inside, np.abs(z), np.inf).argmin(), np.flatnonzero(~inside)
+        below, above = outside[outside < start], outside[outside > start]
+        return (
+            self._last_inside(z[below[-1] + 1], z[below[-1]]) if len(below) else z[0],
+            self._last_inside(z[above[0] - 1], z[above[0]]) if len(above) else z[-1],
+        )
 
-def _pieces(function: Elementwise, low: Tensor, high: Tensor, floor: float) -> Tensor | None:
-    """Left edges of pieces that cover the intervals, halved until each fits. None if that takes too many."""
-    trial = torch.tensor([-1, -0.55, 0, 0.3, 1], dtype=low.dtype, device=low.device)
-    done: list[Tensor] = []
-    for _ in range(40):
-        truth = _sample(function, low, high, trial)
-        if not truth.isfinite().all() or len(low) + sum(map(len, done)) > _MOST_PIECES:
-            return None
-        error = polynomials(function, low, high) @ torch.vander(trial, DEGREE + 1).T - truth
-        fits = error.abs().amax(-1) <= _TOLERANCE * (truth.abs().amax(-1) + floor)
-        done.append(low[fits])
-        if fits.all():
-            return torch.cat(done)
-        low, high = low[~fits], high[~fits]
-        low, high = torch.cat([low, (low + high) / 2]), torch.cat([(low + high) / 2, high])
-    return None
+    def _last_inside(self, inside: float, outside: float) -> float:
+        for _ in range(64):  # halvings, down to the spacing of floats
+            middle = (inside + outside) / 2
+            inside, outside = (inside, middle) if np.isnan(self._on_array(np.array([middle]))) else (middle, outside)
+        return inside
 
-
-@torch.no_grad()
-def choose_edges(function: Elementwise, name: str, device: torch.device) -> Tensor:
-    """Edges of pieces that fit `function` from −reach to reach, with the reach doubled for as long as it stays tame."""
-    ends = torch.tensor([-1.0, 0.0, 1.0], dtype=torch.float64, device=device)
-    if (values := function(ends[:, None])).shape != (3, 1):
-        raise Unsupported(f"{name} is not the same function for every element")
-    floor = float(values.abs().max())
-    floors = [floor * _TAIL_DEPTH, floor]
-
-    def cover(low: Tensor, high: Tensor) -> Tensor | None:
-        edges = _pieces(function, low, high, floors[0])
-        if edges is None and len(floors) > 1:  # its own rounding hides its tail, or that needs too many pieces
-            del floors[0]
-            return cover(low, high)
+    def _choose_edges(self) -> ndarray:
+        edges = choose_edges(self._on_array, *self._ends, np.empty(0), _EFFORT)
+        if edges is None:
+            raise Unsupported(f"{self._name} has a pole or rounding noise between -8 and 8, or in its domain")
+        if self._ends != tuple(edges[[0, -1]]) and self._jumps_at(edges[np.abs(edges) > 1][1:-1]):
+            raise Unsupported(f"{self._name} has too many jumps for a table")
         return edges
 
-    found, reach = [_pieces(function, ends[:2], ends[1:], floor)], 1.0
-    while found[-1] is not None and reach < _REACH:
-        found.append(cover(ends.new_tensor([-2, 1]) * reach, ends.new_tensor([-1, 2]) * reach))
-        reach *= 1 if found[-1] is None else 2
-    if reach < 8:
-        raise Unsupported(f"{name} is not smooth and finite from -8 to 8")
-    if values[1] == 0:
-        found += [ends.new_tensor(_NEAR_ROOT), -ends.new_tensor(_NEAR_ROOT)]
-    return torch.cat([*(edges for edges in found if edges is not None), ends.new_tensor([reach])]).unique()
+    def _jumps_at(self, edges: ndarray) -> bool:
+        before, after = self._on_array(np.outer([1 - _JUMP_WIDTH, 1 + _JUMP_WIDTH], edges))
+        return bool((np.abs(after - before) > _LEAST_JUMP * (np.abs(after) + np.abs(before) + 1)).any())
+
+    def __call__(self, like: Tensor) -> Tensor:
+        """The edges, chosen again if the weights of the function's module have moved its detail."""
+        owner = self._call.kwargs.get("owner")
+        has_weights = isinstance(owner, nn.Module) and any(True for _ in (*owner.parameters(), *owner.buffers()))
+        if has_weights and not still_fit(self._on_array, self.edges):
+            try:
+                self.edges = self._choose_edges()
+            except Unsupported as reason:
+                raise ValueError(f"with its new weights, {reason}") from None
+        return torch.tensor(self.edges).to(like)
+
+    def coefficients(self, edges: Tensor) -> Tensor:
+        """On the latest edges and of their type, with gradients against the function's weights."""
+        values = self._on_tensor(points_in(self.edges[:-1], self.edges[1:], NODES))
+        first = values[:, :1]
+        return ((values - first) @ values.new_tensor(TO_COEFFICIENTS) + nn.functional.pad(first, (DEGREE, 0))).to(edges)
 
 
 def tabulate(call: Call, x: Value, device: torch.device) -> Value:
     """`call`, whose only tensor is `x`, as one unit."""
-
-    def function(z: Tensor) -> Tensor:
-        args = substitute(call.args, Ref, lambda _: z.clone())
-        result: Tensor = call.function(*args, **call.kwargs)
-        return result
-
-    edges = choose_edges(function, "the registered function" if call.name == "elementwise" else call.name, device)
-    fitted = x.builder.journal.derive(lambda like: polynomials(function, edges[:-1], edges[1:]).to(like), LIKE)
-    return x.unit("table", constants=[x.builder.literal(edges), Constant(x.builder, fitted)])
+    table = Tabulated(call, device)
+    edges = Constant(x.builder, x.builder.journal.derive(table, LIKE))
+    params = [] if table.kind == TableKind.REACH else [table.kind]
+    return x.unit("table", *params, constants=[edges, edges.map(table.coefficients)])
