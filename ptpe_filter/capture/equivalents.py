@@ -11,7 +11,7 @@ from ..program.chains import Chain, Step
 from .pieces import DOUBLINGS, LEAST_REACH, Effort, choose_edges, polynomials
 
 _EFFORT = Effort(exact_edges=False, finest=2.0**-24, most_misfits=64, most_endless=40, root_levels=4)
-_MOST_PIECES = 512  # 50 kB in an export
+_MOST_PIECES = 256  # 25 kB in an export. Those nearest to zero are kept.
 _LADDER = 2.0 ** np.arange(-24, 24.01, 0.125)
 _GRID = np.concatenate([-_LADDER[::-1], [0.0], _LADDER])
 _CLOSED_FORMS = ("sigmoid", "tanh", "softplus", "silu", "gelu", "mish", "gelu_tanh")
@@ -127,12 +127,13 @@ def _tame_reach(chain: Chain, sign: int) -> float:
 @functools.lru_cache(maxsize=256)
 @np.errstate(all="ignore")
 def table(chain: Chain) -> Table | None:
-    """None for a chain with a true pole, an edge of its domain or an explosion near zero, or with too much detail."""
+    """None for a chain with a true pole, an edge of its domain or an explosion near zero."""
     low, high = _tame_reach(chain, -1), _tame_reach(chain, 1)
     if min(-low, high) < LEAST_REACH or not _ignores_bearings(chain):
         return None
     edges = choose_edges(chain, low, high, _landmarks(chain), _EFFORT)
-    if edges is None or len(edges) > _MOST_PIECES:
+    if edges is None:
         return None
+    edges = np.sort(edges[np.abs(edges).argsort()[: _MOST_PIECES + 1]])
     coefficients = polynomials(chain, edges[:-1], edges[1:])
     return Table(edges, coefficients) if (np.abs(coefficients) <= 2 * _LARGEST).all() else None

@@ -27,6 +27,10 @@ _TAIL_DEPTH = 1e-30  # how far below a function's size its tail is followed to r
 _ROUNDING_DEPTH = 1e-4  # the share of a function's size of which the tolerance is just above its rounding
 _SMOOTH_ROUNDS = 5  # of splitting in three. What is left then holds a kink or a jump, and is split in nine.
 _ALL_ROUNDS = 40  # enough to reach the spacing of floats
+_SLIVER = 1e-6  # the width, over its distance from zero, of a piece that closes in on a kink
+_SLIVER_TOLERANCE = TOLERANCE / 256  # so that a neighbour can take the last sliver over, within the usual one
+_NODE_SHIFT = 16  # roundings of z. The nodes themselves are rounded, which shows on a narrow piece.
+_KINK_SHIFT = 4096  # roundings by which joining may misplace a kink, about 1e-12 of its place
 _FEW_MISFITS = 64  # in a section at once. Rounding noise and endless waves soon exceed it.
 _PROBES = 512  # in each section, which look for detail that fell between the nodes
 _NEAREST_PROBE = 2.0**-14  # to zero, inside which the rounding of a cancelled pole would pass for detail
@@ -88,14 +92,20 @@ def _evaluate(coefficients: ndarray, low: ndarray, high: ndarray, z: ndarray) ->
     return np.polyval(coefficients.T[..., None], (z - low[:, None]) * (2 / (high - low))[:, None] - 1)
 
 
-def _fits(function: ArrayFunction, low: ndarray, high: ndarray, trials: ndarray, floor: ndarray) -> tuple[ndarray, ...]:
-    """Whether each piece fits at its `trials`, to the tolerance of its size plus `floor`. And that size."""
+def _fits(
+    function: ArrayFunction, low: ndarray, high: ndarray, trials: ndarray, floor: ndarray, shift: float
+) -> tuple[ndarray, ndarray]:
+    """Whether each piece fits at its `trials`, and its size.
+
+    It may err by the tolerance of its size plus `floor`, and by what moving z by `shift` roundings would change.
+    """
     values = function(np.hstack([points_in(low, high, NODES), trials]))
     truth, size, span = values[:, len(NODES) :], np.abs(values).max(1), np.ptp(values, axis=1)
     error = np.abs(_evaluate(_interpolate(values[:, : len(NODES)]), low, high, trials) - truth).max(1)
-    # The nodes themselves are rounded, which shows on a narrow piece. A jump always errs by more than a tenth.
-    blur = np.minimum(16 * _spacing(np.maximum(-low, high)) / (high - low), 0.1) * span
-    return error <= TOLERANCE * (size + floor) + blur, size
+    distance = np.maximum(-low, high)
+    blur = np.minimum(shift * _spacing(distance) / (high - low), 0.1) * span  # a jump errs by more than a tenth
+    tolerance = np.where(high - low < _SLIVER * distance, _SLIVER_TOLERANCE, TOLERANCE)
+    return error <= tolerance * (size + floor) + blur, size
 
 
 class _Search:
@@ -136,7 +146,9 @@ class _Search:
         for depth in range(rounds + 1):
             if not len(pieces.low):
                 break
-            fits, size = _fits(self.function, pieces.low, pieces.high, self._trials(pieces), floors[pieces.section])
+            fits, size = _fits(
+                self.function, pieces.low, pieces.high, self._trials(pieces), floors[pieces.section], _NODE_SHIFT
+            )
             self.broken[pieces.section[~np.isfinite(size)]] = True
             if (stuck := ~fits & self._is_finest(pieces)).any():
                 self.broken[pieces.section[stuck][self._has_pole(pieces.take(stuck))]] = True
@@ -181,7 +193,7 @@ class _Search:
             a, b, untried[left] = pieces.take(left), pieces.take(left + 1), False
             joint_floor, joint_least = (np.minimum(x[left], x[left + 1]) for x in (floor, least))
             trials = np.hstack([self._trials(a), self._trials(b)])
-            fits, size = _fits(self.function, a.low, b.high, trials, joint_floor)
+            fits, size = _fits(self.function, a.low, b.high, trials, joint_floor, _KINK_SHIFT)
             fits &= size <= _SIZE_RANGE * joint_least
             left, kept = left[fits], np.ones(len(floor), bool)
             pieces.high[left], floor[left], least[left] = b.high[fits], joint_floor[fits], joint_least[fits]
@@ -256,6 +268,6 @@ def still_fit(function: ArrayFunction, edges: ndarray) -> bool:
     """Whether the pieces that were chosen for a function fit it now that its weights may have changed."""
     low, high = edges[:-1], edges[1:]
     trials = points_in(low, high, _TRIALS)
-    fits, size = _fits(function, low, high, trials, np.zeros_like(low))
+    size = np.abs(function(trials)).max(1)
     floor = np.full_like(low, size[np.argmin(np.maximum(low, -high))])
-    return bool((fits | _fits(function, low, high, trials, floor)[0] | (high - low <= _spacing(high))).all())
+    return bool((_fits(function, low, high, trials, floor, _KINK_SHIFT)[0] | (high - low <= _spacing(high))).all())

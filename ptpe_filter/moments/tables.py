@@ -5,6 +5,7 @@ times the density, for which Gauss-Legendre nodes are all but exact. The cuts mo
 deviation, so the moments and their gradients are right at kinks and jumps too, and no length but s enters.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -39,7 +40,8 @@ def table_series(mean: Tensor, s: Tensor, top: int, edges: Tensor, coefficients:
     cuts = int(pad(count.flatten(), (0, 1)).max()) if _on_host(mean) else min(len(edges), _ACCELERATOR_CUTS)
     rows = max(1, (_HOST_INTERVALS if _on_host(mean) else _ACCELERATOR_INTERVALS) // (cuts + _FEWEST_STEPS))
     chunks = zip(*(x.split(rows) for x in (means, deviations, first, count)), strict=True)
-    parts = torch.cat([_integrate(*chunk, cuts, top, edges, coefficients) for chunk in chunks], -1)
+    integrate = functools.partial(_integrate, cuts=cuts, top=top, edges=edges, coefficients=coefficients)
+    parts = torch.cat([integrate(*chunk) for chunk in chunks], -1)
     centre, gain, residual, *orders = parts.reshape(top + 2, *mean.shape).unbind()
     return Expansion(torch.where(covered, centre, math.nan), gain, orders, residual)
 
@@ -89,10 +91,11 @@ def _changes(
     home = piece_at(mean, edges)
     own, terms, low, high = coefficients[home], coefficients[piece], edges[piece], edges[piece + 1]
     value, slope = value_and_secant(mean, 0.0, edges[home], edges[home + 1], own.unbind(-1))
-    start = torch.where(mean < low, low, torch.where(mean > high, high, mean))  # each piece's nearest point
+    start = torch.where(mean < low, low, torch.where(mean >= high, high, mean))  # each piece's nearest point
     offsets = (offsets + (mean - start)).clamp(low - start, high - start)
     there, secant = value_and_secant(start, offsets, low, high, terms.unbind(-1))
     # Pieces meet only to the error of their fit, which a narrow belief would take for a jump.
     seam = (4 * TOLERANCE + 4 * torch.finfo(mean.dtype).eps) * (own.abs().sum(-1) + terms.abs().sum(-1))
-    rise, tangent = there - value, slope * (start - mean)
-    return value, slope, torch.addcmul(torch.where((rise - tangent).abs() <= seam, tangent, rise), secant, offsets)
+    rise, tangent = there - value, (slope * (start - mean)).detach()
+    rise = torch.where((rise - tangent).abs() <= seam, tangent + (rise - rise.detach()), rise)
+    return value, slope, torch.addcmul(rise, secant, offsets)

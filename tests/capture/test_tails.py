@@ -82,6 +82,9 @@ CASES = {
     "hardsigmoid": (functional.hardsigmoid, each(lambda x: (x + 3) / 6), [[-2.999999, 0, 2]]),
     "erf": (torch.erf, each(mp.erf), SMALL),
     "sinh": (torch.sinh, each(mp.sinh), SMALL),
+    "drag": (lambda v: v * v.abs(), each(lambda v: v * abs(v)), [[1e-15, -1e-9, 0.3, -1e15]]),
+    "cancelled pole": (lambda w: w.sin() / w, each(mp.sinc), [[1e-4, -0.3, 3, 1e4]]),
+    "logistic as a ratio": (lambda x: x.exp() / (1 + x.exp()), each(lambda x: 1 / (1 + mp.exp(-x))), [[-60, 0, 9]]),
     "erfc": (torch.erfc, each(mp.erfc), [[-1, 0, 3, 5, 8]]),
 }
 
@@ -123,7 +126,7 @@ def test_a_wide_belief_through_a_bell_stays_below_its_peak(engine):
         return torch.exp(-(x**2))
 
     out, truth = pf.propagate(bell, [1.0], 4.0, engine=engine), sampled(bell, [1.0], [[4.0]])
-    close(out.mean, truth[0], 0, 0.05)
+    close(out.mean, truth[0], 0, 0.005)
     assert 0 < out.cov.item() < 0.25
 
 

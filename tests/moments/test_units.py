@@ -218,5 +218,5 @@ def test_a_steep_registered_function_keeps_sound_moments(engine):
         return torch.tanh(v / 0.01)
 
     out, exact = (pf.propagate(f, [[0.1], [0.3]], 1, engine=engine) for f in (pf.elementwise(steep), steep))
-    close(out.cov, exact.cov, 0.1)
-    close(out.jacobian, exact.jacobian, 0.1)
+    close(out.cov, exact.cov, 1e-6)
+    close(out.jacobian, exact.jacobian, 1e-6)
