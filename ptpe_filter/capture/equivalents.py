@@ -20,7 +20,8 @@ _LEAST_OVERFLOW = 30.0  # no spelling of those units overflows nearer to zero
 _LARGEST = 1e15  # of a table's values, whose squares must fit float32
 _STEEPEST = 2.0**8  # growth over one doubling, beyond which moments would come from the far tails of a belief
 _SEARCH_PARTS, _SEARCH_ROUNDS = 128, 7  # together they narrow a step of the grid down to the spacing of floats
-_MOST_CROSSINGS = 256
+_MOST_CROSSINGS, _ENDLESS_CROSSINGS = 256, 16
+_POLE_RATIO = 1e6  # of the value at a pole, as floats hit it, to those a thousandth away
 _TRIAL_ANGLES = (0.4, 0.75 * math.pi, -0.75 * math.pi)  # each choice that a rule makes by a bearing
 
 
@@ -39,7 +40,7 @@ class Table(NamedTuple):
 
 
 def _crossings(chain: Chain, levels: ndarray, grid: ndarray) -> ndarray:
-    """Where `chain` passes one of the rising `levels` between points of `grid`. Nowhere if it never stops doing so."""
+    """Where `chain` passes one of the rising `levels` between points of `grid`. Of endless ones, the nearest."""
     if len(chain.steps) == 1:
         return levels
     points = grid[None]
@@ -47,8 +48,11 @@ def _crossings(chain: Chain, levels: ndarray, grid: ndarray) -> ndarray:
         values = chain(points)
         passes = (np.diff(levels.searchsorted(values, "right")) != 0) & ~np.isnan(np.diff(values))
         low, high = points[:, :-1][passes], points[:, 1:][passes]
-        if not 0 < len(low) <= _MOST_CROSSINGS:
-            return np.empty(0)
+        if not len(low):
+            break
+        if len(low) > _MOST_CROSSINGS:
+            nearest = np.abs(low).argsort()[:_ENDLESS_CROSSINGS]
+            low, high = low[nearest], high[nearest]
         points = np.linspace(low, high, _SEARCH_PARTS + 1, axis=1)
     return np.where(np.abs(high) < _SAME * _LADDER[0], 0, high)
 
@@ -115,6 +119,14 @@ def closed_form(chain: Chain) -> ClosedForm | None:
     return form if _equals(z, chain(z), form) else None
 
 
+def _has_near_pole(chain: Chain) -> bool:
+    """A shortcut: the search for a table would find such a pole too, but slowly."""
+    marks = _landmarks(chain)[np.abs(_landmarks(chain)) < LEAST_REACH]
+    at, below, above = np.abs(chain(marks + np.array([[0], [-1e-3], [1e-3]])))
+    is_pole = at > _POLE_RATIO * np.maximum(below, above)
+    return bool((is_pole & (at > _POLE_RATIO**2)).any())
+
+
 def _tame_reach(chain: Chain, sign: int) -> float:
     """How far a table may go on one side. If the chain explodes there, it stops before the steep part."""
     sizes = np.maximum.accumulate(np.abs(chain(sign * DOUBLINGS)))
@@ -129,7 +141,7 @@ def _tame_reach(chain: Chain, sign: int) -> float:
 def table(chain: Chain) -> Table | None:
     """None for a chain with a true pole, an edge of its domain or an explosion near zero."""
     low, high = _tame_reach(chain, -1), _tame_reach(chain, 1)
-    if min(-low, high) < LEAST_REACH or not _ignores_bearings(chain):
+    if min(-low, high) < LEAST_REACH or not _ignores_bearings(chain) or _has_near_pole(chain):
         return None
     edges = choose_edges(chain, low, high, _landmarks(chain), _EFFORT)
     if edges is None:

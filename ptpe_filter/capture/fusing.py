@@ -20,7 +20,7 @@ from .recipe import Journal
 from .tape import Ref
 
 # A table takes some 50 times as long as a closed form, so layers of a network get none.
-_WIDEST_TABLE = 8  # values in one block
+_WIDEST_TABLE = 6  # values in one block, as of a rigid body
 _MOST_TABLED = 64  # values in one Program
 _MOST_FITS = 16  # different chains in one Program, which bounds the time of a capture
 

@@ -177,9 +177,11 @@ class _Search:
         if endless:
             far = np.maximum(-self.sections.low, self.sections.high) > LEAST_REACH
             lost |= far & (np.bincount(pieces.section, minlength=len(lost)) > self.effort.most_endless)
-        return self._join(pieces.take(~self._outwards(np.logical_or.accumulate, lost)[pieces.section]))
+        pieces = self._join(pieces.take(~self._outwards(np.logical_or.accumulate, lost)[pieces.section]), _NODE_SHIFT)
+        has_slivers = (pieces.high - pieces.low < _SLIVER * np.abs(pieces.low)).any()
+        return self._join(pieces, _KINK_SHIFT) if has_slivers else pieces
 
-    def _join(self, pieces: _Pieces) -> _Pieces:
+    def _join(self, pieces: _Pieces, shift: float) -> _Pieces:
         """Join pairs of neighbours for as long as one polynomial fits both, the even and the odd pairs in turn."""
         if not len(pieces.low):
             return pieces
@@ -193,7 +195,7 @@ class _Search:
             a, b, untried[left] = pieces.take(left), pieces.take(left + 1), False
             joint_floor, joint_least = (np.minimum(x[left], x[left + 1]) for x in (floor, least))
             trials = np.hstack([self._trials(a), self._trials(b)])
-            fits, size = _fits(self.function, a.low, b.high, trials, joint_floor, _KINK_SHIFT)
+            fits, size = _fits(self.function, a.low, b.high, trials, joint_floor, shift)
             fits &= size <= _SIZE_RANGE * joint_least
             left, kept = left[fits], np.ones(len(floor), bool)
             pieces.high[left], floor[left], least[left] = b.high[fits], joint_floor[fits], joint_least[fits]
