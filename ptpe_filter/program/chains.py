@@ -1,7 +1,8 @@
 """Find the values of a Program that are functions of one other value, their root, and of fixed numbers."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,6 +17,7 @@ _MOST_STEPS = 48  # in one chain. A longer one, such as many steps of an integra
 _MOST_VARIANTS = 8  # different chains or numbers in one block. A block with more is a layer, whose values become roots.
 _NO_ROOT = -1  # of a fixed number
 _OWN_RULES = ("wrap", "behind", "floor")  # units whose moments are not those of their values
+_SCALE_FREE = ("power", "pole", "step", "clamp", "table")  # units that need not bend on a scale of 1
 _SMOOTH = ("power", "sin", "exp", "expm1", "tanh", "sigmoid", "softplus", "silu", "gelu")  # whose series end soon
 
 
@@ -28,6 +30,10 @@ class Step:
     unit: str = ""
     params: tuple[float, ...] = ()  # a number's is its value
     table: tuple[bytes, ...] = field(default=(), repr=False)  # edges and coefficients, in float64
+
+    def reading(self, places: Mapping[int, int] | range) -> "Step":
+        """The same step in another chain, where its inputs lie at these `places`."""
+        return replace(self, inputs=tuple(places[i] for i in self.inputs))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -67,22 +73,43 @@ class Chain:
         )
         return min(inputs) >= 2 and (max(inputs) == 3 or not is_smooth)
 
-    def part(self, last: int, root: int = 0) -> "Chain":
-        """The steps that lead from step `root` to step `last`."""
-        needed = {last}
+    def _between(self, root: int, last: int) -> set[int]:
+        """The steps that `last` needs, if step `root` is given."""
+        needed = {root, last}
         for index in range(last, 0, -1):
             if index in needed and index != root:
                 needed.update(self.steps[index].inputs)
-        places = {old: new for new, old in enumerate([root, *sorted(needed - {root})])}
-        steps = [self.steps[i] for i in places][1:]
-        return Chain((Step("root"), *(replace(s, inputs=tuple(places[i] for i in s.inputs)) for s in steps)))
+        return needed
+
+    def part(self, last: int, root: int = 0) -> "Chain":
+        """The steps that lead from step `root` to step `last`."""
+        places = {old: new for new, old in enumerate([root, *sorted(self._between(root, last) - {root})])}
+        return Chain((Step("root"), *(self.steps[i].reading(places) for i in places if i != root)))
+
+    def then(self, other: "Chain") -> "Chain":
+        """`other` of this chain's result."""
+        places = range(len(self.steps) - 1, len(self.steps) + len(other.steps))
+        return Chain(self.steps + tuple(step.reading(places) for step in other.steps[1:]))
 
     def split_affine(self) -> tuple["Chain", "Chain"]:
-        """An affine chain and the rest, which reads the root only through it. The first may be just the root."""
-        read = {i for step, depth in zip(self.steps, self.depths, strict=True) if depth != 1 for i in step.inputs}
-        affine = [i for i in read if self.depths[i] == 1]
-        start = affine[0] if len(affine) == 1 else 0
-        return self.part(start), self.part(len(self.steps) - 1, start)
+        """An affine chain, and the rest, which reads the root only through that and bends at a scale of about 1.
+
+        So the rest is the same whatever units the root is measured in.
+        """
+        last = len(self.steps) - 1
+        start = max(i for i in range(last) if not i or (self.depths[i] == 1 and 0 not in self._between(i, last)))
+        affine, rest = self.part(start), self.part(last, start)
+        scale = rest.natural_scale
+        return (affine, rest) if scale == 1 else (affine.then(_times(scale)), _times(1 / scale).then(rest))
+
+    @property
+    def natural_scale(self) -> float:
+        """The power of two nearest to the factor by which the root enters the first unit that has a scale."""
+        for step in self.steps:
+            if step.unit and step.unit not in _SCALE_FREE and self.depths[step.inputs[0]] == 1:
+                factor = abs(np.diff(self.part(step.inputs[0])(np.array([0.0, 1.0])))[0])
+                return 2.0 ** round(math.log2(factor)) if 0 < factor < math.inf else 1.0
+        return 1.0
 
     def __call__(self, z: ndarray, angle: float | None = None) -> ndarray:
         """The values at `z`, with `angle` for every bearing if that is given."""
@@ -90,6 +117,10 @@ class Chain:
         for step in self.steps[1:]:
             values.append(_run(step, [values[i] for i in step.inputs], angle))
         return np.broadcast_to(values[-1].numpy(), z.shape)
+
+
+def _times(factor: float) -> Chain:
+    return Chain((Step("root"), Step("number", params=(factor,)), Step("product", (0, 1))))
 
 
 def _run(step: Step, inputs: Sequence[Tensor], angle: float | None) -> Tensor:
@@ -144,8 +175,7 @@ class Chains:
     def chain(self, end: int) -> Chain:
         """The chain of the values whose entry in `ends` is `end`."""
         places = {old: new for new, old in enumerate(sorted(self._ancestors[end]))}
-        steps = (self._steps[i] for i in places)
-        return Chain(tuple(replace(step, inputs=tuple(places[i] for i in step.inputs)) for step in steps))
+        return Chain(tuple(self._steps[i].reading(places) for i in places))
 
     def _place(self, step: Step) -> int:
         """Where `step` lies among all steps, or 0, which is a root, if its chain is too long."""
