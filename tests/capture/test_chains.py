@@ -23,7 +23,7 @@ CHAINS = {
     "drag": (drag, 0.2, 1, [0]),
     "cancelled pole": (sinc, 1e-3, 0.5, [0]),
     "cancelled pole, shifted": (lambda w: (1 - cos(w - 3.3)) / (w - 3.3), 3, 2, [3.3]),
-    "cancelled pole, fast": (lambda t: sin(3000 * t) / t, 1e-4, 1e-3, [0]),
+    "cancelled pole, fast": (lambda t: sin(3000 * t) / t, 1.3e-4, 1e-3, [0]),
     "logistic": (lambda x: x.exp() / (1 + x.exp()), 0.5, 2.5, []),
     "ratio of exponentials": (lambda x: (exp(x) - exp(-x)) / (exp(x) + exp(-x)), 0.5, 2.5, []),
     "saturation": (lambda x: x * x / (1 + x * x), 0.5, 3, []),
