@@ -1,11 +1,11 @@
-"""Measure speed, options, growth and accuracy, and rebuild docs/benchmarks.md: python benchmarks/cpu [NAME ...]"""
+"""Measure speed, options, growth and accuracy into docs/benchmarks.md: python benchmarks/cpu [NAME ...]"""
 
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
-PARTS = ("speed", "calls", "growth", "accuracy")
+PARTS = ("speed", "calls", "growth", "accuracy", "reliability")
 
 if __name__ == "__main__":
     from parts import run_parts

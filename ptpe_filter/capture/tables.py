@@ -36,7 +36,8 @@ class Tabulated:
 
     def _on_tensor(self, z: ndarray) -> Tensor:
         column = torch.tensor(z.reshape(-1, 1), device=self._device)
-        with warnings.catch_warnings(action="ignore"):  # of overflows, far from anywhere that the user goes
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of overflows, far from anywhere that the user goes
             result: Tensor = self._call.function(
                 *substitute(self._call.args, Ref, lambda _: column), **self._call.kwargs
             )

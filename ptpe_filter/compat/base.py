@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 from torch import Tensor
+from typing_extensions import Self
 
 from ..arrays import Array, ArrayLike
 from ..dynamics import Recurrent

@@ -12,7 +12,7 @@ Every threshold is a ramp from 0 to 1, so that the weight of the points, and wit
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..linalg.tolerances import negligible, rounding
 from ..program.ir import Level, Program
+from ..program.stand_ins import blocks_while_tables_stand_in, is_stand_in
 from .residual import Source
 
 Reaching = Sequence[tuple[Source, Tensor]]  # each source, and the slope T of the outputs against it
@@ -32,13 +33,19 @@ _WITHOUT_MOMENTS = ("pole", "log1p", "behind")  # units whose coefficients are o
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
-def is_exact(program: Program) -> bool:
-    """Whether every unit and product reads a Gaussian and has true moments, so that there is nothing to check."""
+def is_exact(program: Program, blocks: Iterable[int] | None = None) -> bool:
+    """Whether every unit and product, or each in these `blocks`, reads a Gaussian and has true moments."""
     return all(
         op.unit not in _WITHOUT_MOMENTS and all(program.ops[span.block].level < Level.NONLINEAR for span in op.inputs)
-        for op in program.ops
+        for op in (program.ops if blocks is None else (program.ops[block] for block in blocks))
         if op.is_source or program.is_product(op)
     )
+
+
+def is_exact_by_tables(program: Program) -> bool:
+    """Whether it is exact for as long as each of its stand-in tables covers the belief."""
+    needed = blocks_while_tables_stand_in(program)
+    return any(map(is_stand_in, program.ops)) and is_exact(program, needed)
 
 
 @functools.lru_cache(maxsize=32)

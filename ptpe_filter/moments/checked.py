@@ -15,6 +15,7 @@ from ..capture.function import Function
 from ..nests import Nest, choose, map_tensors, zip_tensors
 from ..program.ir import Level
 from ..program.periods import output_periods, turns, wrapped
+from ..program.stand_ins import is_stand_in
 from . import check, sampling
 from .base import Linearisation, Site, central_differences, in_chunks
 from .closed import SweepLineariser
@@ -28,7 +29,8 @@ class _Case(NamedTuple):
     site: Site
     closed: Linearisation
     reaching: check.Reaching
-    dropped_share: Tensor
+    dropped_share: Tensor  # (batch,)
+    is_exact: Tensor  # (batch,)
 
 
 def _part(tree: Nest, tracks: Tensor) -> Nest:
@@ -43,6 +45,7 @@ class CheckedLineariser(SweepLineariser):
     def __init__(self, function: Function, like: Tensor, order: int, angles: Sequence[int]) -> None:
         super().__init__(function, like, order, angles)
         self._local = SweepLineariser(function, like, 0)
+        self.trusts_tables = check.is_exact_by_tables(self.program) and not angles  # a table may hold a wrap
         self._offsets: dict[int, tuple[Tensor, Tensor]] = {}  # probes and points on the device, by their variables
         self._doubts: list[Tensor] | None = None
 
@@ -110,7 +113,11 @@ class CheckedLineariser(SweepLineariser):
         adjoints = sweep.adjoints(lowest)
         gain = sweep.jacobian(adjoints) if lowest == Level.KNOWN else sweep.gain
         closed = Linearisation(sweep.mean, gain, sweep.residual(adjoints))
-        return _Case(site, closed, sweep.reaching(adjoints), sweep.dropped_share())
+        is_exact = site.mean.new_zeros(len(site.mean), dtype=torch.bool)
+        if self.trusts_tables:
+            tables = (block.mean for op, block in zip(self.program.ops, sweep.blocks, strict=True) if is_stand_in(op))
+            is_exact = linalg.all_finite(*tables)
+        return _Case(site, closed, sweep.reaching(adjoints), sweep.dropped_share(), is_exact)
 
     def _checked(self, case: _Case) -> Linearisation:
         if not case.reaching:  # its units only steer other operations, through their means
@@ -133,7 +140,7 @@ class CheckedLineariser(SweepLineariser):
         explained = (gain * (gain if site.latent_cov is None else gain @ site.latent_cov)).sum(-1)
         noise = mean.new_zeros(len(mean), self.function.own_size) if site.noise is None else site.noise
         verdict = check.Verdict(mean, explained + linalg.diagonal(residual), noise)
-        return verdict, verdict.suspicion(linalg.diagonal(residual), case.dropped_share)
+        return verdict, verdict.suspicion(linalg.diagonal(residual), case.dropped_share) * ~case.is_exact
 
     def _weight_of_suspects(self, case: _Case) -> Tensor:
         _, suspicion = self._verdict(case)

@@ -171,7 +171,9 @@ class PackedFunction:
         points = lineariser.points(latent)
         with torch.no_grad():
             periods = lineariser.periods if points else None
-        probes = check.probes(latent) if isinstance(lineariser, CheckedLineariser) else None
+        probes = None
+        if isinstance(lineariser, CheckedLineariser):
+            probes, self.struct.trusts_tables = check.probes(latent), lineariser.trusts_tables
         self.arrays = [
             None if array is None else np.ascontiguousarray(array, kernel.numpy_type)
             for array in (points and points.offsets, probes, None if periods is None else periods.numpy())

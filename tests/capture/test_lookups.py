@@ -116,7 +116,7 @@ def test_a_long_table_makes_no_longer_program():
         model = pf.StateSpaceModel(1, lambda x: interpolate(x, knots, knots.sin()), Q=1, R=1, x0=[0], P0=1)
         return pf.summary(model, method=pf.PTPE(check=False))
 
-    assert operations(5000) == operations(5)
+    assert operations(50_000) == operations(5000)
 
 
 def geared(x, u):

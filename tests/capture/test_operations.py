@@ -8,7 +8,7 @@ import torch
 
 import ptpe_filter as pf
 from tests.support import ROOT
-from tests.support.operation_cases import CASES, MEAN
+from tests.support.operation_cases import CASES, JUMPING, MEAN
 from tests.support.oracles import close, random_cov, sampled
 
 
@@ -20,7 +20,8 @@ def test_the_table_lists_exactly_what_is_tested():
 
 @pytest.mark.parametrize("name", CASES)
 def test_operation(name):
-    function, cov = CASES[name], random_cov(6, 0.01)
+    function = CASES[name]
+    cov = random_cov(6, 0.002 if name in JUMPING else 0.01)  # 256 points cannot see a jump five deviations away
     native, eager = (pf.Transform(function, engine=engine) for engine in ("native", "torch"))
     close(native(MEAN, 0).mean, function(torch.tensor(MEAN)).flatten(), 1e-9)
     truth = sampled(lambda rows: torch.stack([function(row) for row in rows]), MEAN, cov, 256)

@@ -79,6 +79,14 @@ def test_a_sound_closed_form_stays_as_it_is(fn, cov, engine):
     close(out.mean, closed.mean, 0, 0), close(out.cov, closed.cov, 0, 0)
 
 
+def test_a_chain_is_exact_while_its_table_covers_the_belief(engine):
+    assert not pf.propagate(lambda x: torch.sigmoid(10 * (x * x - 1)), [0.0], 1, engine=engine).sampled
+    out = pf.propagate(lambda w: w.sin() / w, [[0.0], [1e-3]], [[[1.0]], [[2500.0]]], engine=engine)
+    assert out.sampled.tolist() == [False, True]
+    close(out.mean[0], [math.sqrt(math.pi / 2) * math.erf(0.5**0.5)])
+    close(out.mean[1], [math.sqrt(math.pi / 2) / 50], 0, 0.02)
+
+
 # Random compositions
 
 UNARY = [

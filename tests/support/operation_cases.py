@@ -45,9 +45,77 @@ def in_place(x):
     return F.relu(y, inplace=True).unsqueeze_(0)
 
 
+def written_by_mask(x):
+    y = x.clone()
+    y[x > 0.55] = x[x > 0.55].sin()
+    return y
+
+
+def matrix(x):
+    """Positive definite."""
+    return x.view(2, 3).T @ x.view(2, 3) + torch.eye(3)
+
+
+def decoded(make):
+    torch.manual_seed(0)
+    module = make().double().eval()
+    return lambda x: module(x.view(1, 2, 3), W[None, :2, :3] * x[0])
+
+
+def attended():
+    torch.manual_seed(0)
+    module = nn.MultiheadAttention(2, 2).double().eval()
+    return lambda x: module(*[x.view(3, 2)] * 3)[0]
+
+
+def energy(x):
+    return (W @ x).tanh().square().sum()
+
+
+def by_autograd(x):
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(energy(x), x)[0]
+
+
+# Each of these is multiplied by the state, so that it varies under a narrow belief.
+STAIRS = {
+    ">": lambda x: (x > 0.55) * 2.0 + (x < x.flip(0)),
+    ">=": lambda x: (x >= 0.55) * 2.0 + (x <= V - 0.3),
+    "==": lambda x: (x.clamp(max=0.55) == 0.55) * 2.0 + (x != 0.1),
+    "&": lambda x: (x > 0.3) & (x < 0.75),
+    "^": lambda x: (x > 0.3) ^ (x < 0.75),
+    "~": lambda x: ~(x > 0.55),
+    "logical_or": lambda x: torch.logical_or(x < 0.3, x > 0.75),
+    "any": lambda x: (x.view(6, 1) > V[:2] + 0.25).any(1),
+    "all": lambda x: (x.view(6, 1) > V[:2]).all(1),
+    "sign": lambda x: (x - 0.55).sign(),
+    "copysign": lambda x: torch.copysign(x, x - 0.55),
+    "heaviside": lambda x: torch.heaviside(x - 0.55, V),
+    "isclose": lambda x: torch.isclose(x, V, atol=0.24),
+    "isfinite": lambda x: (x - 0.42).sqrt().isfinite(),
+    "count_nonzero": lambda x: torch.count_nonzero(x > 0.55),
+    **{name: lambda x, name=name: getattr(torch, name)(2 * x - 0.85) for name in ("floor", "ceil", "trunc", "frac")},
+    "round": lambda x: (2 * x - 0.35).round(),
+    "//": lambda x: x // 0.45,
+    "fmod": lambda x: torch.fmod(x, 0.45),
+    "long": lambda x: (2 * x + 0.15).long(),
+    "argmax": torch.argmax,
+    "argmin": torch.argmin,
+    "sort": lambda x: x.sort().values,
+    "topk": lambda x: x.topk(2).values.sum(),
+    "median": torch.median,
+    "searchsorted": lambda x: torch.searchsorted(V[[0, 2, 5]], x),
+    "bucketize": lambda x: torch.bucketize(x, V[[0, 2, 5]], right=True),
+    "table[i, j]": lambda x: W[(x > 0.55).long(), (2 * x + 0.15).long()],
+    "nn.Embedding": lambda x: F.embedding((2 * x + 0.15).long(), W).sum(1),
+    "one_hot": lambda x: F.one_hot((2 * x + 0.15).long(), 2)[:, 0],
+    "grid_sample": lambda x: F.grid_sample(W[None, None], (x - 0.05).view(1, 1, 3, 2), align_corners=True).sum(),
+}
+
 UNARY = (
     "tanh sigmoid relu abs sin cos tan asin acos atan atanh exp exp2 expm1 log log2 log10 log1p logit sqrt rsqrt "
-    "reciprocal square deg2rad rad2deg erf sinh cosh asinh sum mean prod var std norm amax amin max min"
+    "reciprocal square deg2rad rad2deg erf sinh cosh asinh sinc sum mean prod var std norm amax amin max min"
 )
 MODULES = (
     "Softplus LeakyReLU PReLU RReLU ReLU6 Hardtanh Hardsigmoid Hardswish Softshrink Softsign Tanhshrink LogSigmoid ELU "
@@ -57,6 +125,25 @@ CASES = {
     **{name: getattr(torch, name) for name in UNARY.split()},
     **{f"nn.{name}": layer(getattr(nn, name)) for name in MODULES.split()},
     'nn.GELU("tanh")': layer(lambda: nn.GELU("tanh")),
+    **{name: lambda x, stair=stair: x * stair(x) for name, stair in STAIRS.items()},
+    "masked_fill": lambda x: x.masked_fill(x > 0.55, 2.0),
+    "y[mask] = f(x[mask])": written_by_mask,
+    "nn.Threshold": layer(lambda: nn.Threshold(0.55, -1)),
+    "nn.Hardshrink": layer(lambda: nn.Hardshrink(0.55)),
+    "nan_to_num": lambda x: (x - 0.42).sqrt().nan_to_num(),
+    "inv": lambda x: torch.linalg.inv(matrix(x)),
+    "cholesky": lambda x: torch.linalg.cholesky(matrix(x)),
+    "cholesky_solve": lambda x: torch.cholesky_solve(x.view(3, 2), matrix(x).tril()),
+    "solve_triangular": lambda x: torch.linalg.solve_triangular(matrix(x), x.view(3, 2), upper=True),
+    "det": lambda x: torch.linalg.det(matrix(x)),
+    "slogdet": lambda x: torch.linalg.slogdet(matrix(x))[1],
+    "scaled_dot_product_attention": lambda x: F.scaled_dot_product_attention(*[x.view(1, 3, 2)] * 3, is_causal=True),
+    "nn.MultiheadAttention": attended(),
+    "nn.TransformerEncoderLayer": layer(lambda: nn.TransformerEncoderLayer(3, 1, 4, batch_first=True), 1, 2, 3),
+    "nn.TransformerDecoderLayer": decoded(lambda: nn.TransformerDecoderLayer(3, 1, 4, batch_first=True)),
+    "autograd.grad": by_autograd,
+    "func.grad": torch.func.grad(energy),
+    "func.hessian": lambda x: torch.func.hessian(energy)(x)[0],
     "+": lambda x: (1 + x + V + x.flip(0)) + x[:, None],
     "-": lambda x: 1 - x - V - (-x.flip(0)),
     "*": lambda x: 2 * x * V * x.flip(0) * x[0],
@@ -72,6 +159,7 @@ CASES = {
     "linalg.solve": lambda x: (
         torch.linalg.solve(W[:, :3].T @ W[:, :3] + torch.eye(3), x.view(3, 2)).sum(1)
         + torch.linalg.solve(V[:3].diag(), x[:3])
+        + torch.linalg.solve(matrix(x), V[:3])
     ),
     "outer": lambda x: torch.outer(x[:2], x[2:]),
     "cross": lambda x: torch.linalg.cross(x[:3], x[3:]) + torch.linalg.cross(V[:3], x[:3]),
@@ -131,8 +219,9 @@ CASES = {
     "scatter": lambda x: V.scatter(0, INDEX[:2], x) + x.masked_fill(MASK, 2.0),
     "pad": lambda x: F.pad(x, (1, 2), value=0.5),
     "diag": lambda x: torch.diag(x[:3]) + x.view(2, 3)[:1].expand(3, 3).tril(),
-    "where": lambda x: torch.where(MASK, x, 0.5) + torch.where(V > 0.5, V, x.sin()),
+    "where": lambda x: torch.where(MASK, x, 0.5) + torch.where(V > 0.5, V, x.sin()) + torch.where(x > 0.55, x, -x),
     "torch.tensor([x[0], ...])": lambda x: torch.tensor([[x[0] * x[1], 1.0], [x[2], x[3].sin()]]),
     "to": lambda x: x.to(torch.float64, copy=True).detach().clone() + x.new_ones(6) + torch.zeros_like(x),
     "pf.elementwise": pf.elementwise(lambda x: torch.tensor(np.tanh(x.detach().numpy()))),
 }
+JUMPING = {*STAIRS, "where", "masked_fill", "y[mask] = f(x[mask])", "nn.Threshold", "nn.Hardshrink", "nan_to_num"}

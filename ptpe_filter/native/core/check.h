@@ -115,10 +115,19 @@ static real probe(const linearisation *l) {
     return ramp(worst_share(t, f), MISSED_SHARE);
 }
 
+static int tables_stand_in(const sweep *s) {
+    for (const ptpe_op *op = s->f->ops; op < s->f->ops + s->f->op_count; op++) {
+        const int is_stand_in = op->kind == PTPE_UNIT && op->unit == PTPE_TABLE && (int)op->params[0] == TABLE_STAND_IN;
+        if (is_stand_in && !all_finite(s->values.at + op->out, op->size)) return 0;
+    }
+    return 1;
+}
+
 /* The weight that points should get beside the closed form which `l` holds, from 0 to 1. */
 static real doubt(const linearisation *l) {
     const ptpe_function *f = l->sweep.f;
     tally t = {0, 0};
+    if (f->trusts_tables && tables_stand_in(&l->sweep)) return 0;
     for (int o = 0; o < f->output_size; o++) count_share(&t, l, o, ROW(l->omega, o)[o], output_cov(l, o, o));
     real suspicion = ramp(worst_share(t, f), NONLINEAR_SHARE);
     if (suspicion < 1) suspicion = greater_of(suspicion, ramp(dropped_share(&l->sweep), DROPPED_SHARE));
