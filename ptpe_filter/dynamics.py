@@ -30,8 +30,8 @@ class Recurrent(nn.Module):
 
     Args:
         net: A module or function. The hidden state is a tensor, or a tuple, list or dict of them.
-        hidden: The initial hidden state, shaped for a batch of one. Without it the state starts at zero, and `net`
-            must accept None.
+        hidden: The initial hidden state, shaped for a batch of one, or a module or function that gives it from the
+            starting mean (1, n). Without it the state starts at zero, and `net` must accept None.
     """
 
     def __init__(self, net: Callable[..., Any], hidden: Any = None) -> None:
@@ -39,7 +39,7 @@ class Recurrent(nn.Module):
         self.net, self.signature = net, _signature(net, recurrent=True)
         if isinstance(hidden, list) and not leaves_of(hidden, (Tensor, np.ndarray)):
             hidden = np.array(hidden)
-        self.hidden = substitute(hidden, (Tensor, np.ndarray, float, int), self._own)
+        self.hidden = hidden if callable(hidden) else substitute(hidden, (Tensor, np.ndarray, float, int), self._own)
         self.learned_hidden = nn.ParameterList(leaves_of(self.hidden, nn.Parameter))
 
     @staticmethod

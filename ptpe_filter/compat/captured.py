@@ -51,6 +51,8 @@ class CapturedCallback:
 
         known = tuple(shape and (math.prod(shape),) for shape in shapes)
         hidden, recurrent = (fn.hidden, True) if isinstance(fn, Recurrent) else (None, False)
+        if callable(hidden):
+            raise ValueError(f"{name} has a function as hidden=, which only a StateSpaceModel takes: give its result")
         takes_hidden = not recurrent and any(p.name in HIDDEN_NAMES for p in parameters_of(fn))
         target = Target(name, fn, self._call_on_tensors, len(x), known, hidden, recurrent, warn_of_hidden=takes_hidden)
         with warnings.catch_warnings():

@@ -53,9 +53,9 @@ class CovGaussian(NamedTuple):
         return CovGaussian(self.mean[..., :size], self.cov[..., :size, :size], self.space)
 
     def with_known(self, values: Tensor) -> "CovGaussian":
-        """With more variables, which are known to equal `values` (count,)."""
-        mean = torch.cat([self.mean, values.expand(*self.batch, -1)], -1)
-        return CovGaussian(mean, pad(self.cov, (0, len(values), 0, len(values))), self.space)
+        """With more variables, which are known to equal `values` (..., count)."""
+        mean, count = torch.cat([self.mean, values.expand(*self.batch, -1)], -1), values.shape[-1]
+        return CovGaussian(mean, pad(self.cov, (0, count, 0, count)), self.space)
 
     def with_leading_cov(self, cov: Tensor) -> "CovGaussian":
         """Give the first variables the covariance `cov` (B, n, n), and keep the others' distribution given those."""

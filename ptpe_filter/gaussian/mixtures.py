@@ -48,8 +48,8 @@ class Mixture(NamedTuple):
         return Mixture(self.weights, self.components.leading(size))
 
     def with_known(self, values: Tensor) -> "Mixture":
-        """With more variables, which are known to equal `values` (count,)."""
-        return self._replace(components=self.components.with_known(values))
+        """With more variables, which are known to equal `values` (..., count)."""
+        return self._replace(components=self.components.with_known(values[..., None, :]))
 
     def collapsed(self) -> CovGaussian:
         """The Gaussian of the same mean and covariance. Angles are measured from the heaviest component."""

@@ -50,9 +50,9 @@ class SqrtGaussian(NamedTuple):
         return SqrtGaussian(self.mean[..., :size], self.chol[..., :size, :size], self.space)
 
     def with_known(self, values: Tensor) -> "SqrtGaussian":
-        """With more variables, which are known to equal `values` (count,)."""
-        mean = torch.cat([self.mean, values.expand(*self.batch, -1)], -1)
-        return SqrtGaussian(mean, pad(self.chol, (0, len(values), 0, len(values))), self.space)
+        """With more variables, which are known to equal `values` (..., count)."""
+        mean, count = torch.cat([self.mean, values.expand(*self.batch, -1)], -1), values.shape[-1]
+        return SqrtGaussian(mean, pad(self.chol, (0, count, 0, count)), self.space)
 
     def with_leading_cov(self, cov: Tensor) -> "SqrtGaussian":
         """Give the first variables the covariance `cov` (B, n, n), and keep the others' distribution given those."""

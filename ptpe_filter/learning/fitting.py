@@ -139,7 +139,7 @@ def _default_optimiser(unknowns: Unknowns, problem: Problem, options: Options) -
     count = len(unknowns.origin)
     if count - unknowns.first_weight > _FEW:
         return "adam"
-    if not all(function.program for stage in problem.stages for function in stage.functions):
+    if not all(function.program for stage in problem.stages for function in stage.weighted):
         return "scoring"  # what capture cannot see through, autograd may not either
     is_native = options.engine_for(problem.readings.kind, problem.stages) == "native"
     return "scoring" if count <= _FEW and is_native else "lbfgs"

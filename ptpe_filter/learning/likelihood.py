@@ -141,7 +141,7 @@ class Likelihood:
         """Set the weights, and return the other values. A function whose Program that changes is captured again."""
         if self.unknowns.weights:
             self.unknowns.set_weights(vector)
-            if not all(function.is_current() for stage in self.stages for function in stage.functions):
+            if not all(function.is_current() for stage in self.stages for function in stage.weighted):
                 self._problem = self._problem.recompiled(self._problem.compiled.definition)
         return self.unknowns.values(vector)
 

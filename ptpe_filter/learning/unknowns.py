@@ -33,6 +33,7 @@ class _Attribute(NamedTuple):
     value: Tensor | None = None  # checked, with a covariance as matrices
     form: Form = "full"
     function: Function | None = None
+    encoder: Function | None = None  # of the function's first hidden state
 
     @property
     def name(self) -> str:
@@ -57,7 +58,9 @@ def _attributes(problem: Problem) -> list[_Attribute]:
     definition, kind = problem.compiled.definition, problem.readings.kind
 
     def function(letter: str, stage: Stage) -> _Attribute:
-        return _Attribute(letter, stage.equation.function, stage.equation, function=stage.function)
+        return _Attribute(
+            letter, stage.equation.function, stage.equation, function=stage.function, encoder=stage.encoder
+        )
 
     def noise(letter: str, stage: Stage) -> _Attribute:
         equation, captured = stage.equation, stage.noise_function
@@ -88,6 +91,7 @@ def _weights(attribute: _Attribute) -> list[Tensor]:
             )
         return [part]
     found = [*(part.parameters() if isinstance(part, nn.Module) else ()), *attribute.function.weights]
+    found += attribute.encoder.weights if attribute.encoder else []
     found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
     return [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
 

@@ -13,12 +13,13 @@ from ..capture.function import Function
 from ..capture.signature import Signature, is_required
 from ..dynamics import Continuous, Recurrent
 from ..errors import warn
-from ..gaussian.distributions import Distribution
+from ..gaussian.distributions import Distribution, as_gaussian
 from ..gaussian.space import Space
 from ..nests import leaves_of
 from .captures import Captured, Captures
 from .definition import Definition, Equation, NoisyNetwork, Part
-from .inputs import Inputs, first_row
+from .encoder import FlatEncoder, encode, hidden_like
+from .inputs import Inputs, first_row, side_by_side
 from .parts import angle_positions, check_matrix
 from .stage import Stage
 
@@ -50,6 +51,7 @@ class CompiledModel:
         mean = Kind(True).take(definition.x0, "x0") if mean is None else mean
         self._example = first_row(mean)[: definition.size]
         self._captured: dict[Equation, Captured] = {}
+        self._encoders: dict[Equation, Function] = {}
         self._stages: dict[tuple[Equation, bool], Stage] = {}
 
     # Stages
@@ -97,6 +99,7 @@ class CompiledModel:
             equation=equation,
             captured=captured,
             noise_function=noise,
+            encoder=self.encoder(equation),
             input_noise=None if equation.measures else definition.input_noise,
             state_size=definition.size,
             space=space if equation.measures else definition.space,
@@ -115,7 +118,9 @@ class CompiledModel:
     def _hidden_rows(self) -> dict[Equation, range]:
         rows, end = {}, self.definition.size
         for equation in self._recurrent:
-            rows[equation] = range(end, end := end + self.capture(equation).function.target.hidden_size)
+            encoder = self.encoder(equation)
+            size = encoder.size if encoder else self.capture(equation).function.target.hidden_size
+            rows[equation] = range(end, end := end + size)
         return rows
 
     @property
@@ -125,18 +130,23 @@ class CompiledModel:
 
     @property
     def knows_size(self) -> bool:
-        """Whether every recurrent function has the inputs that it takes. Running it is how its size is found."""
-        signatures = [equation.signature() for equation in self._recurrent]
+        """Whether every recurrent function has the inputs that it takes. Without an encoder, running it is how
+        its size is found.
+        """
+        signatures = [equation.signature() for equation in self._recurrent if not equation.encoder]
         return all(field in self.inputs.given for each in signatures for field in ("u", "dt") if getattr(each, field))
 
-    def initial_hidden(self, like: Tensor) -> Tensor:
-        """The hidden states before the first step, joined."""
-        parts = [like.new_empty(0)]
+    def initial_hidden(self, mean: Tensor) -> Tensor:
+        """The hidden states (..., N − n) before the first step, for the starting mean (..., n)."""
+        parts = []
         for equation, rows in self._hidden_rows.items():
             assert isinstance(equation.function, Recurrent)
-            given = leaves_of(equation.function.hidden, Tensor)
-            parts += [part.to(like).flatten() for part in given] or [like.new_zeros(len(rows))]
-        return torch.cat(parts)
+            if encoder := self.encoder(equation):
+                parts.append(encode(encoder, mean))
+            else:
+                given = leaves_of(equation.function.hidden, Tensor)
+                parts += [part.to(mean).flatten() for part in given] or [mean.new_zeros(len(rows))]
+        return side_by_side(parts, mean.new_empty(0))
 
     def whole_state(self, belief: Distribution, like: Tensor, name: str) -> Distribution:
         """A belief over the model's own states gains the initial hidden states. A whole one stays as it is."""
@@ -145,7 +155,11 @@ class CompiledModel:
             raise ValueError(
                 f"{name} has {belief.size} values, and the model has {own} states and {self.size - own} hidden ones"
             )
-        return belief if belief.size == self.size else belief.with_known(self.initial_hidden(like))
+        return (
+            belief
+            if belief.size == self.size
+            else belief.with_known(self.initial_hidden(as_gaussian(belief).mean.to(like)))
+        )
 
     # Inputs
 
@@ -171,6 +185,15 @@ class CompiledModel:
             self._captured[equation] = self._capture_function(equation, self.definition.captures)
         return self._captured[equation]
 
+    def encoder(self, equation: Equation) -> Function | None:
+        """The equation's encoder, if it has one. It gives the hidden state flat."""
+        if (source := equation.encoder) and equation not in self._encoders:
+            target = Target(f"hidden= of {equation.name}", source, FlatEncoder(source), self.definition.size)
+            target = replace(target, routing=f"(x), with x of shape (1, {target.size})")
+            found = self.definition.captures.find(target.name, id(source), lambda: self._run_capture(target, ()))
+            self._encoders[equation] = found.function
+        return self._encoders.get(equation)
+
     def capture_noise(self, equation: Equation, owner: Function) -> Captured:
         """The equation's noise function, which may ask for the hidden state of its `owner`."""
         signature = equation.noise_signature()
@@ -186,11 +209,13 @@ class CompiledModel:
         if isinstance(function, Tensor):
             check_matrix(function, name, size, square=not equation.measures)
         signature = equation.signature()
+        encoder = self.encoder(equation)
         return self._capture(
             function,
             name,
             signature,
             captures,
+            hidden=hidden_like(encoder) if encoder else None,
             noisy=not equation.measures and self.definition.input_noise is not None,
             warn_of_hidden=signature.hidden is not None and not equation.is_recurrent,
             is_equation=True,
@@ -224,7 +249,7 @@ class CompiledModel:
             return signature.call(source, x, arguments | ({"hidden": state} if recurrent or state is not None else {}))
 
         def capture() -> Captured:
-            start = source.hidden if isinstance(source, Recurrent) else hidden
+            start = source.hidden if isinstance(source, Recurrent) and not callable(source.hidden) else hidden
             routing = signature.describe([*takes, "hidden"] if recurrent else takes)
             target = Target(name, source, call, self.definition.size, shapes, start, recurrent, int(noisy))
             captured = self._run_capture(replace(target, warn_of_hidden=warn_of_hidden, routing=routing), takes)

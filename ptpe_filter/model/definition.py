@@ -66,6 +66,12 @@ class Equation:
     def is_recurrent(self) -> bool:
         return isinstance(self.function, Recurrent)
 
+    @property
+    def encoder(self) -> Callable[[Tensor], object] | None:
+        """The function of the starting mean that gives the first hidden state, if that is not a constant."""
+        start = self.function.hidden if isinstance(self.function, Recurrent) else None
+        return start if callable(start) else None
+
     def signature(self) -> Signature:
         if isinstance(self.function, Recurrent):
             return self.function.signature

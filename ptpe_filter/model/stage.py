@@ -31,6 +31,7 @@ class Stage:
     equation: Equation
     captured: Captured
     noise_function: Captured | None
+    encoder: Function | None  # gives the first hidden state, and has no part in a step
     input_noise: Tensor | None  # the model's, for a predict
     state_size: int  # of x
     space: Space  # of y
@@ -67,6 +68,11 @@ class Stage:
     @property
     def functions(self) -> list[Function]:
         return [part.function for part in self.parts]
+
+    @property
+    def weighted(self) -> list[Function]:
+        """All whose weights bear on a run: the `functions`, and any encoder."""
+        return [*self.functions, self.encoder] if self.encoder else self.functions
 
     @property
     def is_captured(self) -> bool:

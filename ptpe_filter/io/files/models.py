@@ -54,11 +54,14 @@ class ModelWriter:
     def _stage(self, equation: Equation, key: str, noise_key: str) -> schema.Stage:
         """The keys begin the names of its tensors."""
         source, variants = equation.function, self._finder.variants(equation)
-        width, hidden = variants.function.fullest.target.hidden_size, None
+        width = variants.function.fullest.target.hidden_size
         function = (
             self._tensors.put(key, source) if isinstance(source, Tensor) else self._function(variants.function, key)
         )
-        if isinstance(source, Recurrent) and width:
+        hidden: schema.Name | schema.Function | None = None
+        if encoder := self._finder.encoder(equation):
+            hidden = self._function(encoder, f"{key}.hidden")
+        elif isinstance(source, Recurrent) and width:
             parts = [part.to("cpu", torch.float64).flatten() for part in leaves_of(source.hidden, Tensor)]
             start = torch.cat(parts) if parts else self._like.new_zeros(width)
             hidden = self._tensors.put(f"{key}.hidden", start, narrow=True)
@@ -177,9 +180,7 @@ class ModelReader:
         angle_positions(stage.angles, size, "measurement_angles" if measures else "state_angles")
         if stage.hidden is not None:
             assert isinstance(function, StoredFunction)
-            hidden = self._tensors.wide(stage.hidden)
-            require(hidden.shape == (width,), f"the hidden state of {name} must have shape ({width},)")
-            function = Recurrent(function, hidden[None])
+            function = Recurrent(function, self._hidden(stage.hidden, width, name))
         if not isinstance(stage.noise, schema.Function):
             return _StageParts(function, self._covariance(stage.noise, size, noise_name), stage.angles, size)
         require(stage.noise.hidden_size in (0, width), f"{noise_name} takes another hidden state than that of {name}")
@@ -189,6 +190,17 @@ class ModelReader:
             f"{noise_name} must return a scalar or have shape ({size},) or ({size}, {size}), got {max(sizes)} values",
         )
         return _StageParts(function, noise, stage.angles, size)
+
+    def _hidden(self, saved: schema.Name | schema.Function, width: int, name: str) -> Tensor | StoredFunction:
+        """The first hidden state (1, width) of the function `name`, or the encoder that gives it."""
+        fault = f"the hidden state of {name} must have shape ({width},)"
+        if not isinstance(saved, schema.Function):
+            hidden = self._tensors.wide(saved)
+            require(hidden.shape == (width,), fault)
+            return hidden[None]
+        require(saved.output_sizes == {width}, fault)
+        require(not saved.takes and not saved.hidden_size, f"hidden= of {name} can take nothing but x")
+        return self._function(saved, f"hidden= of {name}")
 
     def _map(self, stage: schema.Stage, name: str, *, measures: bool) -> tuple[Part, int]:
         """The stage's matrix or function, and how many values it gives besides a hidden state."""

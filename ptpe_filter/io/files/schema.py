@@ -74,7 +74,7 @@ class Stage(Record):
     function: Name | Function
     noise: Name | Function
     angles: tuple[int, ...] = ()
-    hidden: Name | None = None
+    hidden: Name | Function | None = None
     name: str | None = None  # left out unless the model has named sensors
 
     @property
@@ -104,7 +104,9 @@ class Model(Record):
     @property
     def functions(self) -> list[Function]:
         """Every part that is not a matrix or a covariance."""
-        parts = [part for stage in (self.dynamics, *self.sensors) for part in (stage.function, stage.noise)]
+        parts = [
+            part for stage in (self.dynamics, *self.sensors) for part in (stage.function, stage.noise, stage.hidden)
+        ]
         return [part for part in parts if isinstance(part, Function)]
 
 

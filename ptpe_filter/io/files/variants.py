@@ -62,6 +62,11 @@ class VariantFinder:
         noise = None if isinstance(equation.noise, Tensor) else self._variants(equation, function.fullest)
         return EquationVariants(function, noise)
 
+    def encoder(self, equation: Equation) -> Variants | None:
+        """The only variant of the equation's encoder, if it has one."""
+        function = CompiledModel(self.definition, Inputs()).encoder(equation)
+        return Variants({(): require_program(function)}, (), Inputs()) if function else None
+
     def _variants(self, equation: Equation, owner: Function | None) -> Variants:
         """Of the equation's function or, given that as `owner`, of its noise function.
 
