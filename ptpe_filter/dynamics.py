@@ -16,6 +16,8 @@ from .capture.signature import Signature, is_required
 from .errors import require_integer
 from .nests import leaves_of, substitute
 
+MOST_SUBSTEPS = 1000
+
 
 def _signature(net: Any, *, recurrent: bool = False) -> Signature:
     if not callable(net):
@@ -54,7 +56,8 @@ class Recurrent(nn.Module):
 class Continuous(nn.Module):
     """Dynamics from a derivative `net(x)` or `net(x, u)`, integrated over each step's `dt` by classical Runge-Kutta.
 
-    With this as `f`, the model's `Q` is the noise per unit of time: a step adds `Q dt`.
+    With this as `f`, the model's `Q` is the noise per unit of time, which passes through the dynamics. A step that
+    is too long for its substeps gets a warning.
 
     Args:
         net: Gives dx/dt. `u` is held constant over the step.
@@ -63,17 +66,23 @@ class Continuous(nn.Module):
 
     def __init__(self, net: Callable[..., Any], *, substeps: int = 1) -> None:
         super().__init__()
-        require_integer("substeps", substeps, 1, 1000)
+        require_integer("substeps", substeps, 1, MOST_SUBSTEPS)
         self.net, self.substeps, self.derivative_signature = net, substeps, _signature(net)
 
     def forward(self, x: Tensor, u: Tensor | None = None, *, dt: Tensor | float) -> Tensor:
-        step = dt / self.substeps
         for _ in range(self.substeps):
-            slopes = [self._slope(x, u)]
-            for share in (0.5, 0.5, 1):
-                slopes.append(self._slope(x + share * step * slopes[-1], u))
-            x = x + step / 6 * (slopes[0] + 2 * (slopes[1] + slopes[2]) + slopes[3])
+            x = self._substep(x, u, dt=dt / self.substeps)
         return x
+
+    def _substep(self, x: Tensor, u: Tensor | None = None, *, dt: Tensor | float) -> Tensor:
+        slopes = [self._slope(x, u)]
+        for share in (0.5, 0.5, 1):
+            slopes.append(self._slope(x + share * dt * slopes[-1], u))
+        return x + dt / 6 * (slopes[0] + 2 * (slopes[1] + slopes[2]) + slopes[3])
+
+    def _has_separate_substeps(self) -> bool:
+        """A subclass's own `forward` may do more than repeat `_substep`, so it has to run whole."""
+        return type(self).forward is Continuous.forward
 
     def _slope(self, x: Tensor, u: Tensor | None) -> Any:
         if u is None and is_required(self.derivative_signature.u):
@@ -85,6 +94,19 @@ class Continuous(nn.Module):
         if slope.numel() != math.prod(shape):
             raise ValueError(f"the derivative has shape {tuple(slope.shape)}, for a state of shape {shape}")
         return slope.reshape(shape) if isinstance(x, Tensor) else slope.reshape(shape).numpy()
+
+
+def substeps_of(function: object) -> int:
+    """How often a filter calls `substep_of(function)` in one step. It is 0 for a function that runs whole."""
+    if not (isinstance(function, Continuous) and function._has_separate_substeps()):  # noqa: SLF001
+        return 0
+    require_integer("substeps", function.substeps, 1, MOST_SUBSTEPS)
+    return int(function.substeps)
+
+
+def substep_of(function: Continuous) -> Callable[..., Tensor]:
+    """One Runge-Kutta step of length `dt`. It takes the same arguments as the function."""
+    return function._substep  # noqa: SLF001
 
 
 class NARX(Recurrent):

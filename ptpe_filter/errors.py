@@ -32,12 +32,19 @@ class FilterError(ValueError):
         self.step, self.track, self.cause = step, track, cause or message
 
 
+def _track_index(track: int, batch: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(track, batch)) if batch else ()
+
+
+def place_of(step: int | None, track: int, batch: tuple[int, ...]) -> str:
+    """Such as " at step 3 in track 1", for track number `track` among the leading axes `batch`, counted flat."""
+    index, when = _track_index(track, batch), "" if step is None else f" at step {step}"
+    return when + (f" in track {index[0] if len(index) == 1 else index}" if index else "")
+
+
 def filter_error(cause: str, step: int | None, track: int, batch: tuple[int, ...]) -> FilterError:
-    """The error for track number `track` among the leading axes `batch`, counted flat."""
-    index = tuple(int(i) for i in np.unravel_index(track, batch)) if batch else ()
-    when = "" if step is None else f" at step {step}"
-    where = f" in track {index[0] if len(index) == 1 else index}" if index else ""
-    return FilterError(cause + when + where, step, index, cause)
+    """The error at a place, which is given as for `place_of`."""
+    return FilterError(cause + place_of(step, track, batch), step, _track_index(track, batch), cause)
 
 
 class ModelTooLargeError(MemoryError, ValueError):

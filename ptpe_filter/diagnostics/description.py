@@ -108,6 +108,7 @@ def summary(
     lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
     for stage in stages:
         lines += _describe(stage.function, options.method, stage.space.angles)
+        lines += [f"  that is for each of its {stage.substeps} substeps"] if stage.substeps > 1 else []
         lines += _describe(stage.noise_function.function, UKF())[:2] if stage.noise_function else []
     chosen = options.engine_for(kind, stages)
     lines += [f"method: {method}", f"self-check: {_self_check(model, stages, compiled.inputs, options)}"]

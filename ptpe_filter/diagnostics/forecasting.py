@@ -1,5 +1,6 @@
 """Run a model forward without readings: as a belief, or as random draws."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ from ..errors import require_integer, require_memory
 from ..filters.job import Failure
 from ..filters.options import Options
 from ..filters.sequences import as_track, run_problem
+from ..filters.step_length import known_for, warn_too_long
 from ..filters.torch_stage import TorchStage
 from ..filters.track import Track
+from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import as_gaussian
 from ..gaussian.square_root import SqrtGaussian
 from ..model.belief import Belief
@@ -22,9 +25,11 @@ from ..model.readings import Readings
 from ..model.stage import Feed, Stage
 from ..model.state_space import StateSpaceModel, definition_of
 from ..moments.methods import EKF
+from ..nests import map_tensors
 from .calls import reporting_options
 
-_POINTS = Options(EKF(), engine="torch")  # the cheapest to set up, since nothing is linearised here
+_POINTS = Options(EKF(), engine="torch")  # the cheapest to set up, and points have no spread to speak of
+_POINTS_CHECKED_TOGETHER = 8192  # enough to hide the cost of each call
 
 
 class Simulation(NamedTuple):
@@ -104,9 +109,12 @@ def simulate(
     state[:, : definition.size] = definition.space.clip(state[:, : definition.size])
     samplers = [_Sampler(stage, readings, draw) for stage in stages]
     results = [state.new_empty(tracks, steps, stage.size) for stage in stages]
+    first_states = state[:, None, : definition.size].clone()
     for t in range(steps):
         for sampler, result in zip(samplers, results, strict=True):
             result[:, t] = sampler.step(state, t)
+    if stages[0].substeps:
+        samplers[0].check_lengths(torch.cat([first_states, results[0]], 1)[:, :steps])
     x, *z = (kind.give(result.reshape(*readings.batch, *result.shape[1:])) for result in results)
     return Simulation(x, definition.presented(dict(zip(definition.sensors, z, strict=True))))
 
@@ -140,19 +148,66 @@ class _Sampler:
         stage, runner = self._stage, self._runner
         feed = Feed._make(None if series is None else series[:, t] for series in self._feed)
         if self._noise_factor is None or stage.noise_function or stage.dt_index >= 0:
-            noise, is_valid = runner.noise(state, feed)
-            self._require(is_valid, Failure.BAD_NOISE, t)
-            self._noise_factor = linalg.factor(noise)
+            self._noise_factor = linalg.factor(self._noise(state, feed, t))
         point = runner.input_mean(state, feed)
         if feed.input_noise is not None:
             point[:, -stage.noisy_size :] += self._draw(linalg.factor(feed.input_noise))
-        out = stage.function.evaluate(self._constants, point, runner.exact_inputs(feed))
-        self._require(out.isfinite().all(-1), Failure.BAD_OUTPUT, t)
-        drawn = stage.space.clip(stage.space.plus(out[:, : stage.size], self._draw(self._noise_factor)))
-        state[:, stage.hidden.start : stage.hidden.stop] = out[:, stage.size :]
+        if stage.substeps:
+            for _ in range(stage.substeps):
+                point[:, : stage.size] = self._substep(point, feed, t)
+            drawn = stage.space.wrap(point[:, : stage.size])
+        else:
+            out = self._evaluate(point, runner.exact_inputs(feed), t)
+            drawn = stage.space.clip(stage.space.plus(out[:, : stage.size], self._draw(self._noise_factor)))
+            state[:, stage.hidden.start : stage.hidden.stop] = out[:, stage.size :]
         if not stage.measures:
             state[:, : stage.size] = drawn
         return drawn
+
+    def check_lengths(self, starts: Tensor) -> None:
+        """Warn if a step was too long for its substeps, given the states (tracks, T, n) before each."""
+        tracks, steps, size = starts.shape
+        count = max(1, _POINTS_CHECKED_TOGETHER // max(1, tracks))
+        for first in range(0, steps if tracks else 0, count):
+            times = slice(first, first + count)
+            points, feed = map_tensors((starts, self._feed), lambda x: x[:, times].flatten(0, 1))  # noqa: B023
+            known = CovGaussian(points, points.new_zeros(len(points), size, size), self._stage.space)
+            too_long = self._runner.linearise(known, feed)[0].too_long
+            if too_long is not None and too_long.any():
+                track, step = too_long.view(tracks, -1).nonzero()[0].tolist()
+                warn_too_long(self._stage, self._readings.place(first + step, track))
+                return
+
+    def _substep(self, point: Tensor, feed: Feed, t: int) -> Tensor:
+        """The states after one substep from the function's input `point`.
+
+        The noise is the filter's, M w₁ + D w₂ / √12 as in `substep_noise`. Differences of the function stand in for D,
+        since its slope at a point may be huge where that over the noise is not.
+        """
+        stage, space = self._stage, self._stage.space
+        x, u = point.tensor_split([stage.size], -1)
+        known = known_for(stage, self._runner.exact_inputs(feed), stage.substeps)
+        centre, factor = self._evaluate(point, known, t), self._noise_factor
+        if stage.noise_function:
+            factor = linalg.factor((self._noise(x, feed, t) + self._noise(space.clip(centre), feed, t)) / 2)
+        assert factor is not None
+        first, second = (self._draw(factor) / math.sqrt(stage.substeps) for _ in range(2))
+
+        def change(move: Tensor) -> Tensor:
+            move = move + space.minus(space.clip(x + move), x + move)
+            return self._evaluate(torch.cat([x + move, u], -1), known, t) - centre - move
+
+        return space.clip(centre + first + change(first / 2 + second / math.sqrt(12) - change(first) / 12))
+
+    def _noise(self, state: Tensor, feed: Feed, t: int) -> Tensor:
+        noise, is_valid = self._runner.noise(state, feed)
+        self._require(is_valid, Failure.BAD_NOISE, t)
+        return noise
+
+    def _evaluate(self, point: Tensor, known: Tensor, t: int) -> Tensor:
+        out = self._stage.function.evaluate(self._constants, point, known)
+        self._require(out.isfinite().all(-1), Failure.BAD_OUTPUT, t)
+        return out
 
     def _require(self, is_good: Tensor, failure: Failure, t: int) -> None:
         if not is_good.all():

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..arrays import distinct
 from ..filters.job import Result
 from ..filters.options import Options
-from ..filters.sequences import run_problem
+from ..filters.sequences import try_problem
 from ..gaussian.covariance import CovGaussian
 from ..model.problem import Problem
 from ..model.readings import Stretch
@@ -90,7 +90,7 @@ class Trial:
         if "P0" in whole:
             assert isinstance(start, CovGaussian)
             start = start._replace(cov=start.cov * whole["P0"])
-        return run_problem(Problem(self.problem.compiled, stages, readings, start), self._options)
+        return try_problem(Problem(self.problem.compiled, stages, readings, start), self._options)
 
     def innovations(self, result: Result) -> Sensors:
         return innovations(self.problem, result)

@@ -17,7 +17,9 @@ from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel
+from ..moments.methods import EKF
 from ..native.kernels import Kernel, core
+from ..native.packing import PackedFunction, pack_function
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class ExportedStage:
     noise: np.ndarray | None  # (m, m), unless the stage has a noise function
     input_noise: np.ndarray | None  # (q, q), where u is noisy
     sources: np.ndarray  # for each known input, its place among u and then dt
+    encoder: PackedFunction | None  # of its first hidden state
 
 
 class Plan:
@@ -53,7 +56,7 @@ class Plan:
         self.stages = [self._exported(stage, kind) for stage in compiled.stages]
         self.filter = NativeFilter(self.definition.space, compiled.size, options, self._kernel)
         first = SqrtGaussian.of(as_gaussian(starting_belief(self.definition, None, kind)))
-        self.start = pack(as_gaussian(compiled.whole_state(first, kind.like, "x0"))).numpy()
+        self.start = pack(as_gaussian(compiled.whole_state(first, "x0"))).numpy()
 
     def _exported(self, stage: Stage, kind: Kind) -> ExportedStage:
         for function in stage.functions:
@@ -61,7 +64,9 @@ class Plan:
         covs = stage.noise_cov(kind), stage.input_cov(kind)
         noise, input_noise = (None if cov is None else cov.numpy(force=True) for cov in covs)
         sources = np.array(stage.known_sources(self.inputs), np.int32)
-        return ExportedStage(stage, NativeStage(stage, self.options, self._kernel), noise, input_noise, sources)
+        encoder = pack_function(require_program(stage.encoder), EKF(), self._kernel, 0) if stage.encoder else None
+        native = NativeStage(stage, self.options, self._kernel)
+        return ExportedStage(stage, native, noise, input_noise, sources, encoder)
 
     @property
     def updates(self) -> list[ExportedStage]:
@@ -81,6 +86,7 @@ class Plan:
         kernel, layout = self._kernel.address, addressof(self.filter.struct)
         needs = [core.stage_work(kernel, layout, addressof(each.native.struct)) for each in self.stages]
         needs += [core.check_work(kernel, each.stage.size) for each in self.stages]
+        needs += [each.encoder.struct.slots * self.dtype.itemsize for each in self.stages if each.encoder]
         return int(max(core.belief_work(kernel, layout), *needs))
 
 

@@ -1,6 +1,7 @@
 """Record a sequence of steps in Python, for the exported filter to repeat."""
 
 import copy
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..arrays import ArrayLike, Kind
 from ..errors import warn
 from ..filters.online import Checkpoint, KalmanFilter, resumed
+from ..filters.step_length import TOO_LONG
 from ..model.belief import starting_belief
 from ..model.problem import pose
 from .plan import ExportedStage, Plan
@@ -65,10 +67,16 @@ def record(plan: Plan, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Replay:
     numbers_per_step = len(plan.stages) * (plan.definition.size + 1) ** 2
     numbers_per_step += sum((each.stage.size + 1) ** 2 for each in plan.updates)
     most = max(2, _MOST_NUMBERS // numbers_per_step)
-    if z is None:
-        data = _made_up(plan, u, dt, min(most, _MADE_UP_STEPS))
-    else:
-        data = _given(plan, z, u, dt, min(most, _MOST_STEPS))
+    with warnings.catch_warnings():
+        if z is None:  # made-up steps say nothing of the user's own
+            warnings.filterwarnings("ignore", TOO_LONG)
+            data = _made_up(plan, u, dt, min(most, _MADE_UP_STEPS))
+        else:
+            data = _given(plan, z, u, dt, min(most, _MOST_STEPS))
+        return _replay_of(plan, data)
+
+
+def _replay_of(plan: Plan, data: Data) -> Replay:
     outcomes = _run(plan, data, torch.float64)
     scales, tolerance, error = _scales(plan, data, outcomes), _TOLERANCES[plan.dtype], None
     if plan.dtype == torch.float32:

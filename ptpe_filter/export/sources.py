@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from ..errors import require_memory
-from ..filters.native_stage import NativeStage, report_size
+from ..filters.native_stage import report_size
 from ..moments.linearise import lineariser_for
 from ..moments.methods import PTPE
+from ..native.packing import PackedFunction
 from . import literals
 from .footprint import Demands, Footprint
 from .plan import ExportedStage, Plan
@@ -68,26 +69,31 @@ class _StageText(NamedTuple):
     noise: str
     input_noise: str
     sources: str
+    encoder: str | None
+    hidden_start: int
 
 
-def _pointees(native: NativeStage) -> list[literals.Pointee | None]:
-    arrays: list[literals.Pointee | None] = [native.gate]
-    for part in native.parts:
+def _pointees(*parts: PackedFunction) -> list[literals.Pointee | None]:
+    arrays: list[literals.Pointee | None] = []
+    for part in parts:
         arrays += [part.layout.ops, part.layout.indices, part.layout.constants, part.angles, *part.arrays]
     return arrays
 
 
 def _define(constants: literals.Constants, prefix: str, exported: ExportedStage, suffix: str = "") -> _StageText:
     """Add a stage's constants, under names that begin with `prefix`."""
+    native, encoder = exported.native, exported.encoder
     return _StageText(
         sensor=exported.stage.sensor,
         suffix=suffix,
         size=exported.stage.size,
         known_size=len(exported.sources),
-        stage=constants.structure(f"{prefix}_stage", exported.native.struct, _pointees(exported.native)),
+        stage=constants.structure(f"{prefix}_stage", native.struct, [native.gate, *_pointees(*native.parts)]),
         noise=constants.array(f"{prefix}_noise", exported.noise),
         input_noise=constants.array(f"{prefix}_input_noise", exported.input_noise),
         sources=constants.array(f"{prefix}_sources", exported.sources if len(exported.sources) else None),
+        encoder=constants.structure(f"{prefix}_encoder", encoder.struct, _pointees(encoder)) if encoder else None,
+        hidden_start=exported.stage.hidden.start,
     )
 
 
@@ -107,8 +113,9 @@ def _multiplications(plan: Plan) -> tuple[int, int]:
     for stage in (each.stage for each in plan.stages):
         lineariser = lineariser_for(stage.function, options.method, torch.empty(0), stage.space.angles)
         passes = options.iterations if stage.measures and not stage.is_linear else 1
-        usual += lineariser.multiplications()
-        worst += lineariser.worst_multiplications() * passes * (3 * options.components if options.components > 1 else 1)
+        parts, substeps = 3 * options.components if options.components > 1 else 1, max(1, stage.substeps)
+        usual += lineariser.multiplications() * substeps
+        worst += lineariser.worst_multiplications() * substeps * passes * parts
     return usual, worst
 
 
@@ -135,6 +142,7 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
         iterates=options.iterations > 1,
         mixes=options.components > 1,
         checks=any(each.native.struct.function.probes for each in plan.stages),
+        integrates=plan.stages[0].stage.substeps > 0,
         multiplications=usual,
         worst_multiplications=worst,
     )

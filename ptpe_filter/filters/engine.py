@@ -39,6 +39,10 @@ class Step(Protocol):
     @property
     def engine(self) -> "Engine": ...
 
+    @property
+    def in_substeps(self) -> Stage | None:
+        """Its stage, if that runs in substeps. Its reports then tell whether those were too few."""
+
     def read(self, u: ArrayLike, dt: ArrayLike, matrix: ArrayLike, z: ArrayLike, noise: ArrayLike, /) -> Opaque | None:
         """The data of a call, straight from the user's arguments. None if they need checking, or the step is stale."""
 

@@ -40,7 +40,7 @@ class GaussianFilter:
         linearised, noise_is_valid = stage.linearise(prior, feed, about)
         predicted = algebra.predict(prior, linearised)
         failure = _failure(stage, linearised, noise_is_valid, predicted)
-        return Outcome(predicted, failure, Report(sampled=linearised.out.was_sampled))
+        return Outcome(predicted, failure, Report(sampled=linearised.out.was_sampled, too_long=linearised.too_long))
 
     def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         prior, z, space = as_gaussian(belief), feed.z, stage.stage.space

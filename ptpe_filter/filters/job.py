@@ -36,7 +36,8 @@ class Failure(IntEnum):
             return f"{noise} returned a covariance that is not finite, symmetric and positive semi-definite"
         if self == Failure.INDEFINITE:
             return f"{stage.function.name} {indefinite_cause(method)}"
-        return self.cause_in(stage.function.name)
+        hint = f" (dt may be too long for substeps={stage.substeps})" if stage.substeps else ""
+        return self.cause_in(stage.function.name) + hint
 
     def cause_in(self, function: str) -> str:
         """Of the two failures that any function can have, with any noise and method."""
@@ -60,12 +61,13 @@ class Report(NamedTuple):
     nis: Tensor | None = None  # (...): NaN if it is missing
     rejected: Tensor | None = None  # (...)
     sampled: Tensor | None = None  # (...): whether points stood in for the closed form. With iterations, at first.
+    too_long: Tensor | None = None  # (...): whether a predict in substeps needs more of them
     z_mean: Tensor | None = None  # (..., m)
     innovation: Tensor | None = None  # (..., m)
     z_cov: Tensor | None = None  # (..., m, m)
 
 
-REPORT_FLAGS = ("rejected", "sampled")  # the fields that are true or false
+REPORT_FLAGS = ("rejected", "sampled", "too_long")  # the fields that are true or false
 
 
 @dataclass(frozen=True)

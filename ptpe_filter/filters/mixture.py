@@ -41,7 +41,8 @@ class MixtureFilter:
     def predict(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         """It leaves the parts apart, so that the reading can choose among them."""
         parts, failure, reports = self._advance_parts(belief, stage, feed)
-        return Outcome(parts, failure, Report(sampled=_any_sampled(parts.weights, reports)))
+        too_long = None if reports.too_long is None else (reports.too_long & (parts.weights > 0)).any(1)
+        return Outcome(parts, failure, Report(sampled=_any_sampled(parts.weights, reports), too_long=too_long))
 
     def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         assert feed.z is not None

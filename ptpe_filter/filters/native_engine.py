@@ -89,6 +89,7 @@ class NativeStep:
     def __init__(self, engine: NativeEngine, stage: Stage, inputs: Inputs, noise_is_given: bool) -> None:
         layout, kernel, size = engine.layout, engine.kernel, stage.size
         self.engine, self.stage = engine, NativeStage(stage, layout.options, kernel)
+        self.in_substeps = stage if stage.substeps else None
         self._is_heavy = engine.tracks > 1 and engine.tracks * self.stage.cost(layout.size) > WORTH_THREADS
         self._report_size = report_size(size) if stage.measures else REPORT_SCALARS
         self._report_shape = (*layout.batch, self._report_size)

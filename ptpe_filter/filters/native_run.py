@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..arrays import distinct
 from ..errors import require_memory
+from ..model.stage import Stage
 from ..moments.methods import Method
 from ..native import structs
 from ..native.kernels import core, kernel_for, thread_count
@@ -43,7 +44,7 @@ def run(job: Job[NativeStage]) -> Result:
         for each, own in zip(job.stages, streams, strict=True)
     ]
     totals = Run(filter, job.stages, feeds, job.options.method, job.steps, job.lengths, job.smooth).on(beliefs.numpy())
-    fields = [_report(rows, each.stage.size, job.options) for rows, each in zip(reports, job.stages, strict=True)]
+    fields = [_report(rows, each.stage, job.options) for rows, each in zip(reports, job.stages, strict=True)]
     return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), filter.belief_in(beliefs), sampled, fields)
 
 
@@ -54,16 +55,19 @@ def _results(job: Job[NativeStage], *shape: int) -> Tensor:
 
 
 def _report_rows(job: Job[NativeStage], native: NativeStage) -> Tensor | None:
+    if native.stage.substeps:
+        return _results(job, REPORT_SCALARS)
     if not native.stage.measures or not (job.options.readings or job.options.gate):
         return None
     return _results(job, report_size(native.stage.size) if job.options.readings else REPORT_SCALARS)
 
 
-def _report(rows: Tensor | None, size: int, options: Options) -> Report:
+def _report(rows: Tensor | None, stage: Stage, options: Options) -> Report:
     if rows is None:
         return Report()
     wanted = [field for field in Report._fields if (options.gate if field == "rejected" else options.readings)]
-    return Report(**{name: torch.from_numpy(report_field(rows.numpy(), size, name).copy()) for name in wanted})
+    wanted = [field for field in wanted if field != "too_long"] if stage.measures else ["too_long"]
+    return Report(**{name: torch.from_numpy(report_field(rows.numpy(), stage.size, name).copy()) for name in wanted})
 
 
 def _dense_rows(tensor: Tensor | None) -> Tensor | None:

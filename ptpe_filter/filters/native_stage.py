@@ -16,7 +16,7 @@ from ..native.packing import address, angle_flags, pack_function
 from .job import REPORT_FLAGS, Report, for_components
 from .options import Options
 
-REPORT_SCALARS = 4  # at the front of every report: see `ptpe_report` in core/ptpe.h
+REPORT_SCALARS = 5  # at the front of every report: see `ptpe_report` in core/ptpe.h
 
 
 class NativeStage:
@@ -24,8 +24,8 @@ class NativeStage:
 
     def __init__(self, stage: Stage, options: Options, kernel: Kernel) -> None:
         self.stage, self._options, latent = stage, options, stage.width + stage.noisy_size
-        relinearises = options.iterations > 1 and not stage.is_linear
-        self.parts = [pack_function(stage.function, options.method, kernel, latent, stage.space.angles, relinearises)]
+        needs_jacobian = stage.substeps > 0 or (options.iterations > 1 and not stage.is_linear)
+        self.parts = [pack_function(stage.function, options.method, kernel, latent, stage.space.angles, needs_jacobian)]
         if stage.noise_function:
             self.parts.append(pack_function(stage.noise_function.function, EKF(), kernel, 0))
         gates = stage.measures and options.gate is not None
@@ -43,13 +43,14 @@ class NativeStage:
             hidden_size=len(stage.hidden),
             noisy_size=stage.noisy_size,
             dt_index=stage.dt_index,
+            substeps=stage.substeps,
         )
 
     def cost(self, size: int) -> int:
         """Roughly, the multiplications of one step for a state of `size` values."""
         function, options = self.parts[0].struct, self._options
         sweep = (function.latent + (0 if function.probes else function.point_count) + 64) * function.slots * 8
-        once = 5000 + sweep + function.latent * function.sources**2 + size**3
+        once = (5000 + sweep + function.latent * function.sources**2) * max(1, self.stage.substeps) + size**3
         return int(once * options.iterations * (1 if options.components == 1 else 4 * options.components))
 
 

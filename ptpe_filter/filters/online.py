@@ -373,7 +373,7 @@ class KalmanFilter:
             if belief.size != self._estimate.engine.layout.size:
                 inputs = Inputs.of_step(self._last_predict.u, self._last_predict.dt, self._kind, self._batch)
                 if (compiled := CompiledModel(definition, inputs, as_gaussian(belief).mean)).knows_size:
-                    belief = compiled.whole_state(belief, self._kind.like, "belief")
+                    belief = compiled.whole_state(belief, "belief")
             self._restart(self._stepper.start(flattened(belief, self._batch)))
 
     def _assign_lightly(self, value: ArrayLike, *, is_mean: bool) -> bool:

@@ -15,6 +15,7 @@ from . import native_run, torch_run
 from .job import Job, Ready, Report, Result, StageFailed
 from .native_stage import NativeStage
 from .options import Options
+from .step_length import warn_too_long
 from .torch_stage import TorchStage
 from .track import Track
 
@@ -112,6 +113,23 @@ def _track(
 
 def run_problem(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
     """Run a problem on the engine that suits it. The result has one flat axis of tracks."""
+    result = try_problem(problem, options, smooth=smooth)
+    warn_if_too_long(problem, result)
+    return result
+
+
+def warn_if_too_long(problem: Problem, result: Result) -> bool:
+    """Of the first step that needed more substeps. Gives whether there was one."""
+    too_long = result.reports[0].too_long
+    if too_long is None or not too_long.any():
+        return False
+    track, step = too_long.nonzero()[0].tolist()
+    warn_too_long(problem.stages[0], problem.readings.place(step, track))
+    return True
+
+
+def try_problem(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
+    """As `run_problem`, for a model that is only being tried, so that its steps' lengths are of no concern."""
     readings, kind = problem.readings, problem.readings.kind
     engine = options.engine_for(kind, problem.stages)
     for stage in problem.stages:
@@ -185,7 +203,11 @@ def _without_steps(problem: Problem, options: Options) -> Result:
         return readings.kind.like.new_empty(readings.tracks, readings.steps, *shape)
 
     def report(m: int) -> Report:
-        scores = Report(empty(), empty(), None, None, empty(m), empty(m), empty(m, m)) if options.readings else Report()
+        scores = (
+            Report(empty(), empty(), None, None, None, empty(m), empty(m), empty(m, m))
+            if options.readings
+            else Report()
+        )
         return scores._replace(rejected=empty().bool()) if options.gate else scores
 
     reports = [report(stage.size) if stage.measures else Report() for stage in problem.stages]

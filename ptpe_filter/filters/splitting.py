@@ -17,7 +17,6 @@ from ..gaussian.joint import Latent
 from ..gaussian.mixtures import Mixture
 from ..linalg.tolerances import half_digits, rounding
 from ..model.stage import Feed
-from ..moments.base import Site
 from ..nests import map_tensors, zip_tensors
 from .torch_stage import TorchStage
 
@@ -61,8 +60,7 @@ def _split_offset(mean: Tensor, latent: Latent, stage: TorchStage, feed: Feed) -
     seen = mean.new_ones(len(mean), size, dtype=torch.bool) if feed.z is None else ~feed.z.isnan()
 
     def gain_at(point: Tensor) -> Tensor:
-        local = stage.slopes(Site(point, basis, None, stage.exact_inputs(feed)))
-        return torch.where(seen[..., None], local.gain[:, :size], 0)
+        return torch.where(seen[..., None], stage.gain_at(point, basis, feed)[:, :size], 0)
 
     # A predict is judged against the new state's covariance, and an update against what blurs the reading.
     gain, spread = gain_at(centre), linalg.masked(stage.noise(mean, feed)[0], seen)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, ArrayLike, Kind, as_numpy, gradients, require_finite
-from ..errors import filter_error
+from ..errors import filter_error, place_of
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian
 from ..gaussian.space import Space
@@ -29,6 +29,7 @@ from .links import joint_across
 from .native_engine import NativeEngine
 from .options import Options
 from .stand_ins import StandIns, identify
+from .step_length import warn_too_long
 from .torch_engine import TorchEngine
 
 
@@ -117,6 +118,7 @@ class Stepper:
         self._prepared: dict[Hashable, _Prepared] = {}
         self._stand_ins = StandIns()
         self._warned_of = set[str]()
+        self._too_few_substeps = 0  # the last number of them that has had a warning
 
     @property
     def engine_name(self) -> str:
@@ -175,6 +177,11 @@ class Stepper:
         for equation in definition.equations:
             if not without_inputs.needs_inputs(equation):
                 estimate = self._moved(estimate, self._prepare(estimate, Call(equation.measures, equation.sensor))[0])
+        has_encoder = any(equation.encoder for equation in definition.equations)
+        if has_encoder and without_inputs.knows_size and estimate.engine.layout.size == definition.size:
+            return self.start(
+                without_inputs.whole_state(estimate.distribution(), "the belief")
+            )  # before the mean moves
         return estimate
 
     def remade(
@@ -198,7 +205,14 @@ class Stepper:
             after, report = step.advance(belief, data)
         except StageFailed as failed:
             raise filter_error(failed.cause, None, failed.track, self._batch) from None
+        if (stage := step.in_substeps) and stage.substeps != self._too_few_substeps:
+            self._warn_if_too_long(stage, step.reported(report, "too_long"))
         return Estimate(step.engine, after, step, data, report, belief)
+
+    def _warn_if_too_long(self, stage: Stage, too_long: Array) -> None:
+        if too_long.any() if self._batch else too_long:
+            warn_too_long(stage, place_of(None, int(torch.as_tensor(too_long).flatten().nonzero()[0]), self._batch))
+            self._too_few_substeps = stage.substeps
 
     # The general route
 
@@ -269,7 +283,7 @@ class Stepper:
             return estimate
         belief = estimate.distribution().in_space(engine.layout.space)
         if belief.size != engine.layout.size:
-            belief = prepared.compiled.whole_state(belief, self._kind.like, "the belief")
+            belief = prepared.compiled.whole_state(belief, "the belief")
         return Estimate(engine, engine.init(belief))
 
     def _engine(self, name: str, space: Space, size: int) -> Engine:

@@ -65,6 +65,7 @@ class TorchStep:
 
     def __init__(self, engine: TorchEngine, stage: TorchStage) -> None:
         self.engine, self.stage = engine, stage
+        self.in_substeps = stage.stage if stage.stage.substeps else None
 
     def read(self, u: ArrayLike, dt: ArrayLike, matrix: ArrayLike, z: ArrayLike, noise: ArrayLike, /) -> None:
         return None

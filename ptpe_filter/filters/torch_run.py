@@ -197,7 +197,9 @@ class _Run:
             if not self.is_captured and failures[-1].any():
                 break
             total = total if report.log_likelihood is None else total + report.log_likelihood
-            reports.append(report if job.options.readings else Report(rejected=report.rejected))
+            reports.append(
+                report if job.options.readings else Report(rejected=report.rejected, too_long=report.too_long)
+            )
             if not ends_segment:
                 continue
             belief = self.filter.compact(belief)

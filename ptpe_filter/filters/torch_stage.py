@@ -13,6 +13,7 @@ from ..arrays import take_rows
 from ..gaussian.algebra import Linearised
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.joint import Latent
+from ..gaussian.space import Space
 from ..gaussian.square_root import Gaussian
 from ..linalg.tolerances import half_digits
 from ..model.stage import Feed, Stage
@@ -22,6 +23,8 @@ from ..moments.methods import EKF, native_obstacle
 from ..native.kernels import core
 from ..native.linearise import NativeLineariser
 from .options import Options
+from .step_length import LengthCheck, known_for
+from .substeps import integrate, slopes_through
 
 _NOISE_FUNCTION_SLACK = 1e-4  # a function may have computed its covariance in float32
 
@@ -47,7 +50,7 @@ class TorchStage:
         return twin
 
     @functools.cached_property
-    def slopes(self) -> Lineariser:
+    def _slopes(self) -> Lineariser:
         """The cheapest way to the function's gain."""
         return lineariser_for(self.stage.function, EKF(), self._like, self.stage.space.angles)
 
@@ -60,9 +63,21 @@ class TorchStage:
         latent = belief.latent(white=lineariser.needs_white_latent)
         latent = latent if feed.input_noise is None else latent.extended(feed.input_noise)
         centre, (basis, latent_cov) = self.input_mean(belief.mean, feed), self.input_latent(latent)
-        noise, is_valid = self.noise((belief if about is None else about).mean, feed)
-        site = Site(centre, basis, latent_cov, self.exact_inputs(feed), _judged_noise(noise, feed.z))
-        out = lineariser(site) if about is None or stage.is_linear else self._restated(about, site, feed)
+        site, too_long = Site(centre, basis, latent_cov, self.exact_inputs(feed)), None
+        if stage.substeps:
+            start = self._site_of(CovGaussian.of(belief.leading(stage.size)) if about is None else about, feed)
+            start = start._replace(known=known_for(stage, start.known, stage.substeps))
+            check, noise_at = LengthCheck(stage, self.lineariser, start.mean), functools.partial(self.noise, feed=feed)
+            out, noise, is_valid, too_long = integrate(stage, self.lineariser, check, start, noise_at)
+            out = _restated(out, start, site, belief.space)
+        else:
+            noise, is_valid = self.noise((belief if about is None else about).mean, feed)
+            site = site._replace(noise=_judged_noise(noise, feed.z))
+            if about is None or stage.is_linear:
+                out = lineariser(site)
+            else:
+                there = self._site_of(about, feed)._replace(noise=site.noise)
+                out = _restated(self.lineariser.with_jacobian(there, basis.shape[-1]), there, site, about.space)
 
         def term_sizes() -> Tensor:
             variances = basis**2 if latent_cov is None else basis * linalg.diagonal(latent_cov)[:, None]
@@ -74,7 +89,16 @@ class TorchStage:
 
         own, noisy = out.gain.tensor_split([stage.width], -1)
         whole = out._replace(gain=torch.cat([pad(own, (0, belief.size - stage.width)), noisy], -1))
-        return Linearised(latent, whole, noise, stage.hidden, term_sizes, self.lineariser.by_points), is_valid
+        return Linearised(latent, whole, noise, stage.hidden, term_sizes, self.lineariser.by_points, too_long), is_valid
+
+    def gain_at(self, point: Tensor, basis: Tensor, feed: Feed) -> Tensor:
+        """The stage's slope at the function's input `point`, along the columns of `basis`."""
+        stage, known = self.stage, self.exact_inputs(feed)
+        if stage.substeps:
+            return slopes_through(
+                stage, self._slopes, Site(point, basis, None, known_for(stage, known, stage.substeps))
+            )
+        return self._slopes(Site(point, basis, None, known)).gain
 
     def input_mean(self, mean: Tensor, feed: Feed) -> Tensor:
         """The function's uncertain input for the state `mean` (B, N): x, its hidden state, and the noisy part of u."""
@@ -110,14 +134,18 @@ class TorchStage:
             noise = noise * stage.equation.noise_scale
         return noise * feed.known[:, stage.dt_index, None, None] if stage.dt_index >= 0 else noise, is_valid
 
-    def _restated(self, about: CovGaussian, site: Site, feed: Feed) -> Linearisation:
-        """The linearisation about another Gaussian, for the input at `site`."""
-        rows, mean = self.stage.input_rows, self.input_mean(about.mean, feed)
+    def _site_of(self, about: CovGaussian, feed: Feed) -> Site:
+        """The `Site.of_moments` of the function's input, for a Gaussian of the state."""
+        rows = self.stage.input_rows
         cov = take_rows(take_rows(about.cov, rows).mT, rows)
         cov = cov if feed.input_noise is None else linalg.block_diagonal(cov, feed.input_noise)
-        out = self.lineariser.with_jacobian(Site.of_moments(mean, cov, site.known, site.noise), site.basis.shape[-1])
-        shift = out.gain @ about.space.minus(site.mean, mean)[..., None]
-        return out._replace(mean=out.mean + shift[..., 0], gain=out.gain @ site.basis)
+        return Site.of_moments(self.input_mean(about.mean, feed), cov, self.exact_inputs(feed))
+
+
+def _restated(out: Linearisation, there: Site, site: Site, space: Space) -> Linearisation:
+    """For the input at `site`, a linearisation that was made `there` and has the Jacobian as its gain."""
+    shift = out.gain @ space.minus(site.mean, there.mean)[..., None]
+    return out._replace(mean=out.mean + shift[..., 0], gain=out.gain @ site.basis)
 
 
 def _judged_noise(noise: Tensor, z: Tensor | None) -> Tensor:

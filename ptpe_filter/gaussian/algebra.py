@@ -32,6 +32,7 @@ class Linearised(NamedTuple):
     hidden: range  # the rows of the state that the outputs after the first m replace
     term_sizes: Callable[[], Tensor]  # (B, m). With a white ξ, that costs a second linearisation.
     by_points: bool
+    too_long: Tensor | None = None  # (B,), for a step in substeps: whether it needs more of them
 
     @property
     def size(self) -> int:

@@ -111,6 +111,7 @@ def fit(
                 break
             search, converged = _maximise(model, problem.recompiled(definition_of(model)), settings, rejected)
             fits += 1
+        search.likelihood.warn_of_long_steps(search.improvement)
     if not converged and epochs is None:
         warn(f"fit was still improving after {search.epochs} epochs: call it again, or set epochs", RuntimeWarning)
     return np.array(search.history)

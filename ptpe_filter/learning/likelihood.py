@@ -18,7 +18,7 @@ from ..arrays import flatten_batch
 from ..errors import FilterError, require_memory
 from ..filters.job import Report, Result
 from ..filters.options import Options
-from ..filters.sequences import run_problem
+from ..filters.sequences import try_problem, warn_if_too_long
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
 from ..model.problem import Problem
@@ -119,6 +119,12 @@ class Likelihood:
                 raise self._impossible_reading(self._move_to(vector), block, start)
             yield start, result
 
+    def warn_of_long_steps(self, vector: Tensor | None) -> None:
+        """Of the first that needs more substeps."""
+        for block, _, result in self._sweep(vector, self.readings, self._options) if self.stages[0].substeps else ():
+            if warn_if_too_long(self._problem.select(block), result):
+                return
+
     def _sweep(
         self, vector: Tensor | None, readings: Readings, options: Options
     ) -> Iterator[tuple[Block, Distribution, Result]]:
@@ -154,7 +160,7 @@ class Likelihood:
     def _prior(self, values: Values, block: Block) -> Distribution:
         """N(x0, P0) and the initial hidden state, which may be among the weights."""
         prior = CovGaussian(self._rows(values["x0"], block, 1), self._rows(values["P0"], block, 2), self._space)
-        return self._problem.compiled.whole_state(prior, self.readings.kind.like, "x0")
+        return self._problem.compiled.whole_state(prior, "x0")
 
     def _filter(
         self,
@@ -169,7 +175,7 @@ class Likelihood:
         if self._last_cut is None or self._last_cut[:2] != (readings, stretches):
             self._last_cut = readings, stretches, readings.select(stretches)
         noises = {name: self._rows(values[name], stretches, 2)[:, None] for name in readings.noises}
-        return run_problem(self._problem._replace(readings=self._last_cut[2].with_noises(noises), start=start), options)
+        return try_problem(self._problem._replace(readings=self._last_cut[2].with_noises(noises), start=start), options)
 
     # Readings that do not count
 

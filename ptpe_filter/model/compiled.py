@@ -11,7 +11,7 @@ from ..arrays import Kind
 from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import Signature, is_required
-from ..dynamics import Continuous, Recurrent
+from ..dynamics import Continuous, Recurrent, substep_of
 from ..errors import warn
 from ..gaussian.distributions import Distribution, as_gaussian
 from ..gaussian.space import Space
@@ -20,7 +20,7 @@ from .captures import Captured, Captures
 from .definition import Definition, Equation, NoisyNetwork, Part
 from .encoder import FlatEncoder, encode, hidden_like
 from .inputs import Inputs, first_row, side_by_side
-from .parts import angle_positions, check_matrix
+from .parts import angle_positions, check_matrix, slot_of
 from .stage import Stage
 
 
@@ -95,6 +95,8 @@ class CompiledModel:
             slots = definition.slots
         space = Space(size, angle_positions(equation.angles, size, "measurement_angles"))
         scaled = not equation.measures and isinstance(equation.function, Continuous)
+        if isinstance(equation.function, Continuous):
+            slots = (*slots, slot_of(equation.function, "substeps"))
         return Stage(
             equation=equation,
             captured=captured,
@@ -105,6 +107,7 @@ class CompiledModel:
             space=space if equation.measures else definition.space,
             hidden=self._hidden_rows[equation] if equation.is_recurrent else range(0),
             dt_index=sum(shape[0] for shape in function.target.known if shape) if scaled else -1,
+            substeps=equation.substeps,
             slots=slots,
         )
 
@@ -148,18 +151,14 @@ class CompiledModel:
                 parts += [part.to(mean).flatten() for part in given] or [mean.new_zeros(len(rows))]
         return side_by_side(parts, mean.new_empty(0))
 
-    def whole_state(self, belief: Distribution, like: Tensor, name: str) -> Distribution:
+    def whole_state(self, belief: Distribution, name: str) -> Distribution:
         """A belief over the model's own states gains the initial hidden states. A whole one stays as it is."""
         own = self.definition.size
         if belief.size not in (own, self.size):
             raise ValueError(
                 f"{name} has {belief.size} values, and the model has {own} states and {self.size - own} hidden ones"
             )
-        return (
-            belief
-            if belief.size == self.size
-            else belief.with_known(self.initial_hidden(as_gaussian(belief).mean.to(like)))
-        )
+        return belief if belief.size == self.size else belief.with_known(self.initial_hidden(as_gaussian(belief).mean))
 
     # Inputs
 
@@ -216,6 +215,7 @@ class CompiledModel:
             signature,
             captures,
             hidden=hidden_like(encoder) if encoder else None,
+            in_substeps=equation.substeps > 0,
             noisy=not equation.measures and self.definition.input_noise is not None,
             warn_of_hidden=signature.hidden is not None and not equation.is_recurrent,
             is_equation=True,
@@ -229,6 +229,7 @@ class CompiledModel:
         captures: Captures,
         *,
         hidden: object = None,
+        in_substeps: bool = False,
         noisy: bool = False,
         warn_of_hidden: bool = False,
         is_equation: bool = False,
@@ -246,7 +247,8 @@ class CompiledModel:
             if isinstance(source, Tensor):
                 return torch.nn.functional.linear(x, torch.atleast_2d(source))
             arguments: dict[str, object] = dict(zip(takes, known, strict=True))
-            return signature.call(source, x, arguments | ({"hidden": state} if recurrent or state is not None else {}))
+            callee = substep_of(source) if in_substeps and isinstance(source, Continuous) else source
+            return signature.call(callee, x, arguments | ({"hidden": state} if recurrent or state is not None else {}))
 
         def capture() -> Captured:
             start = source.hidden if isinstance(source, Recurrent) and not callable(source.hidden) else hidden
@@ -257,7 +259,7 @@ class CompiledModel:
                 captured.function.warn_if_forgetful()
             return captured
 
-        way = id(source), takes, shapes, noisy, tuple(part.shape for part in leaves_of(hidden, Tensor))
+        way = id(source), takes, shapes, in_substeps, noisy, tuple(part.shape for part in leaves_of(hidden, Tensor))
         return captures.find(name, way, capture)
 
     def _run_capture(self, target: Target, takes: tuple[str, ...]) -> Captured:

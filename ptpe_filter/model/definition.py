@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..arrays import Kind, covariance_matrix
 from ..capture.signature import Signature
-from ..dynamics import Recurrent
+from ..dynamics import Recurrent, substeps_of
 from ..gaussian.space import Space
 from .captures import Captures
 
@@ -65,6 +65,11 @@ class Equation:
     @property
     def is_recurrent(self) -> bool:
         return isinstance(self.function, Recurrent)
+
+    @property
+    def substeps(self) -> int:
+        """Of `Continuous` dynamics, whose stage then holds one of them. It is 0 for a function that runs whole."""
+        return 0 if self.measures else substeps_of(self.function)
 
     @property
     def encoder(self) -> Callable[[Tensor], object] | None:

@@ -153,7 +153,7 @@ def _assemble(
     covs, input_cov = map_tensors((covs, input_cov), lambda matrices: flat(matrices, 2))
     counts = None if lengths is None else tuple(flatten_batch(torch.tensor(lengths, device="cpu"), batch, 0).tolist())
     readings = Readings(kind, batch, steps, counts, inputs, z, covs, input_cov)
-    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, kind.like, "start"), batch))
+    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, "start"), batch))
 
 
 def _is_column(dt: Tensor, steps: int) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Kind, distinct
-from ..errors import FilterError, filter_error
+from ..errors import FilterError, filter_error, place_of
 from ..nests import map_tensors
 from .inputs import Inputs
 from .stage import Feed, Stage
@@ -117,8 +117,15 @@ class Readings:
 
     def error(self, cause: str, step: int, track: int) -> FilterError:
         """For a failure at one of these readings' steps. It names the place in the user's own data."""
+        return filter_error(cause, *self._users_place(step, track))
+
+    def place(self, step: int, track: int) -> str:
+        """Words for that place."""
+        return place_of(*self._users_place(step, track))
+
+    def _users_place(self, step: int, track: int) -> tuple[int, int, tuple[int, ...]]:
         place = self._in_origin(Stretch(track, step, step))
-        return filter_error(cause, place.begin, place.track, self.origin.batch if self.origin else self.batch)
+        return place.begin, place.track, self.origin.batch if self.origin else self.batch
 
     def _in_origin(self, stretch: Stretch) -> Stretch:
         if self.origin is None:

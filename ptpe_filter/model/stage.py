@@ -37,6 +37,7 @@ class Stage:
     space: Space  # of y
     hidden: range  # the rows of the filter's state that hold the function's hidden state
     dt_index: int  # where the known input holds dt if that scales the noise, and else −1
+    substeps: int  # if not 0, the function is one of that many equal parts of the step: see filters/substeps.py
     slots: tuple[Slot, ...]  # where the model holds what this was made from
 
     def is_current(self) -> bool:

@@ -41,7 +41,7 @@ class Stage(Structure):
         (Function, "function noise"),
         (c_void_p, "gate"),
         (c_double, "gate_share noise_scale"),
-        (c_int32, "measures is_linear size hidden_start hidden_size noisy_size dt_index"),
+        (c_int32, "measures is_linear size hidden_start hidden_size noisy_size dt_index substeps"),
     )
 
 

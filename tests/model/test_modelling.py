@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import quad_vec
 from scipy.linalg import block_diag, expm
 from torch import nn
 
@@ -93,12 +94,13 @@ def test_noise_on_the_input(call):
 
 
 @both
-def test_continuous_dynamics_scale_their_noise(call):
+def test_continuous_dynamics_integrate_their_noise(call):
     built, steps = (
         model(pf.Continuous(lambda x, u: times(F, x + u), substeps=24)),
         np.array([expm(F * dt) for dt in DT]),
     )
-    expected = truth(call, F=steps, Q=0.3 * DT[:, None, None] * EYE, drive=((steps - EYE).sum(-1) * U))
+    noises = np.array([quad_vec(lambda s: 0.3 * expm(F * s) @ expm(F * s).T, 0, dt)[0] for dt in DT])
+    expected = truth(call, F=steps, Q=noises, drive=((steps - EYE).sum(-1) * U))
     for engine in ("native", "torch"):
         same_track(call(built, Z, U, dt=DT, engine=engine), expected, 1e-6, 1e-7)
 

@@ -81,7 +81,25 @@ class StoredFunction(nn.Module):
 
 
 class StoredContinuous(StoredFunction, Continuous):
-    """A whole integration step. As with any `Continuous` dynamics, the model's `Q` is per unit of time."""
+    """Its programs integrate over `dt` once. As with any `Continuous` dynamics, the model's `Q` is per unit of time.
+
+    Attributes:
+        substeps: How often they run in a step. With 0 they hold the whole step, and the noise `Q dt` joins at its end.
+    """
+
+    def _call(self, x: Tensor, u: ArrayLike = None, hidden: ArrayLike = None, dt: ArrayLike = None) -> Output:
+        count = max(1, self.substeps)
+        for _ in range(count):
+            x = self._substep(x, u, dt=_like(dt, x) / count)
+        return x
+
+    def _substep(self, x: Tensor, u: Tensor | None = None, *, dt: Tensor | float) -> Tensor:
+        out = super()._call(x, u, dt=dt)
+        assert isinstance(out, Tensor)
+        return out
+
+    def _has_separate_substeps(self) -> bool:
+        return self.substeps != 0
 
 
 def _like(value: ArrayLike, x: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class ModelWriter:
             dynamics=dynamics,
             sensors=tuple(sensors),
             continuous=isinstance(definition.dynamics.function, Continuous),
+            substeps=definition.dynamics.substeps,
             input_noise=None
             if input_noise is None
             else put("input_noise", _in_form(input_noise, definition.forms["input_noise"])),
@@ -128,6 +129,7 @@ class ModelReader:
         saved, x0 = self._saved, self._tensors.real(self._saved.x0)
         require(x0.shape[-1:] == (self._size,), f"x0 has shape {tuple(x0.shape)}, for {self._size} state names")
         require(saved.dynamics.name is None, "the dynamics cannot have a name")
+        require(saved.continuous or not saved.substeps, "only continuous dynamics have substeps")
         names, named = [sensor.name for sensor in saved.sensors], saved.has_named_sensors
         require(not named or len(set(names) - {None}) == len(names), f"the sensors need distinct names, got {names}")
         input_noise = None
@@ -216,6 +218,8 @@ class ModelReader:
             recurrent=stage.hidden_size > 0,
             u_is_noisy=not measures and self._saved.input_noise is not None,
         )
+        if isinstance(function, StoredContinuous):
+            function.substeps = self._saved.substeps
         sizes = stage.function.output_sizes
         require(len(sizes) == 1, f"the programs of {name} give different sizes, {sorted(sizes)}")
         size = sizes.pop() - stage.hidden_size

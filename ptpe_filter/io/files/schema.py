@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from ...dynamics import MOST_SUBSTEPS
+
 VERSION = 2
 
 MOST_OPS = 200_000  # in one program
@@ -94,6 +96,7 @@ class Model(Record):
     dynamics: Stage
     sensors: Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MOST_SENSORS)]
     continuous: bool = False
+    substeps: Annotated[int, Meta(ge=0, le=MOST_SUBSTEPS)] = 0
     input_noise: Name | None = None
     bounds: Name | None = None
 

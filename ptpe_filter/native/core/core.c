@@ -6,7 +6,11 @@
  * PTPE_WITH_ITERATIONS  0 leaves iterated updates out of `advance`, to save room
  * PTPE_WITH_MIXTURES    0 leaves mixtures out, likewise
  * PTPE_WITH_CHECK       0 leaves the self-check out, likewise
+ * PTPE_WITH_SUBSTEPS    0 leaves continuous dynamics out, likewise
  */
+#ifndef PTPE_WITH_SUBSTEPS
+#define PTPE_WITH_SUBSTEPS 1
+#endif
 #ifndef PTPE_WITH_CHECK
 #define PTPE_WITH_CHECK 1
 #endif
@@ -47,6 +51,10 @@
 #include "gaussian.h"
 
 #include "bounds.h"
+
+#include "step_length.h"
+
+#include "substeps.h"
 
 #include "step.h"
 

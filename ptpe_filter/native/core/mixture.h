@@ -73,7 +73,7 @@ static int advance_parts(mixer *x, iterated_step *u, real *parts, int *count, co
     const ptrdiff_t length = component_length(s->filter, s->size);
     real *report = (real *)data->report, passing = 0;
     ptpe_data own = *data;
-    own.report = x->report, s->gates = 0, report[PTPE_SAMPLED] = 0;
+    own.report = x->report, s->gates = 0, report[PTPE_SAMPLED] = report[PTPE_TOO_LONG] = 0;
     if (!s->stage->is_linear) *count = split_components(x, s, parts, *count, data);
     for (int k = 0; k < *count; k++) {
         real *part = parts + k * length, *prediction = x->predictions + k * summary_length(m * s->stage->measures);
@@ -81,6 +81,7 @@ static int advance_parts(mixer *x, iterated_step *u, real *parts, int *count, co
         if (failure) return failure;
         x->scores[k] = x->report[PTPE_LOG_LIKELIHOOD], passing += x->report[PTPE_REJECTED] != 0 ? 0 : *part;
         if (x->report[PTPE_SAMPLED] != 0) report[PTPE_SAMPLED] = 1;
+        if (x->report[PTPE_TOO_LONG] != 0) report[PTPE_TOO_LONG] = 1;
         if (!data->reports_prediction) continue;
         *prediction = *part;
         copy_reals(prediction + 1, x->report + PTPE_PREDICTION, m);

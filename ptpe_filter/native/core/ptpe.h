@@ -57,7 +57,7 @@ enum ptpe_failure { PTPE_STOPPED = -1, PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE,
 
 /* A report is a row of numbers about one stage. From PTPE_PREDICTION on, where that is asked for, come the predicted
  * reading (size), the innovation (size) and the covariance of both (size, size). */
-enum ptpe_report { PTPE_LOG_LIKELIHOOD, PTPE_NIS, PTPE_REJECTED, PTPE_SAMPLED, PTPE_PREDICTION };
+enum ptpe_report { PTPE_LOG_LIKELIHOOD, PTPE_NIS, PTPE_REJECTED, PTPE_SAMPLED, PTPE_TOO_LONG, PTPE_PREDICTION };
 
 /* Values live in one row of slots. Each operation's block starts on a vector boundary and is padded to one. */
 typedef struct {
@@ -120,6 +120,7 @@ typedef struct {
     int32_t hidden_start, hidden_size; /* the rows of the state that hold the function's hidden state */
     int32_t noisy_size;                /* how many entries at the front of the known input are uncertain */
     int32_t dt_index;                  /* where the known input holds dt, if that scales the noise, or -1 */
+    int32_t substeps;                  /* if not 0, the function is one of that many equal parts of the step */
 } ptpe_stage;
 
 /* One step's data for a stage. The noises are covariance matrices. */

@@ -10,9 +10,10 @@ typedef struct {
     ptpe_function slopes; /* the stage's function, with the EKF as its method */
     linearisation l;
     int width;      /* how many of the state's whitened variables reach the function */
+    matrix input;   /* as in a linearisation, at the mean */
     matrix gains;   /* (used, latent): at the mean */
     matrix bends;   /* (2 * used, width): how they change at a step forward, and at a step back */
-    real *direction, *along, *centre, *lower;
+    real *direction, *along, *known, *lower;
 } splitter;
 
 static void carve_splitter(splitter *p, arena *a, const ptpe_stage *stage) {
@@ -22,7 +23,8 @@ static void carve_splitter(splitter *p, arena *a, const ptpe_stage *stage) {
     carve_linearisation(&p->l, a, &p->slopes, 0);
     p->gains = carve_matrix(a, stage->size, p->slopes.latent), p->bends = carve_matrix(a, 2 * stage->size, p->width);
     p->direction = carve_reals(a, 1, (size_t)p->width), p->along = carve_reals(a, 2, m);
-    p->centre = carve_reals(a, 1, (size_t)p->slopes.input_size), p->lower = carve_reals(a, m, m);
+    p->input = carve_matrix(a, 1 + p->slopes.latent, p->slopes.input_size), p->lower = carve_reals(a, m, m);
+    p->known = carve_reals(a, stage->substeps > 1, (size_t)p->slopes.known_size);
 }
 
 /* Give `direction` unit length. Gives 0 if it has none. */
@@ -32,16 +34,28 @@ static int normalise(real *direction, int count) {
     return length > 0 && 0 * length == 0;
 }
 
+/* Find the stage's gains at a point, `deviations` along `direction` from the mean. Substeps run one after another. */
+static void find_gains(splitter *p, const step *s, const ptpe_data *data, real deviations) {
+    const ptpe_stage *stage = s->stage;
+    const int rows = 1 + p->slopes.latent, count = has_substeps(stage) ? stage->substeps : 1;
+    const matrix input = p->l.input;
+    copy_matrix(input, p->input, rows, p->slopes.input_size);
+    for (int i = 0; deviations != 0 && i < p->slopes.input_size; i++) {
+        real shift = 0;
+        for (int c = 0; c < p->width; c++) shift += p->direction[c] * ROW(input, c + 1)[i];
+        input.at[i] += deviations * shift;
+    }
+    if (count > 1) write_known(p->known, stage, exact_inputs(s, data), count);
+    for (int k = 0; k < count; k++) {
+        for (int c = 0; k && c < rows; c++) copy_reals(ROW(input, c), ROW(p->l.output, c), stage->size);
+        linearise_unchecked(&p->l, count > 1 ? p->known : exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    }
+}
+
 /* Fill `bends`, one standard deviation either way along `direction`. */
 static void probe_bends(splitter *p, const step *s, const ptpe_data *data) {
-    const matrix input = p->l.input;
     for (int side = 0; side < 2; side++) {
-        for (int i = 0; i < p->slopes.input_size; i++) {
-            real shift = 0;
-            for (int c = 0; c < p->width; c++) shift += p->direction[c] * ROW(input, c + 1)[i];
-            input.at[i] = p->centre[i] + (side ? -shift : shift);
-        }
-        linearise_unchecked(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+        find_gains(p, s, data, side ? -1 : 1);
         for (int i = 0; i < s->used; i++) {
             real *bend = ROW(p->bends, side * s->used + i);
             for (int c = 0; c < p->width; c++) bend[c] = ROW(p->l.output, c + 1)[s->seen[i]] - ROW(p->gains, i)[c];
@@ -89,9 +103,8 @@ static real follow_bends(const splitter *p, int rows) {
 static real choose_split(splitter *p, step *s, const real *gaussian, const ptpe_data *data) {
     find_noise(s, gaussian, data);
     if (!s->used || !s->noise_is_valid) return 0;
-    write_input(s, p->l.input, gaussian, data);
-    copy_reals(p->centre, p->l.input.at, p->slopes.input_size);
-    linearise_unchecked(&p->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    write_input(s, p->input, gaussian, data);
+    find_gains(p, s, data, 0);
     for (int i = 0; i < s->used; i++) {
         for (int c = 0; c < p->slopes.latent; c++) ROW(p->gains, i)[c] = ROW(p->l.output, c + 1)[s->seen[i]];
     }

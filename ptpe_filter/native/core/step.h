@@ -19,6 +19,7 @@ typedef struct {
     int readings;    /* `used`, or 0 for a predict */
 
     linearisation l;
+    integrator *integrator; /* for a stage in substeps */
     matrix noise_values;
     const real *noise; /* a scalar, a diagonal or a matrix, by `noise_count` */
     int noise_count, noise_is_valid;
@@ -33,15 +34,23 @@ typedef struct {
     projection projection;
 } step;
 
+INLINE int has_substeps(const ptpe_stage *stage) { return PTPE_WITH_SUBSTEPS && stage->substeps; }
+
 /* With `relinearises`, it can linearise about another Gaussian than the one that it advances. */
 static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size,
                        int relinearises) {
     const ptpe_function *f = &stage->function;
     const int outputs = f->output_size, rows = size + stage->measures * stage->size;
-    const int small = larger(stage->size, relinearises ? f->input_size : stage->noisy_size);
+    const int with_jacobian = relinearises || has_substeps(stage);
+    const int small = larger(stage->size, with_jacobian ? f->input_size : stage->noisy_size);
     s->filter = filter, s->stage = stage, s->size = size, s->hidden = stage->hidden_size, s->gates = 1;
     s->seen = (int *)carve(a, sizeof(int) * (size_t)stage->size);
-    carve_linearisation(&s->l, a, f, relinearises);
+    carve_linearisation(&s->l, a, f, with_jacobian);
+    if (has_substeps(stage)) {
+        integrator measured;
+        s->integrator = (integrator *)carve(a, sizeof measured);
+        carve_integrator(a->base ? s->integrator : &measured, a, f);
+    }
     s->noise_values = carve_matrix(a, 1, stage->noise.slots);
     s->small = carve_factoring(a, small, small, small);
     s->joint = carve_factoring(a, stage->measures ? 0 : size, rows, size + stage->noisy_size + stage->size + outputs);
@@ -128,20 +137,93 @@ static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
     linearise(&s->l, exact_inputs(s, data), with_jacobian);
 }
 
-static void linearise_stage(step *s, const real *gaussian, const ptpe_data *data) {
-    find_noise(s, gaussian, data);
-    write_input(s, s->l.input, gaussian, data);
-    linearise_input(s, data, 0);
-}
-
 /* The moments of a state's first `size` variables, which include a function's inputs. */
 typedef struct {
     const real *at;
     int size;
 } leading_moments;
 
-/* Linearise about the moments `about`, and restate the result for `gaussian`:
+/* Restate a linearisation that has its Jacobian, and was made about another mean, for `gaussian`:
  *     mean += J (m - m_about),   G = J L */
+static void restate(const step *s, const real *gaussian, const ptpe_data *data, const real *about) {
+    const ptpe_function *f = &s->stage->function;
+    const linearisation *l = &s->l;
+    for (int i = 0; i < f->input_size - s->stage->noisy_size; i++) {
+        const int row = input_row(s, i);
+        const real shift = state_difference(s->filter, row, gaussian[row], about[row]);
+        for (int o = 0; o < f->output_size; o++) l->output.at[o] += shift * ROW(l->jacobian, i)[o];
+    }
+    write_input(s, l->input, gaussian, data);
+    multiply(from(l->output, 1, 0), as_is(from(l->input, 1, 0)), l->jacobian, f->latent, f->input_size, f->output_size,
+             0);
+}
+
+/* Write Q h for a substep at the state `mean`, or zero where that is not valid. Gives whether it is. */
+static int write_substep_rate(step *s, matrix to, const real *mean, const ptpe_data *data) {
+    find_noise(s, mean, data);
+    for (int i = 0; i < s->stage->size; i++) {
+        for (int j = 0; j < s->stage->size; j++) {
+            ROW(to, i)[j] = s->noise_is_valid ? noise_at(s, i, j) / R(s->stage->substeps) : 0;
+        }
+    }
+    return s->noise_is_valid;
+}
+
+/* Start the substeps from the moments `about`, or without them from those of `gaussian`. */
+static void start_substeps(const step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
+    integrator *w = s->integrator;
+    const int n = w->n, q = s->stage->noisy_size;
+    const real *input_noise = (const real *)data->input_noise;
+    begin_substeps(w, s->stage, exact_inputs(s, data));
+    copy_reals(w->mean, about.at ? about.at : gaussian, n), copy_reals(w->mean + n, (const real *)data->known, q);
+    if (about.at) {
+        copy_corner(w->cov.at, w->cov.stride, about.at + about.size, about.size, n, n);
+    } else {
+        write_cov(w->product.at, gaussian + s->size, s->size, n);
+        copy_corner(w->cov.at, w->cov.stride, w->product.at, n, n, n);
+    }
+    for (int i = 0; i < q; i++) {
+        for (int j = 0; j < q; j++) ROW(w->cov, n + i)[n + j] = (input_noise[i * q + j] + input_noise[j * q + i]) / 2;
+    }
+}
+
+/* Linearise each substep in turn, and leave the whole step's linearisation and noise as those of any other stage. */
+static void linearise_substeps(step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
+    integrator *w = s->integrator;
+    linearisation *l = &s->l;
+    const int n = w->n;
+    start_substeps(s, gaussian, data, about);
+    int is_valid = write_substep_rate(s, w->at_start, w->mean, data);
+    copy_matrix(w->at_end, w->at_start, n, n);
+    while (w->done < s->stage->substeps) {
+        write_substep_input(w, l, &s->small);
+        place_check(&w->check, l->input, !w->done);
+        linearise(l, w->known, 1);
+        check_substep(&w->check, l->jacobian, w->known, w->halved);
+        if (s->stage->noise.op_count) {
+            clip_state(s->filter, w->clipped, l->output.at);
+            is_valid &= write_substep_rate(s, w->at_end, w->clipped, data);
+        }
+        join_substep(w, l);
+    }
+    copy_matrix(l->jacobian, w->jacobian, w->p, n), l->sampled = w->sampled;
+    if (l->has_omega) copy_matrix(l->omega, w->residual, n, n);
+    copy_corner(w->product.at, n, w->noise.at, w->noise.stride, n, n);
+    s->noise = w->product.at, s->noise_count = n * n, s->noise_scale = 1, s->noise_is_valid = is_valid;
+    restate(s, gaussian, data, about.at ? about.at : gaussian);
+}
+
+static void linearise_stage(step *s, const real *gaussian, const ptpe_data *data) {
+    if (has_substeps(s->stage)) {
+        linearise_substeps(s, gaussian, data, (leading_moments){NULL, 0});
+        return;
+    }
+    find_noise(s, gaussian, data);
+    write_input(s, s->l.input, gaussian, data);
+    linearise_input(s, data, 0);
+}
+
+/* Linearise about the moments `about`, and restate the result for `gaussian`. */
 static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
     const ptpe_function *f = &s->stage->function;
     const linearisation *l = &s->l;
@@ -157,14 +239,7 @@ static void linearise_stage_about(step *s, const real *gaussian, const ptpe_data
     write_noisy_inputs(s, l->input, data, own);
     find_noise(s, about.at, data);
     linearise_input(s, data, 1);
-    for (int i = 0; i < own; i++) {
-        const int row = input_row(s, i);
-        const real shift = state_difference(s->filter, row, gaussian[row], about.at[row]);
-        for (int o = 0; o < f->output_size; o++) l->output.at[o] += shift * ROW(l->jacobian, i)[o];
-    }
-    write_input(s, l->input, gaussian, data);
-    multiply(from(l->output, 1, 0), as_is(from(l->input, 1, 0)), l->jacobian, f->latent, f->input_size, f->output_size,
-             0);
+    restate(s, gaussian, data, about.at);
 }
 
 /* Innovate */
@@ -387,6 +462,7 @@ static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data
     select_outputs(s, (const real *)data->z);
     if (!is_idle(s) || data->reports_prediction) linearise_stage(s, gaussian, data);
     report[PTPE_SAMPLED] = R(!is_idle(s) && s->l.sampled > 0);
+    report[PTPE_TOO_LONG] = R(has_substeps(s->stage) && is_too_long(&s->integrator->check, s->integrator->cov));
     if (data->reports_prediction) report_prediction(s, data);
     int failure = innovate(s, gaussian, data);
     if (failure) return failure;
@@ -404,7 +480,8 @@ static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data
 /* The stage again, for the outputs that are selected, linearised about the moments `about` if they are given. */
 static int advance_about(step *s, const real *gaussian, const ptpe_data *data, leading_moments about, real *next) {
     if (!is_idle(s)) {
-        if (about.at && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
+        if (has_substeps(s->stage)) linearise_substeps(s, gaussian, data, about);
+        else if (about.at && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
         else linearise_stage(s, gaussian, data), find_noise(s, about.at ? about.at : gaussian, data);
     }
     const int failure = innovate(s, gaussian, data);

@@ -1,0 +1,96 @@
+/* Tell whether a step of continuous dynamics is too long for its substeps. filters/step_length.py explains the method
+ * and its constants. */
+
+#define OF_DEVIATION R(0.25)
+#define OF_TRAVEL R(0.005)
+
+/* Its matrices have two rows: two opposite points of the belief, or for the EKF the mean and a slope. */
+typedef struct {
+    ptpe_function slopes; /* the stage's function, with the EKF as its method and one latent variable */
+    sweep sweep;
+    int by_slope;
+    matrix whole, middle;           /* the states after a substep, and after half of one */
+    matrix error, travel, rounding; /* so far */
+    real *start, *offset, *first_offset;
+} length_check;
+
+static void carve_length_check(length_check *c, arena *a, const ptpe_function *f) {
+    const int n = f->output_size;
+    c->by_slope = !f->order && !is_by_points(f);
+    c->slopes = *f, c->slopes.order = 0, c->slopes.latent = 1;
+    c->sweep.f = &c->slopes, c->sweep.constants = (const real *)f->constants, c->sweep.latent = 1, c->sweep.top = 2;
+    c->sweep.values = carve_matrix(a, c->by_slope ? 4 : 2, f->slots);
+    c->whole = carve_matrix(a, 2, n), c->middle = carve_matrix(a, 2, n);
+    c->error = carve_matrix(a, 2, n), c->travel = carve_matrix(a, 2, n), c->rounding = carve_matrix(a, 2, n);
+    c->start = carve_reals(a, 1, (size_t)n), c->first_offset = carve_reals(a, 1, (size_t)n);
+    c->offset = carve_reals(a, 1, (size_t)f->input_size);
+}
+
+/* An entry of either row, from those of the mean and the offset. */
+INLINE real check_entry(const length_check *c, int row, real mean, real offset) {
+    if (c->by_slope) return row ? offset : mean;
+    return row ? mean - offset : mean + offset;
+}
+
+/* Run the function on the rows, and give its outputs. The inputs stay as they are. */
+static matrix advance_check(length_check *c, const real *known) {
+    c->sweep.known = known;
+    if (c->by_slope) sweep_forward(&c->sweep);
+    else run_points(&c->slopes, known, c->sweep.values, 2);
+    return from(c->sweep.values, 0, c->slopes.output);
+}
+
+INLINE real finite_or_zero(real x) { return 0 * x == 0 ? x : 0; }
+
+INLINE real greater(real a, real b) { return a < b ? b : a; } /* a, if b is NaN */
+
+/* Fill the rows from `input`: a mean, and then the columns of a lower-triangular factor. */
+static void place_check(length_check *c, matrix input, int is_first) {
+    static const real offsets[6] = {2, R(-1.5), 1, -2, R(1.5), -1};
+    const int n = c->slopes.output_size;
+    for (int i = 0; i < c->slopes.input_size; i++) {
+        c->offset[i] = 0;
+        for (int k = 0; k <= i; k++) c->offset[i] += offsets[k % 6] * ROW(input, k + 1)[i];
+        for (int row = 0; row < 2; row++) ROW(c->sweep.values, row)[i] = check_entry(c, row, input.at[i], c->offset[i]);
+    }
+    if (!is_first) return;
+    copy_reals(c->start, input.at, n), copy_reals(c->first_offset, c->offset, n);
+    for (int row = 0; row < 2; row++) {
+        clear(ROW(c->error, row), n), clear(ROW(c->travel, row), n), clear(ROW(c->rounding, row), n);
+    }
+}
+
+/* Add the substep that starts from the rows. `jacobian` is its transposed one, and `halved` has half of its dt. */
+static void check_substep(length_check *c, matrix jacobian, const real *known, const real *halved) {
+    const int n = c->slopes.output_size;
+    const matrix values = c->sweep.values;
+    multiply(c->middle, as_is(c->error), jacobian, 2, n, n, 0);
+    copy_corner(c->error.at, c->error.stride, c->middle.at, c->middle.stride, 2, n);
+    copy_corner(c->whole.at, c->whole.stride, advance_check(c, known).at, values.stride, 2, n);
+    copy_corner(c->middle.at, c->middle.stride, advance_check(c, halved).at, values.stride, 2, n);
+    copy_corner(values.at, values.stride, c->middle.at, c->middle.stride, 2, n);
+    const matrix end = advance_check(c, halved);
+    for (int row = 0; row < 2; row++) {
+        for (int i = 0; i < n; i++) { /* a point outside the function's domain adds nothing */
+            const real origin = check_entry(c, row, c->start[i], c->offset[i]), last = ROW(end, row)[i];
+            const real travel = greater(LIBM(fabs)(last - origin), LIBM(fabs)(ROW(c->middle, row)[i] - origin));
+            ROW(c->error, row)[i] += finite_or_zero(ROW(c->whole, row)[i] - last);
+            ROW(c->travel, row)[i] = greater(ROW(c->travel, row)[i], finite_or_zero(travel));
+            ROW(c->rounding, row)[i] += ROUNDING * finite_or_zero(LIBM(fabs)(last));
+        }
+    }
+}
+
+/* Given the states' covariance after the last substep. */
+static int is_too_long(const length_check *c, matrix cov) {
+    for (int row = 0; row < 2; row++) {
+        for (int i = 0; i < c->slopes.output_size; i++) {
+            const real travel = ROW(c->travel, row)[i], reach = LIBM(fabs)(c->first_offset[i]) + travel;
+            const real deviation = LIBM(sqrt)(greater(0, ROW(cov, i)[i]));
+            const real counted = deviation > reach ? reach * (reach / deviation) : deviation;
+            const real limit = greater(OF_DEVIATION * counted, OF_TRAVEL * travel);
+            if (LIBM(fabs)(ROW(c->error, row)[i]) > limit + ROW(c->rounding, row)[i]) return 1;
+        }
+    }
+    return 0;
+}
