@@ -3,6 +3,9 @@
 Each substep is taken whole and in two halves, and the difference estimates its error. Those errors pass through the
 substeps that follow, and add up. This is done where the method looks at the function: at two opposite points of the
 belief, or for the EKF at the mean and along the slope towards one of those points.
+
+Most substeps are *straight*: the first half ends about midway to where the linearisation leads. Their error is taken as
+zero, which saves two of the three passes.
 """
 
 import torch
@@ -12,7 +15,8 @@ from .. import linalg
 from ..arrays import device_constant
 from ..errors import warn
 from ..model.stage import Stage
-from ..moments.base import Lineariser, Site
+from ..moments.base import Linearisation, Lineariser, Site
+from ..nests import choose
 
 TOO_LONG = "dt is too long"  # how the warning begins
 
@@ -21,6 +25,9 @@ _OFFSETS = (2.0, -1.5, 1.0, -2.0, 1.5, -1.0)
 # An error counts if it is over both of these shares: of the state's standard deviation, and of how far the state has
 # moved. The second spares a state that is known exactly. dx = −x dt passes it up to a substep of about 0.8.
 _OF_DEVIATION, _OF_TRAVEL = 0.25, 0.005
+# How far from midway a straight substep may pass, as a share of its move and of the points' offset. For dx = −x dt that
+# holds up to a substep of 0.16 or more, whose error is a millionth.
+_STRAIGHT = 0.02
 _ROUNDINGS = 32  # of the state's value, that a substep may lose
 
 
@@ -50,20 +57,27 @@ class LengthCheck:
         self._first_offset: Tensor | None = None
 
     @torch.no_grad()
-    def add(self, site: Site, jacobian: Tensor) -> None:
-        """One more substep, which was linearised at a `Site.of_moments` and has that Jacobian (B, n, n) against x."""
+    def add(self, site: Site, out: Linearisation) -> None:
+        """One more substep, with its linearisation at a `Site.of_moments`."""
         stage, size = self._stage, self._stage.size
         white = tuple(_OFFSETS[i % len(_OFFSETS)] for i in range(site.mean.shape[-1]))
         offset = site.latent_root() @ device_constant(white, site.mean.dtype, site.mean.device)
         self._first_offset = offset[:, None, :size] if self._first_offset is None else self._first_offset
 
         rows, half = self._rows(site.mean, offset), known_for(stage, site.known, 2)
-        whole, middle = self._advanced(rows, site.known), self._advanced(rows, half)
-        end = self._advanced(middle, half)
-        origin = self._rows(self._start, offset)
+        start, middle = rows[..., :size], self._advanced(rows, half)
+        whole = end = self._rows(out.mean, (out.gain @ offset[..., None])[..., 0])
+        leeway = _STRAIGHT * ((end - start).abs() + offset[:, None, :size].abs() / stage.substeps)
+        is_straight = ((middle - (start + end) / 2).abs() <= leeway).flatten(1).all(1)
+        if not (is_straight.is_cpu and is_straight.all()):
+            second_half = self._advanced(torch.cat([middle, rows[..., size:]], -1), half)
+            whole, end = choose(is_straight, (whole, end), (self._advanced(rows, site.known), second_half))
+
+        origin = self._rows(self._start, offset)[..., :size]
         travel = torch.maximum((middle - origin).abs(), (end - origin).abs())
-        local, travel, value = (x[..., :size].nan_to_num(0, 0, 0) for x in (whole - end, travel, end.abs()))
-        self._error = self._error @ jacobian.mT + local  # a point outside the function's domain adds nothing
+        # A point outside the function's domain adds nothing.
+        local, travel, value = (x.nan_to_num(0, 0, 0) for x in (whole - end, travel, end.abs()))
+        self._error = self._error @ out.gain[..., :size].mT + local
         self._travel, self._rounding = self._travel.maximum(travel), self._rounding + value
 
     @torch.no_grad()
@@ -86,7 +100,5 @@ class LengthCheck:
     def _advanced(self, rows: Tensor, known: Tensor) -> Tensor:
         if self._by_slope:
             out = self._lineariser(Site(rows[:, 0], rows[:, 1, :, None], None, known))
-            states = torch.stack([out.mean, out.gain[..., 0]], 1)
-        else:
-            states = self._stage.function.evaluate(self._lineariser.constants, rows, known[:, None].expand(-1, 2, -1))
-        return torch.cat([states, rows[..., self._stage.size :]], -1)
+            return torch.stack([out.mean, out.gain[..., 0]], 1)
+        return self._stage.function.evaluate(self._lineariser.constants, rows, known[:, None].expand(-1, 2, -1))

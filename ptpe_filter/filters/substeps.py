@@ -48,7 +48,7 @@ def integrate(stage: Stage, lineariser: Lineariser, check: LengthCheck, site: Si
         here = Site.of_moments(mean, widened, site.known, linalg.diagonal(at_start) / (2 * count))
         out = lineariser.with_jacobian(here, mean.shape[-1])
         jacobian, transition = out.gain[..., :size], torch.cat([out.gain, held], 1)
-        check.add(here, jacobian)
+        check.add(here, out)
 
         at_end = at_start
         if stage.noise_function:

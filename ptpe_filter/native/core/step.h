@@ -199,7 +199,7 @@ static void linearise_substeps(step *s, const real *gaussian, const ptpe_data *d
         write_substep_input(w, l, &s->small);
         place_check(&w->check, l->input, !w->done);
         linearise(l, w->known, 1);
-        check_substep(&w->check, l->jacobian, w->known, w->halved);
+        check_substep(&w->check, l, w->halved, s->stage->substeps);
         if (s->stage->noise.op_count) {
             clip_state(s->filter, w->clipped, l->output.at);
             is_valid &= write_substep_rate(s, w->at_end, w->clipped, data);

@@ -3,6 +3,7 @@
 
 #define OF_DEVIATION R(0.25)
 #define OF_TRAVEL R(0.005)
+#define STRAIGHT R(0.02)
 
 /* Its matrices have two rows: two opposite points of the belief, or for the EKF the mean and a slope. */
 typedef struct {
@@ -40,6 +41,10 @@ static matrix advance_check(length_check *c, const real *known) {
     return from(c->sweep.values, 0, c->slopes.output);
 }
 
+INLINE void copy_matrix(matrix to, matrix source, int rows, int columns) {
+    for (int i = 0; i < rows; i++) copy(ROW(to, i), ROW(source, i), columns);
+}
+
 INLINE real finite_or_zero(real x) { return 0 * x == 0 ? x : 0; }
 
 INLINE real greater(real a, real b) { return a < b ? b : a; } /* a, if b is NaN */
@@ -60,16 +65,32 @@ static void place_check(length_check *c, matrix input, int is_first) {
     }
 }
 
-/* Add the substep that starts from the rows. `jacobian` is its transposed one, and `halved` has half of its dt. */
-static void check_substep(length_check *c, matrix jacobian, const real *known, const real *halved) {
+/* Write where the linearisation `l` leads the rows to `whole`, and give whether `middle` lies about midway. */
+static int is_straight(const length_check *c, const linearisation *l, int substeps) {
+    int straight = 1;
+    for (int i = 0; i < c->slopes.output_size; i++) {
+        real offset = 0;
+        for (int k = 0; k < c->slopes.input_size; k++) offset += c->offset[k] * ROW(l->jacobian, k)[i];
+        for (int row = 0; row < 2; row++) {
+            const real start = ROW(c->sweep.values, row)[i], end = check_entry(c, row, l->output.at[i], offset);
+            const real leeway = STRAIGHT * (LIBM(fabs)(end - start) + LIBM(fabs)(c->offset[i]) / R(substeps));
+            ROW(c->whole, row)[i] = end, straight &= LIBM(fabs)(ROW(c->middle, row)[i] - (start + end) / 2) <= leeway;
+        }
+    }
+    return straight;
+}
+
+/* Add the substep `l`, which starts from the rows. `halved` is its known input with half of its dt. */
+static void check_substep(length_check *c, const linearisation *l, const real *halved, int substeps) {
     const int n = c->slopes.output_size;
-    const matrix values = c->sweep.values;
-    multiply(c->middle, as_is(c->error), jacobian, 2, n, n, 0);
-    copy_corner(c->error.at, c->error.stride, c->middle.at, c->middle.stride, 2, n);
-    copy_corner(c->whole.at, c->whole.stride, advance_check(c, known).at, values.stride, 2, n);
-    copy_corner(c->middle.at, c->middle.stride, advance_check(c, halved).at, values.stride, 2, n);
-    copy_corner(values.at, values.stride, c->middle.at, c->middle.stride, 2, n);
-    const matrix end = advance_check(c, halved);
+    matrix end = c->whole;
+    multiply(c->middle, as_is(c->error), l->jacobian, 2, n, n, 0), copy_matrix(c->error, c->middle, 2, n);
+    copy_matrix(c->middle, advance_check(c, halved), 2, n);
+    if (!is_straight(c, l, substeps)) {
+        copy_matrix(c->whole, advance_check(c, l->sweep.known), 2, n);
+        for (int row = 0; row < 2; row++) copy_reals(ROW(c->sweep.values, row), ROW(c->middle, row), n);
+        end = advance_check(c, halved);
+    }
     for (int row = 0; row < 2; row++) {
         for (int i = 0; i < n; i++) { /* a point outside the function's domain adds nothing */
             const real origin = check_entry(c, row, c->start[i], c->offset[i]), last = ROW(end, row)[i];

@@ -33,10 +33,6 @@ static void carve_integrator(integrator *w, arena *a, const ptpe_function *f) {
     carve_length_check(&w->check, a, f);
 }
 
-INLINE void copy_matrix(matrix to, matrix source, int rows, int columns) {
-    for (int i = 0; i < rows; i++) copy(ROW(to, i), ROW(source, i), columns);
-}
-
 /* The nearest state within the bounds. */
 static void clip_state(const ptpe_filter *filter, real *to, const real *state) {
     copy_reals(to, state, filter->state_size);
