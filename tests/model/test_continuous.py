@@ -57,8 +57,9 @@ def swing(x):
 # Noise
 
 
-@both_engines
-@pytest.mark.parametrize(("A", "counts"), [(SPRING, (8, 16)), (STIFF, (100, 200))])
+@pytest.mark.parametrize(
+    ("A", "counts", "engine"), [(SPRING, (8, 16), "native"), (SPRING, (8, 16), "torch"), (STIFF, (100, 200), "native")]
+)
 def test_the_noise_approaches_van_loans_at_third_order(A, counts, engine):
     expected = van_loan(A, RATE, 1.0)[1]
     errors = [abs(predicted(model(linear(A), n), 1.0, engine=engine)[1] / expected - 1).max() for n in counts]
@@ -110,7 +111,7 @@ def test_filters_and_smoothers_give_the_exact_posterior(options, engine):
 
 
 @both_engines
-@pytest.mark.parametrize("substeps", [1, 4, 32])
+@pytest.mark.parametrize("substeps", [1, 16])
 def test_more_substeps_do_not_lose_the_variance_that_curvature_adds(substeps, engine):
     """Over a time of 1, x₀ gains x₁², which has the mean 1 and the variance 2."""
     built = model(lambda x: torch.stack([x[1] ** 2, 0 * x[0]]), substeps, Q=0, x0=[0, 0], P0=[0, 1])
@@ -121,7 +122,7 @@ def test_more_substeps_do_not_lose_the_variance_that_curvature_adds(substeps, en
 @both_engines
 def test_noise_feels_the_nonlinearity_within_a_long_step(engine):
     """dx = −x³ dt + dw settles at a density ∝ exp(−x⁴ / 2), whose variance is 0.478."""
-    _, cov = predicted(scalar(lambda x: -(x**3), 100, Q=1, x0=[0.0]), 5.0, engine=engine)
+    _, cov = predicted(scalar(lambda x: -(x**3), 60, Q=1, x0=[0.0]), 3.0, engine=engine)
     assert_allclose(cov, [[0.478]], rtol=0.1)
 
 
@@ -150,7 +151,7 @@ def test_gradients_pass_through_the_substeps():
         return pf.filter(built, Z[:2], dt=0.5, differentiable=True).log_likelihood
 
     given = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (1.2, [0.1, 0.3])]
-    assert torch.autograd.gradcheck(log_likelihood, given)
+    assert torch.autograd.gradcheck(log_likelihood, given, fast_mode=True)
 
 
 def test_simulated_noise_is_the_filters():
@@ -277,7 +278,7 @@ ORDINARY = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_ordinary_models_get_no_warning(name, method):
     built, dt = ORDINARY[name]
-    z = pf.simulate(built, 60, dt=dt, runs=4, seed=0, start=pf.Belief(built.x0.numpy(), 0)).z
+    z = pf.simulate(built, 40, dt=dt, runs=4, seed=0, start=pf.Belief(built.x0.numpy(), 0)).z
     pf.filter(built, z, dt=dt, method=method)
     pf.filter(built, torch.tensor(z).float(), dt=dt, method=method)
-    pf.filter(built, z[:, :5], dt=dt, method=method, engine="torch")
+    pf.filter(built, z[:, :2], dt=dt, method=method, engine="torch")

@@ -66,6 +66,21 @@ def test_each_track_starts_from_its_own_mean(parts, how):
         close(call(model(*parts), Z, U, start=pf.Belief(OTHER, 0.2), **how).mean, expected[1])
 
 
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_an_online_filter_starts_and_restarts_there(parts, engine):
+    kf = pf.KalmanFilter(model(*parts), engine=engine)
+    close(online(kf), online(pf.KalmanFilter(fixed(*parts))))
+    kf.belief = pf.Belief(OTHER, 0.2)
+    close(online(kf), online(pf.KalmanFilter(fixed(*parts, OTHER))))
+
+
+def test_a_checkpoint_keeps_a_hidden_state_that_has_only_started(parts, tmp_path):
+    kf = pf.KalmanFilter(model(*parts), lag=1)
+    kf.update(0.4)
+    pf.save(kf, tmp_path / "kf", u=U)
+    close(online(pf.load(tmp_path / "kf")), online(kf))
+
+
 def test_forecasts_and_simulations_start_there(parts):
     start, expected = pf.Belief(OTHER, 0.2), fixed(*parts, OTHER)
     close(pf.forecast(model(*parts), start, u=U).mean, pf.forecast(expected, u=U).mean)

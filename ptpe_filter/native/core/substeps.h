@@ -110,7 +110,8 @@ static void advance_moments(const integrator *w, const linearisation *l) {
     }
     multiply(w->product, as_is(w->jacobian), l->jacobian, p, n, n, 0);
     for (int i = 0; i < p; i++) { /* u acts through the state so far, and directly */
-        for (int o = 0; o < n; o++) ROW(w->jacobian, i)[o] = ROW(w->product, i)[o] + (i < n ? 0 : ROW(l->jacobian, i)[o]);
+        copy(ROW(w->jacobian, i), ROW(w->product, i), n);
+        for (int o = 0; i >= n && o < n; o++) ROW(w->jacobian, i)[o] += ROW(l->jacobian, i)[o];
     }
 }
 
