@@ -5,18 +5,18 @@
 
 typedef struct {
     int n, p;
-    int done;               /* how many substeps */
-    real sampled;           /* the largest weight that points have had in one */
-    real *known, *halved;   /* the function's known input, with the dt of a substep and of half a one */
-    real *mean;             /* (p) */
-    matrix cov;             /* (p, p) */
+    int done;                /* how many substeps */
+    real sampled;            /* the largest weight that points have had in one */
+    real *known, *halved;    /* the function's known input, with the dt of a substep and of half a one */
+    real *mean;              /* (p) */
+    matrix cov;              /* (p, p) */
     matrix at_start, at_end; /* Q h, at either end of the substep */
-    matrix jacobian;        /* of the substeps so far, as are the next three */
+    matrix jacobian;         /* of the substeps so far, as are the next three */
     matrix noise, residual;
-    matrix lasting;         /* the part of `residual` that is correlated with residuals to come */
-    matrix added;           /* the substep's own noise */
-    matrix change, average; /* D' and M' */
-    matrix product;         /* scratch */
+    matrix lasting;          /* the part of `residual` that is correlated with residuals to come */
+    matrix added;            /* the substep's own noise */
+    matrix change, average;  /* D' and M' */
+    matrix product;          /* scratch */
     real *balance, *clipped; /* (n), scratch */
     length_check check;
 } integrator;
