@@ -47,7 +47,8 @@ class Space:
         """The nearest points (..., size) within the bounds."""
         if not self.bounds:
             return points
-        return self.wrap(self._unwrap_to_arcs(points).clamp(*(points.new_tensor(side) for side in self.bounds)))
+        lower, upper = (device_constant(side, points.dtype, points.device) for side in self.bounds)
+        return self.wrap(self._unwrap_to_arcs(points).clamp(lower, upper))
 
     def _unwrap_to_arcs(self, points: Tensor) -> Tensor:
         """The same points (..., N), with each angle that has an arc within π of the arc's centre."""

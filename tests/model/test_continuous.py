@@ -181,13 +181,16 @@ def test_a_saved_model_keeps_its_substeps_and_can_take_more(tmp_path):
         loaded.f.substeps = 7
 
 
-def test_a_subclass_with_a_forward_of_its_own_runs_whole():
+def test_a_subclass_with_a_forward_of_its_own_runs_whole(tmp_path):
     class Shifted(pf.Continuous):
         def forward(self, x, *, dt):
             return super().forward(x, dt=dt) + 1
 
-    mean, cov = predicted(pf.StateSpaceModel(Shifted(lambda x: 0 * x, substeps=4), 1, Q=3, R=1, x0=[0], P0=0), 2.0)
-    close(mean, [1]), close(cov, [[6]])
+    built = pf.StateSpaceModel(Shifted(lambda x: 0 * x, substeps=4), 1, Q=3, R=1, x0=[0], P0=0)
+    pf.save(built, tmp_path / "model")  # which then holds a whole step, as a file of version 1 does
+    for each in (built, pf.load(tmp_path / "model")):
+        mean, cov = predicted(each, 2.0)
+        close(mean, [1]), close(cov, [[6]])
 
 
 # Steps that are too long
