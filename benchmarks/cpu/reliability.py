@@ -11,6 +11,7 @@ import torch
 from everyday import models
 from models import LSTM, MLP, best_times, build, cores, readings
 from page import ROOT, table, write_section
+from scipy.stats import kurtosis
 
 import ptpe_filter as pf
 
@@ -37,11 +38,7 @@ def beliefs(function, mean, deviations, rng):
         mixing *= (width * deviations / np.linalg.norm(mixing, axis=1))[:, None]
         cov = mixing @ mixing.T
         y = function(torch.tensor(centre) + white @ torch.tensor(np.linalg.cholesky(cov)).T).numpy()
-        if (
-            np.isfinite(y).all()
-            and y.std(0).all()
-            and (((y - y.mean(0)) / y.std(0)) ** 4).mean(0).max() < WORST_KURTOSIS
-        ):
+        if np.isfinite(y).all() and y.std(0).all() and kurtosis(y, fisher=False).max() < WORST_KURTOSIS:
             yield centre, cov, y.mean(0), y.std(0)
 
 
@@ -52,9 +49,8 @@ def score(transform, mean, cov, true_mean, true_std):
     except pf.FilterError:
         return math.inf, False
     with np.errstate(divide="ignore"):
-        return np.hypot(
-            (out.mean - true_mean) / true_std, np.log(np.diag(out.cov) ** 0.5 / true_std)
-        ).max(), out.sampled
+        misses = np.hypot((out.mean - true_mean) / true_std, np.log(np.diag(out.cov) ** 0.5 / true_std))
+    return misses.max(), out.sampled
 
 
 def errors():

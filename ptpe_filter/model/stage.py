@@ -31,11 +31,13 @@ class Stage:
     equation: Equation
     captured: Captured
     noise_function: Captured | None
+    encoder: Function | None  # gives the first hidden state, and has no part in a step
     input_noise: Tensor | None  # the model's, for a predict
     state_size: int  # of x
     space: Space  # of y
     hidden: range  # the rows of the filter's state that hold the function's hidden state
     dt_index: int  # where the known input holds dt if that scales the noise, and else −1
+    substeps: int  # if not 0, the function is one of that many equal parts of the step: see filters/substeps.py
     slots: tuple[Slot, ...]  # where the model holds what this was made from
 
     def is_current(self) -> bool:
@@ -67,6 +69,11 @@ class Stage:
     @property
     def functions(self) -> list[Function]:
         return [part.function for part in self.parts]
+
+    @property
+    def weighted(self) -> list[Function]:
+        """All whose weights bear on a run: the `functions`, and any encoder."""
+        return [*self.functions, self.encoder] if self.encoder else self.functions
 
     @property
     def is_captured(self) -> bool:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from ...dynamics import MOST_SUBSTEPS
+
 VERSION = 2
 
 MOST_OPS = 200_000  # in one program
@@ -74,7 +76,7 @@ class Stage(Record):
     function: Name | Function
     noise: Name | Function
     angles: tuple[int, ...] = ()
-    hidden: Name | None = None
+    hidden: Name | Function | None = None
     name: str | None = None  # left out unless the model has named sensors
 
     @property
@@ -94,6 +96,7 @@ class Model(Record):
     dynamics: Stage
     sensors: Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MOST_SENSORS)]
     continuous: bool = False
+    substeps: Annotated[int, Meta(ge=0, le=MOST_SUBSTEPS)] = 0
     input_noise: Name | None = None
     bounds: Name | None = None
 
@@ -104,7 +107,9 @@ class Model(Record):
     @property
     def functions(self) -> list[Function]:
         """Every part that is not a matrix or a covariance."""
-        parts = [part for stage in (self.dynamics, *self.sensors) for part in (stage.function, stage.noise)]
+        parts = [
+            part for stage in (self.dynamics, *self.sensors) for part in (stage.function, stage.noise, stage.hidden)
+        ]
         return [part for part in parts if isinstance(part, Function)]
 
 

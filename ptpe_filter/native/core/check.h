@@ -28,10 +28,8 @@ INLINE void count_share(tally *t, const linearisation *l, int o, real part, real
     else if (is_judged(l, o) && share > t->worst) t->worst = share;
 }
 
-INLINE real greater_of(real a, real b) { return a > b ? a : b; }
-
 INLINE real worst_share(tally t, const ptpe_function *f) {
-    return greater_of(t.worst, t.hidden / R(larger(1, f->output_size - f->own_size)));
+    return greater(t.worst, t.hidden / R(larger(1, f->output_size - f->own_size)));
 }
 
 /* 0 up to the threshold, and 1 from twice that. */
@@ -56,7 +54,7 @@ static real dropped_share(const sweep *s) {
             residuals += only(load(ROW(s->values, s->latent + 1) + op->a + i), op->a_size - i);
         }
         const real dropped = lane_sum(residuals), whole = dropped + lane_sum(linear);
-        if (dropped > NEGLIGIBLE && 0 * whole == 0) largest = greater_of(largest, dropped / whole);
+        if (dropped > NEGLIGIBLE && 0 * whole == 0) largest = greater(largest, dropped / whole);
     }
     return largest;
 }
@@ -130,6 +128,6 @@ static real doubt(const linearisation *l) {
     if (f->trusts_tables && tables_stand_in(&l->sweep)) return 0;
     for (int o = 0; o < f->output_size; o++) count_share(&t, l, o, ROW(l->omega, o)[o], output_cov(l, o, o));
     real suspicion = ramp(worst_share(t, f), NONLINEAR_SHARE);
-    if (suspicion < 1) suspicion = greater_of(suspicion, ramp(dropped_share(&l->sweep), DROPPED_SHARE));
+    if (suspicion < 1) suspicion = greater(suspicion, ramp(dropped_share(&l->sweep), DROPPED_SHARE));
     return suspicion > 0 ? suspicion * probe(l) : 0;
 }

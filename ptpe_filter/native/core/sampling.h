@@ -100,7 +100,7 @@ static real plausibility(const linearisation *l) {
     for (int o = 0; o < l->sweep.f->output_size; o++) {
         real square = 0;
         for (int c = 1; c <= l->sweep.latent; c++) square += ROW(l->output, c)[o] * ROW(l->output, c)[o];
-        worst = greater_of(worst, square / (found_cov(l, o, o) + rounding_variance(l->found.at[o])));
+        worst = greater(worst, square / (found_cov(l, o, o) + rounding_variance(l->found.at[o])));
     }
     return 1 - ramp(worst, STEEPEST * STEEPEST);
 }

@@ -180,6 +180,7 @@ INLINE vec safe_inverse_sqrt(vec x) {
 INLINE int padded(int count) { return (count + LANES - 1) / LANES * LANES; }
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
+INLINE real greater(real a, real b) { return a < b ? b : a; } /* a, if b is NaN */
 
 /* These two run on to the end of the last vector. */
 INLINE void clear(real *to, int count) {
