@@ -21,14 +21,20 @@ from torch import Tensor
 from ..linalg.tolerances import negligible, rounding
 from ..program.ir import Level, Program
 from ..program.stand_ins import blocks_while_tables_stand_in, is_stand_in
+from .methods import MonteCarlo
 from .residual import Source
 
 Reaching = Sequence[tuple[Source, Tensor]]  # each source, and the slope T of the outputs against it
 
-_NONLINEAR_SHARE = 0.1  # of Ω in an output's variance, below which the closed form is trusted unseen
-_DROPPED_SHARE = 0.2  # of residuals in what a hidden dense map reads, likewise
-_MISSED_SHARE = 0.08  # of f − g in that variance, below which it passes the probes
+# Each ramp's two ends.
+_NONLINEAR_SHARE = 0.1, 0.2  # of Ω in an output's variance, below which the closed form is trusted unseen
+_DROPPED_SHARE = 0.2, 0.4  # of residuals in what a hidden dense map reads, likewise
+_DOMINANT_SHARE = 0.5, 0.7  # of Ω, above which the error can lie where so few probes do not go
+_MISSED_SHARE = 0.08, 0.16  # of f − g in an output's variance, below which it passes the probes
+
+FIRST_PROBES, FURTHER_PROBES = 4, 16
 _PROBED_SPREAD = 2  # the variance counts for at most this many times what the probes saw of it
+_FAINT = 1e-3  # of a hidden state's average variance, that each of its values is allowed as if it were noise
 _WITHOUT_MOMENTS = ("pole", "log1p", "behind")  # units whose coefficients are only a rule of thumb
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
@@ -50,12 +56,16 @@ def is_exact_by_tables(program: Program) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def probes(latent: int) -> np.ndarray:
-    """Two antithetic pairs (4, latent). Each variable has a mean square of 1 over them, and the first two lie far out
-    in one pair and near the mean in the other.
+    """The first probes and then the further ones (count, latent), in groups of two points and their opposites.
+
+    Each variable has a mean square of 1 over either set. Of the first probes, one pair lies far out in the first two
+    variables, and the other near the mean.
     """
     angles = 0.4 + _GOLDEN_ANGLE * np.arange(latent)
-    half = math.sqrt(2) * np.stack([np.cos(angles), np.sin(angles)])
-    return np.concatenate([half, -half])
+    first = math.sqrt(2) * np.stack([np.cos(angles), np.sin(angles)])
+    further = MonteCarlo(samples=FURTHER_PROBES + 2 * latent).points(latent).offsets[: FURTHER_PROBES // 2]
+    pairs = np.concatenate([first, further / np.sqrt(np.square(further).mean(0))]).reshape(-1, 2, latent)
+    return np.concatenate([pairs, -pairs], 1).reshape(-1, latent)
 
 
 def residual_at(offsets: Tensor, reaching: Reaching) -> Tensor:
@@ -86,20 +96,25 @@ class Verdict:
     """Weighs the evidence against a closed form, whose outputs have the given `mean` and `var` (batch, m).
 
     `noise` (batch, m less hidden) is added to the first outputs. Any others are a hidden state, whose values mean
-    nothing singly, so they are judged by their average. An output that is not finite fails outright.
+    nothing singly. So they are judged by their average, in which saturated cells hardly count. An output that is not finite fails outright.
     """
 
     def __init__(self, mean: Tensor, var: Tensor, noise: Tensor) -> None:
         self._own, self._var = noise.shape[-1], var
-        noise = torch.nn.functional.pad(noise, (0, mean.shape[-1] - self._own))
+        hidden = var[:, self._own :]
+        faint = (_FAINT * hidden.sum(-1, keepdim=True) / max(1, hidden.shape[-1])).nan_to_num(0, 0).expand_as(hidden)
+        noise = torch.cat([noise, faint], -1)
         self.judged = noise != math.inf
         self._allowed = noise.nan_to_num(0, 0) + rounding_variance(mean)
 
-    def suspicion(self, residual_var: Tensor, dropped_share: Tensor) -> Tensor:
-        """From 0 to 1 (batch,), by the diagonal of Ω and `Sweep.dropped_share`. Where it is 0, no probes are needed."""
-        return torch.maximum(
-            _ramp(self._worst_share(residual_var, self._var), _NONLINEAR_SHARE), _ramp(dropped_share, _DROPPED_SHARE)
-        )
+    def suspicions(self, residual_var: Tensor, dropped_share: Tensor) -> tuple[Tensor, Tensor]:
+        """How far the first probes count, and how far the further ones do, from 0 to 1 (batch,).
+
+        They come from the diagonal of Ω and from `Sweep.dropped_share`. The second is 0 wherever the first is.
+        """
+        share = self._worst_share(residual_var, self._var)
+        first = torch.maximum(_ramp(share, _NONLINEAR_SHARE), _ramp(dropped_share, _DROPPED_SHARE))
+        return first, _ramp(share, _DOMINANT_SHARE)
 
     def doubt(self, deviations: Tensor, misses: Tensor, unseen: Tensor) -> Tensor:
         """From 0 to 1 (batch,), by f − mean and f − g at the probes (batch, count, m), and the variance (batch, m) that
@@ -119,6 +134,5 @@ class Verdict:
         return torch.maximum(own.amax(-1), hidden.mean(-1)) if hidden.shape[-1] else own.amax(-1)
 
 
-def _ramp(share: Tensor, threshold: float) -> Tensor:
-    """0 up to the threshold, and 1 from twice that."""
-    return (share / threshold - 1).clamp(0, 1)
+def _ramp(share: Tensor, ends: tuple[float, float]) -> Tensor:
+    return ((share - ends[0]) / (ends[1] - ends[0])).clamp(0, 1)

@@ -123,7 +123,7 @@ class CheckedLineariser(SweepLineariser):
         if not case.reaching:  # its units only steer other operations, through their means
             return case.closed
         with torch.no_grad():
-            weight = self._weight(case) if self._doubts is not None else self._weight_of_suspects(case)
+            weight = self._weight(case)
         if self._doubts is not None or not len(tracks := weight.nonzero()[:, 0]):
             return case.closed._replace(sampled=weight)
         case = case._replace(closed=case.closed._replace(sampled=self._with_gradients(weight, case)))
@@ -133,33 +133,43 @@ class CheckedLineariser(SweepLineariser):
 
     # Probing
 
-    def _verdict(self, case: _Case) -> tuple[check.Verdict, Tensor]:
-        """With its suspicion."""
+    def _verdict(self, case: _Case) -> check.Verdict:
         site, (mean, gain, residual, _) = case.site, case.closed
         assert residual is not None
         explained = (gain * (gain if site.latent_cov is None else gain @ site.latent_cov)).sum(-1)
         noise = mean.new_zeros(len(mean), self.function.own_size) if site.noise is None else site.noise
-        verdict = check.Verdict(mean, explained + linalg.diagonal(residual), noise)
-        return verdict, verdict.suspicion(linalg.diagonal(residual), case.dropped_share) * ~case.is_exact
-
-    def _weight_of_suspects(self, case: _Case) -> Tensor:
-        _, suspicion = self._verdict(case)
-        tracks = suspicion.nonzero()[:, 0]
-        return suspicion.index_copy(0, tracks, self._weight(_part(case, tracks))) if len(tracks) else suspicion
+        return check.Verdict(mean, explained + linalg.diagonal(residual), noise)
 
     def _weight(self, case: _Case) -> Tensor:
         """Of the points (batch,), from 0 to 1."""
-        site, closed, (verdict, suspicion) = case.site, case.closed, self._verdict(case)
-        offsets = self._offsets_for(site)[0]
+        assert case.closed.residual is not None
+        suspicions = self._verdict(case).suspicions(linalg.diagonal(case.closed.residual), case.dropped_share)
+        probes, weight = self._offsets_for(case.site)[0], torch.zeros_like(case.dropped_share)
+        for suspicion, offsets in zip(suspicions, probes.tensor_split([check.FIRST_PROBES]), strict=True):
+            suspicion = suspicion * ~case.is_exact
+            if self._doubts is not None:  # choosing tracks would wait for the device
+                suspicion = suspicion * self._doubt(case, offsets)
+            elif len(tracks := suspicion.nonzero()[:, 0]):
+                suspicion = suspicion.index_copy(
+                    0, tracks, suspicion[tracks] * self._doubt(_part(case, tracks), offsets)
+                )
+            weight = torch.maximum(weight, suspicion)
+        return weight
+
+    def _doubt(self, case: _Case, offsets: Tensor) -> Tensor:
+        """From 0 to 1 (batch,), by the probes at these white `offsets`."""
+        site, closed = case.site, case.closed
         offsets = offsets if site.latent_cov is None else offsets @ linalg.cholesky(site.latent_cov).mT
         values = self.function.evaluate(self.constants, *site.inputs_at(offsets))
         expected = offsets @ closed.gain.mT + check.residual_at(offsets, case.reaching)
         misses = wrapped(values - closed.mean[:, None] - expected, self.periods)
         unseen = check.lone_variance(case.reaching)
-        if self.periods is not None and self.program.may_jump:  # Ω may hold the chance of a whole turn, which is none
+        if (
+            self.periods is not None and self.program.may_jump
+        ):  # Ω may hold the chance of a whole turn, which is no move
             assert closed.residual is not None
             unseen = unseen + torch.where(self.periods > 0, linalg.diagonal(closed.residual), 0)
-        return suspicion * verdict.doubt(expected + misses, misses, unseen)
+        return self._verdict(case).doubt(expected + misses, misses, unseen)
 
     def _with_gradients(self, weight: Tensor, case: _Case) -> Tensor:
         """Only a partial weight has any, and only there is all that it comes from sure to be finite."""
@@ -195,7 +205,7 @@ class CheckedLineariser(SweepLineariser):
             gain=found.gain if root is None else jacobian_from(found.gain, root, trust * slope),
         )
         assert closed.sampled is not None
-        weight = closed.sampled * torch.where(self._verdict(case)[0].judged, reliance, 1).amin(-1)
+        weight = closed.sampled * torch.where(self._verdict(case).judged, reliance, 1).amin(-1)
         return Linearisation(
             *zip_tensors([closed[:3], found[:3]], lambda pair: _blend(pair[0], pair[1], weight)), weight
         )

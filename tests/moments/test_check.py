@@ -11,7 +11,7 @@ from torch import nn
 
 import ptpe_filter as pf
 from ptpe_filter.compat import ExtendedKalmanFilter, UnscentedKalmanFilter
-from tests.support.oracles import close, mlp, normal_points, random_cov, same_track, sampled
+from tests.support.oracles import Stepping, close, mlp, normal_points, random_cov, same_track, sampled
 
 CLOSED = pf.PTPE(check=False)
 
@@ -287,6 +287,12 @@ def test_the_share_of_sampled_steps_is_reported(runs):
 def test_noise_that_drowns_the_error_saves_the_points(engine):
     z = np.full((1, 2), np.nan)
     assert [pf.filter(turning(Q=q), z, engine=engine).sampled[0] for q in (1e-3, 1e9)] == [True, False]
+
+
+def test_a_saturated_hidden_state_is_not_sampled(engine):
+    """Its cells have variances such as 1e-100, beside which any error is large."""
+    model = pf.StateSpaceModel(pf.Recurrent(Stepping(2, 8)), [[1, 0]], Q=0.01, R=0.1, x0=[0, 3000], P0=[1, 25])
+    assert not pf.filter(model, np.zeros((5, 1)), engine=engine).sampled.any()
 
 
 def test_a_missing_reading_has_no_say(engine):

@@ -95,7 +95,7 @@ STAIRS = {
     "isclose": lambda x: torch.isclose(x, V, atol=0.24),
     "isfinite": lambda x: (x - 0.42).sqrt().isfinite(),
     "count_nonzero": lambda x: torch.count_nonzero(x > 0.55),
-    **{name: lambda x, name=name: getattr(torch, name)(2 * x - 0.85) for name in ("floor", "ceil", "trunc", "frac")},
+    **{name: lambda x, name=name: getattr(torch, name)(2 * x + 0.15) for name in ("floor", "ceil", "trunc", "frac")},
     "round": lambda x: (2 * x - 0.35).round(),
     "//": lambda x: x // 0.45,
     "fmod": lambda x: torch.fmod(x, 0.45),
@@ -108,7 +108,7 @@ STAIRS = {
     "searchsorted": lambda x: torch.searchsorted(V[[0, 2, 5]], x),
     "bucketize": lambda x: torch.bucketize(x, V[[0, 2, 5]], right=True),
     "table[i, j]": lambda x: W[(x > 0.55).long(), (2 * x + 0.15).long()],
-    "nn.Embedding": lambda x: F.embedding((2 * x + 0.15).long(), W).sum(1),
+    "nn.Embedding": lambda x: F.embedding((2 * x + 0.15).long(), W).sum(-1),
     "one_hot": lambda x: F.one_hot((2 * x + 0.15).long(), 2)[:, 0],
     "grid_sample": lambda x: F.grid_sample(W[None, None], (x - 0.05).view(1, 1, 3, 2), align_corners=True).sum(),
 }

@@ -16,9 +16,11 @@ typedef struct {
     residual_space residual;
     matrix changes; /* each point's output */
 
-    real *noise;  /* (outputs): the variances that the self-check allows for. The caller fills it. */
+    real *noise;  /* (outputs): variances that the self-check allows for. The caller fills the own outputs'. */
     real sampled; /* the weight that the points got */
-    matrix probed, closed, found, found_omega, varying; /* the self-check's own: see check.h and sampling.h */
+    matrix probed;                              /* this and the next three serve check.h */
+    real *variances, *missed, *spread;
+    matrix closed, found, found_omega, varying; /* these serve sampling.h */
 } linearisation;
 
 static void carve_linearisation(linearisation *l, arena *a, const ptpe_function *f, int with_jacobian) {
@@ -38,7 +40,8 @@ static void carve_linearisation(linearisation *l, arena *a, const ptpe_function 
     }
     if (f->point_count) l->changes = carve_matrix(a, larger(f->point_count + 1, f->probes ? m + 2 : 0), m);
     if (f->probes) {
-        l->probed = carve_matrix(a, 4, f->sources);
+        l->probed = carve_matrix(a, 4, f->sources), l->variances = carve_reals(a, 1, (size_t)m);
+        l->missed = carve_reals(a, 1, (size_t)m), l->spread = carve_reals(a, 1, (size_t)m);
         l->closed = carve_matrix(a, r + 1, m), l->found = carve_matrix(a, r + 1, m);
         l->found_omega = carve_matrix(a, m, m), l->varying = carve_matrix(a, r, m);
     }

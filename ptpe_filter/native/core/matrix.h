@@ -12,6 +12,10 @@ typedef struct {
 INLINE view as_is(matrix m) { return (view){m.at, m.stride, 1}; }
 INLINE view transposed(matrix m) { return (view){m.at, 1, m.stride}; }
 
+INLINE void copy_matrix(matrix to, matrix source, int rows, int columns) {
+    for (int i = 0; i < rows; i++) copy(ROW(to, i), ROW(source, i), columns);
+}
+
 INLINE void multiply_tile(matrix c, view a, matrix b, int depth, int add, const int rows, const int vectors) {
     vec sums[TILE_ROWS][4];
     UNROLL for (int i = 0; i < rows; i++) {

@@ -82,7 +82,7 @@ typedef struct {
     const int32_t *indices;
     const void *constants;
     const void *points;    /* (point_count, latent) offsets */
-    const void *probes;    /* (4, latent) offsets, or NULL */
+    const void *probes;    /* offsets, as check.h groups them, or NULL */
     const void *periods;   /* for each output, its period at the points or 0. Or NULL. */
     const uint8_t *angles; /* for each output, whether it is an angle */
     double point_weight, point_centre;

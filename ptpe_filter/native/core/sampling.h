@@ -13,7 +13,7 @@
 static void find_slope_variance(const linearisation *l) {
     const sweep *s = &l->sweep;
     real finite = 0;
-    for (int o = 0; o < s->f->output_size; o++) finite += 0 * (l->output.at[o] + output_cov(l, o, o));
+    for (int o = 0; o < s->f->output_size; o++) finite += 0 * (l->output.at[o] + l->variances[o]);
     real *steepness = ROW(l->probed, 0), *shares = ROW(l->probed, 1);
     EACH_VECTOR(i, s->f->sources) {
         vec sum = ZERO;
@@ -71,27 +71,33 @@ static void unwrap_output(const linearisation *l, int o) {
     }
 }
 
-/* Turn the points' values of output o into changes from their mean. Gives how far they can be relied on. */
-static real centre_output(const linearisation *l, int o) {
-    const int count = l->sweep.f->point_count;
-    real sum = 0, inside = 0;
-    for (int p = 0; p < count; p++) {
-        if (0 * ROW(l->changes, p)[o] == 0) sum += ROW(l->changes, p)[o], inside++;
+/* Turn the points' values into changes from their mean. Gives how far they can be relied on. */
+static real centre_values(const linearisation *l) {
+    const int count = l->sweep.f->point_count, m = l->sweep.f->output_size;
+    real fewest = R(count);
+    EACH_VECTOR(i, m) {
+        const matrix values = from(l->changes, 0, i);
+        vec sum = ZERO, inside = ZERO;
+        for (int p = 0; p < count; p++) {
+            sum += finite_part(load(ROW(values, p))), inside += indicator(0 * load(ROW(values, p)) == 0);
+        }
+        const vec mean = sum / at_least(inside, ONE);
+        store(l->found.at + i, mean);
+        for (int p = 0; p < count; p++) store(ROW(values, p), finite_part(load(ROW(values, p)) - mean));
+        for (int o = i; o < smaller(m, i + LANES); o++) {
+            if (is_judged(l, o) && LANE(inside, o - i) < fewest) fewest = LANE(inside, o - i);
+        }
     }
-    const real mean = l->found.at[o] = inside > 0 ? sum / inside : 0;
-    for (int p = 0; p < count; p++) {
-        real *value = ROW(l->changes, p) + o;
-        *value = 0 * *value == 0 ? *value - mean : 0;
-    }
-    const real reliance = 1 - (1 - inside / R(count)) / MOST_OUTSIDE;
-    return reliance > 0 ? reliance : 0;
+    return greater(0, 1 - (1 - fewest / R(count)) / MOST_OUTSIDE);
 }
 
-/* Entry (i, j) of the covariance that the points have found. */
-static real found_cov(const linearisation *l, int i, int j) {
-    real sum = ROW(l->found_omega, i)[j];
-    for (int c = 1; c <= l->sweep.latent; c++) sum += ROW(l->found, c)[i] * ROW(l->found, c)[j];
-    return sum;
+/* Write the covariance G G' + Omega that the points have found, in the place of `changes`, and its diagonal. */
+static void write_found_cov(const linearisation *l) {
+    const int m = l->sweep.f->output_size;
+    const matrix gains = from(l->found, 1, 0);
+    copy_matrix(l->changes, l->found_omega, m, m);
+    multiply(l->changes, transposed(gains), gains, m, l->sweep.latent, m, 1);
+    for (int o = 0; o < m; o++) l->variances[o] = ROW(l->changes, o)[o];
 }
 
 /* Of the gains at the mean, from 0 to 1. */
@@ -100,16 +106,16 @@ static real plausibility(const linearisation *l) {
     for (int o = 0; o < l->sweep.f->output_size; o++) {
         real square = 0;
         for (int c = 1; c <= l->sweep.latent; c++) square += ROW(l->output, c)[o] * ROW(l->output, c)[o];
-        worst = greater(worst, square / (found_cov(l, o, o) + rounding_variance(l->found.at[o])));
+        worst = greater(worst, square / (l->variances[o] + rounding_variance(l->found.at[o])));
     }
-    return 1 - ramp(worst, STEEPEST * STEEPEST);
+    return 1 - ramp(worst, STEEPEST * STEEPEST, 2 * STEEPEST * STEEPEST);
 }
 
 /* Replace `varying` by the part of each gain's move from the local one that is kept. */
 static void weigh_moves(const linearisation *l) {
     for (int o = 0; o < l->sweep.f->output_size; o++) {
         const real error = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(l->sweep.f->point_count / 2) +
-                           ROUNDING * ROUNDING * found_cov(l, o, o) + rounding_variance(l->found.at[o]);
+                           ROUNDING * ROUNDING * l->variances[o] + rounding_variance(l->found.at[o]);
         for (int c = 0; c < l->sweep.latent; c++) {
             const real move = ROW(l->found, c + 1)[o] - ROW(l->output, c + 1)[o];
             const real beyond = move * move - SIGNIFICANT * SIGNIFICANT * error;
@@ -119,25 +125,31 @@ static void weigh_moves(const linearisation *l) {
     }
 }
 
-/* Take ridge (Sigma + ridge)^-1 of each kept move away from it. The factor takes the place of `changes`. */
+/* Take ridge (Sigma + ridge)^-1 of each kept move away from it. Sigma, in `changes`, turns into an upper factor. */
 static void conserve(const linearisation *l) {
     const int m = l->sweep.f->output_size;
-    const matrix lower = l->changes;
-    real *ridge = ROW(lower, m), *solved = ROW(lower, m + 1);
+    const matrix upper = l->changes;
+    real *ridge = ROW(upper, m), *solved = ROW(upper, m + 1);
     for (int i = 0; i < m; i++) {
-        ridge[i] = HALF_DIGITS * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * found_cov(l, i, i);
+        real *row = ROW(upper, i);
+        ridge[i] = HALF_DIGITS * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * l->variances[i];
         ridge[i] += rounding_variance(l->found.at[i]);
-        for (int j = 0; j <= i; j++) {
-            const real rest = found_cov(l, i, j) - dot(ROW(lower, i), ROW(lower, j), j);
-            ROW(lower, i)[j] = j < i ? rest / ROW(lower, j)[j] : LIBM(sqrt)((rest > 0 ? rest : 0) + ridge[i]);
-        }
+        for (int k = 0; k < i; k++) solved[k] = -ROW(upper, k)[i];
+        multiply(from(upper, i, 0), (view){solved, 0, 1}, upper, 1, i, m, 1);
+        const real pivot = LIBM(sqrt)(greater(0, row[i]) + ridge[i]);
+        for (int j = 0; j < m; j++) row[j] = j < i ? 0 : j == i ? pivot : row[j] / pivot;
     }
     for (int c = 0; c < l->sweep.latent; c++) {
         real *kept = ROW(l->varying, c);
-        for (int i = 0; i < m; i++) solved[i] = (kept[i] - dot(ROW(lower, i), solved, i)) / ROW(lower, i)[i];
+        copy(solved, kept, m);
+        for (int i = 0; i < m; i++) {
+            const real entry = solved[i] / ROW(upper, i)[i];
+            EACH_VECTOR(j, m) store(solved + j, load(solved + j) - entry * load(ROW(upper, i) + j));
+            solved[i] = entry;
+        }
         for (int i = m - 1; i >= 0; i--) {
-            solved[i] /= ROW(lower, i)[i], kept[i] -= ridge[i] * solved[i];
-            for (int j = 0; j < i; j++) solved[j] -= solved[i] * ROW(lower, i)[j];
+            solved[i] = (solved[i] - dot(ROW(upper, i) + i + 1, solved + i + 1, m - i - 1)) / ROW(upper, i)[i];
+            kept[i] -= ridge[i] * solved[i];
         }
     }
 }
@@ -182,8 +194,7 @@ static void blend_jacobian(const linearisation *l, real trust) {
 static void sample(linearisation *l, real weight, int with_jacobian) {
     const ptpe_function *f = l->sweep.f;
     const int m = f->output_size, r = f->latent;
-    real reliance = 1;
-    for (int c = 0; c <= r; c++) copy(ROW(l->closed, c), ROW(l->output, c), m);
+    copy_matrix(l->closed, l->output, r + 1, m);
     find_slope_variance(l);
     sweep_locally(l, with_jacobian);
     const real has_gains = R(has_finite_gains(l));
@@ -191,10 +202,9 @@ static void sample(linearisation *l, real weight, int with_jacobian) {
     run_all_points(l, check_rows(l), CHECK_ROWS);
     for (int o = 0; o < m; o++) {
         if (period_of(f, o) > 0) unwrap_output(l, o);
-        const real own = centre_output(l, o);
-        reliance = is_judged(l, o) && own < reliance ? own : reliance;
     }
-    regress_changes(l, l->found, l->found_omega);
+    const real reliance = centre_values(l);
+    regress_changes(l, l->found, l->found_omega), write_found_cov(l);
     const real trust = has_gains * plausibility(l);
     scale_local_gains(l, trust);
     remove_chance(l);

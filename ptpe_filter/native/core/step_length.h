@@ -41,10 +41,6 @@ static matrix advance_check(length_check *c, const real *known) {
     return from(c->sweep.values, 0, c->slopes.output);
 }
 
-INLINE void copy_matrix(matrix to, matrix source, int rows, int columns) {
-    for (int i = 0; i < rows; i++) copy(ROW(to, i), ROW(source, i), columns);
-}
-
 INLINE real finite_or_zero(real x) { return 0 * x == 0 ? x : 0; }
 
 /* Fill the rows from `input`: a mean, and then the columns of a lower-triangular factor. */
