@@ -53,7 +53,11 @@ typedef struct {
 
 static double seconds(void) {
     struct timespec now;
+#ifdef CLOCK_MONOTONIC_COARSE /* it is read at every stage, and this clock is several times quicker to read */
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+#else
     timespec_get(&now, TIME_UTC);
+#endif
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 

@@ -28,7 +28,8 @@ class Function(Structure):
         (c_void_p, "ops indices constants points probes periods angles"),
         (c_double, "point_weight point_centre"),
         (c_int32, "op_count slots input_size known_size output output_size own_size"),
-        (c_int32, "unit_sources sources order point_count has_branches may_jump trusts_tables latent monomials"),
+        (c_int32, "unit_sources sources order point_count has_branches may_jump trusts_tables"),
+        (c_int32, "takes_shortcuts latent monomials"),
     )
 
 

@@ -30,6 +30,8 @@
 
 #include "matrix.h"
 
+#include "triangular.h"
+
 #include "factors.h"
 
 /* A Program and a Gaussian give a linearisation */

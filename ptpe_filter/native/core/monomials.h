@@ -52,7 +52,7 @@ INLINE void project_tile(matrix sums, matrix parents, const real *variable, matr
 
 INLINE void project_rows(matrix sums, matrix parents, const real *variable, matrix weighted, int count, int rows,
                          const int outputs) {
-    const int most = TILE_VECTORS * 4 / outputs >= 4 ? 4 : 2;
+    const int most = TILE_SUMS >= 4 * outputs ? 4 : 2;
     int p = 0;
     for (; p + most <= rows; p += most)
         project_tile(from(sums, p, 0), from(parents, p, 0), variable, weighted, count, most, outputs);

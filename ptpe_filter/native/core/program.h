@@ -12,8 +12,6 @@ typedef struct {
 
 #define UNLIKELY R(0.002) /* a branch of less chance is dropped if it has no moments */
 
-#define EACH_VECTOR(i, count) for (int i = 0; i < (count); i += LANES)
-
 static void run_dense(const ptpe_op *op, const real *constants, matrix values, int rows, int biased_rows) {
     const int blocks = op->groups * op->rows, in = op->a_size / blocks, out = op->size / blocks, width = padded(out);
     for (int block = 0; block < blocks; block++) { /* each block overwrites what the one before ran on into */

@@ -93,6 +93,7 @@ typedef struct {
     int32_t has_branches; /* whether values may be NaN or infinite to no harm, because a mask removes them */
     int32_t may_jump;     /* whether it may have a jump that the closed form counts as one */
     int32_t trusts_tables; /* whether the closed form is exact while each stand-in table covers the belief */
+    int32_t takes_shortcuts; /* whether it may make errors that the noise hides */
     int32_t latent;    /* columns of the input's factor */
     int32_t monomials; /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
 } ptpe_function;

@@ -17,6 +17,7 @@ typedef struct {
 
     int *seen, used; /* the outputs that count: all of a predict's, and the readings that are not missing */
     int readings;    /* `used`, or 0 for a predict */
+    int mixed;       /* how many of the first columns of the Gaussian's factor change */
 
     linearisation l;
     integrator *integrator; /* for a stage in substeps */
@@ -128,12 +129,29 @@ INLINE real noise_at(const step *s, int i, int j) {
     return i == j ? s->noise_scale * s->noise[s->noise_count > 1 ? i : 0] : 0;
 }
 
+/* About the smallest share of any noise's variance that the other noises do not tell. */
+static real noise_independence(const step *s) {
+    const int m = s->stage->size;
+    int is_diagonal = 1;
+    for (int i = 0; s->noise_count > m && i < m; i++) {
+        for (int j = 0; j < i; j++) is_diagonal &= s->noise[i * m + j] == 0;
+    }
+    if (is_diagonal) return 1;
+    load_symmetric(&s->small, s->noise, m);
+    if (factor(s->small.columns, s->small.cov, m, &s->small.space) < m) return 0;
+    const real *last = ROW(s->small.columns, m - 1); /* it has the smallest pivot */
+    real share = 0;
+    for (int i = 0; i < m; i++) share += last[i] * last[i] / ROW(s->small.cov, i)[i];
+    return share;
+}
+
 /* Linearise about the input that is in place. The self-check judges the outputs that count, or all if none does. */
 static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
-    for (int i = 0, passed = 0; s->stage->function.probes && i < s->stage->size; i++) {
+    for (int i = 0, passed = 0; s->l.has_omega && i < s->stage->size; i++) {
         const int is_seen = passed < s->used && s->seen[passed] == i;
         s->l.noise[i] = is_seen || !s->used ? noise_at(s, i, i) : R(INFINITY), passed += is_seen;
     }
+    s->l.independence = s->stage->function.takes_shortcuts ? noise_independence(s) : 0;
     linearise(&s->l, exact_inputs(s, data), with_jacobian);
 }
 
@@ -272,21 +290,22 @@ static int mask_omega(const step *s) {
     return 1;
 }
 
-/* Fill `centres`, and the joint's first size + noisy_size columns: the slopes against the state's and the input's own
+/* Fill `centres`, and the joint's first mixed + noisy_size columns: the slopes against the state's and the input's own
  * white noise. Gives whether they are finite. */
 static int write_rows(const step *s, const real *gaussian) {
     const ptpe_stage *stage = s->stage;
     const matrix columns = s->joint.columns;
-    const int size = s->size, count = size + stage->noisy_size, width = stage->function.latent - stage->noisy_size;
+    const int size = s->size, count = s->mixed + stage->noisy_size, width = stage->function.latent - stage->noisy_size;
     clear_reals(columns.at, count * columns.stride);
     for (int row = stage->measures ? 0 : stage->size; row < size; row++) {
         if (row >= stage->hidden_start && row < stage->hidden_start + s->hidden) continue;
+        const real *factor_row = FACTOR_ROW(gaussian, size, row);
         s->centres[s->readings + row] = gaussian[row];
-        for (int c = 0; c <= row; c++) ROW(columns, c)[s->readings + row] = FACTOR_ROW(gaussian, size, row)[c];
+        for (int c = 0; c < smaller(row + 1, s->mixed); c++) ROW(columns, c)[s->readings + row] = factor_row[c];
     }
     place(s, s->centres, s->l.output.at);
     for (int c = 0; c < stage->function.latent; c++) {
-        place(s, ROW(columns, c < width ? c : c - width + size), ROW(s->l.output, c + 1));
+        place(s, ROW(columns, c < width ? c : c - width + s->mixed), ROW(s->l.output, c + 1));
     }
     return all_finite(s->centres, s->readings + size) && all_finite(columns.at, count * columns.stride);
 }
@@ -320,13 +339,16 @@ static int factor_sum(const step *s, int count) {
     const int size = s->size, outputs = s->stage->function.output_size;
     const matrix sum = s->joint.cov;
     if (s->stage->measures || !s->l.has_omega || (s->hidden && s->stage->hidden_start != s->stage->size)) return 0;
-    multiply(sum, transposed(s->joint.columns), s->joint.columns, size, count, size, 0);
-    for (int o = 0; o < outputs; o++) {
-        real *row = ROW(sum, o);
-        EACH_VECTOR(i, outputs) store(row + i, load(row + i) + only(load(ROW(s->l.omega, o) + i), outputs - i));
+    for (int i = 0; i < size; i++) {
+        real *row = s->joint.root[i] = ROW(sum, i);
+        for (int j = i / CHOLESKY_ROWS * CHOLESKY_ROWS / LANES * LANES; j < size; j += LANES) {
+            store(row + j, i < outputs && j < outputs ? only(load(ROW(s->l.omega, i) + j), outputs - j) : ZERO);
+        }
     }
-    for (int i = 0; i < size; i++) s->joint.root[i] = ROW(sum, i);
-    return factor_well_conditioned(sum, size, &s->joint.space);
+    for (int i = 0; i < s->used; i++) {
+        for (int j = i; j < s->used; j++) ROW(sum, i)[j] += noise_at(s, i, j);
+    }
+    return factor_well_conditioned(sum, s->joint.columns, count, size);
 }
 
 /* Add each reading's *term size* to `terms`: its deviation if the inputs were independent, and each also
@@ -395,20 +417,33 @@ static void whiten_innovation(step *s, const real *z, int has_terms) {
 /* Whether the stage leaves the Gaussian as it is. */
 INLINE int is_idle(const step *s) { return !s->used && !s->hidden; }
 
+/* Whether the reading is of the first n variables alone, and their factor is regular. Then the others' distribution
+ * given those stays as it is, and so do the factor's later columns. */
+static int leaves_later_columns(const step *s, const real *gaussian) {
+    const int n = s->filter->state_size;
+    if (!s->stage->measures || s->stage->function.latent != n || s->hidden || s->size == n) return 0;
+    for (int i = 0; i < n; i++) {
+        const real *row = FACTOR_ROW(gaussian, s->size, i);
+        if (!(row[i] * row[i] > EPSILON * dot(row, row, i + 1))) return 0;
+    }
+    return 1;
+}
+
 /* Factor the joint Gaussian of the readings and the new state, and score the readings. Gives any failure. */
 static int innovate(step *s, const real *gaussian, const ptpe_data *data) {
     s->log_likelihood = s->nis = 0, s->freedom = 0;
     if (is_idle(s)) return PTPE_OK;
+    s->mixed = leaves_later_columns(s, gaussian) ? s->filter->state_size : s->size;
     if (!mask_omega(s) || !write_rows(s, gaussian)) return PTPE_BAD_OUTPUT;
     if (s->used && !s->noise_is_valid) return PTPE_BAD_NOISE;
-    int count = s->size + s->stage->noisy_size;
+    int count = s->mixed + s->stage->noisy_size;
+    if (factor_sum(s, count)) return PTPE_OK;
     const int noise_rank = append_noise(s, count), exact = noise_rank < s->readings;
     count += noise_rank;
-    if (factor_sum(s, count)) return PTPE_OK;
     count += append_residual(s, count);
     if (exact) write_floors(s, gaussian, data, count);
-    triangularise(s->joint.root, s->joint.columns, count, s->readings + s->size, s->readings, exact ? s->floors : NULL,
-                  &s->joint.space);
+    triangularise_first(s->joint.root, s->joint.columns, count, s->readings + s->mixed, s->readings + s->size,
+                        s->readings, exact ? s->floors : NULL, &s->joint.space);
     whiten_innovation(s, (const real *)data->z, exact);
     return PTPE_OK;
 }
@@ -418,19 +453,19 @@ static int innovate(step *s, const real *gaussian, const ptpe_data *data) {
 /* Write the Gaussian after the stage. `next` may be `gaussian` itself. Gives any failure. */
 static int correct(const step *s, const real *gaussian, real *next) {
     const int size = s->size;
-    if (is_idle(s)) {
-        copy_reals(next, gaussian, gaussian_length(size));
-    } else {
+    int finite = 1;
+    if (next != gaussian) copy_reals(next, gaussian, gaussian_length(size));
+    if (!is_idle(s)) {
         const real *whitened = s->centres, *prior_mean = s->centres + s->readings;
         copy_reals(next, prior_mean, size);
         for (int i = 0; i < s->readings; i++) {
             const real *slope = s->joint.root[i];
             for (int j = 0; slope && j < size; j++) next[j] += whitened[i] * slope[s->readings + j];
         }
-        write_lower(next + size, s->joint.root, s->readings, size);
+        finite = write_lower_columns(next + size, s->joint.root, s->readings, size, s->mixed);
     }
     constrain_gaussian(&s->projection, next, size);
-    return all_finite(next, gaussian_length(size)) ? PTPE_OK : PTPE_OVERFLOW;
+    return finite && all_finite(next, size) ? PTPE_OK : PTPE_OVERFLOW;
 }
 
 /* The three together */

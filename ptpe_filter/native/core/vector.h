@@ -70,6 +70,13 @@ INLINE vec choose(mask m, vec yes, vec no) { return m ? yes : no; }
 #endif
 #endif
 
+#if PTPE_VECTOR_BYTES == 64 || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+
+#define EACH_VECTOR(i, count) for (int i = 0; i < (count); i += LANES)
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
 #define ZERO splat(0)
 #define ONE splat(1)
