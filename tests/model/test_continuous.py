@@ -285,3 +285,12 @@ def test_ordinary_models_get_no_warning(name, method):
     pf.filter(built, z, dt=dt, method=method)
     pf.filter(built, torch.tensor(z).float(), dt=dt, method=method)
     pf.filter(built, z[:, :2], dt=dt, method=method, engine="torch")
+
+
+def test_a_large_sensor_leaves_the_integrator_intact():
+    """The stages of a native run share one workspace."""
+    torch.manual_seed(0)
+    h = torch.nn.Sequential(torch.nn.Linear(1, 200), torch.nn.Tanh(), torch.nn.Linear(200, 3)).double()
+    built = pf.StateSpaceModel(pf.Continuous(lambda x: -x, substeps=2), h, Q=0.1, R=0.1, x0=[0.0], P0=1)
+    native, reference = (pf.filter(built, np.zeros((5, 3)), dt=0.1, engine=name) for name in ("native", "torch"))
+    assert_allclose(native.mean, reference.mean, atol=1e-4 * reference.std.min())

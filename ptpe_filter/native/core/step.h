@@ -20,7 +20,8 @@ typedef struct {
     int mixed;       /* how many of the first columns of the Gaussian's factor change */
 
     linearisation l;
-    integrator *integrator; /* for a stage in substeps */
+    integrator *integrator; /* for a stage in substeps. Other stages may overwrite it, so each step carves it anew. */
+    arena integrator_room;
     matrix noise_values;
     const real *noise; /* a scalar, a diagonal or a matrix, by `noise_count` */
     int noise_count, noise_is_valid;
@@ -50,7 +51,7 @@ static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_
     if (has_substeps(stage)) {
         integrator measured;
         s->integrator = (integrator *)carve(a, sizeof measured);
-        carve_integrator(a->base ? s->integrator : &measured, a, f);
+        s->integrator_room = *a, carve_integrator(&measured, a, f);
     }
     s->noise_values = carve_matrix(a, 1, stage->noise.slots);
     s->small = carve_factoring(a, small, small, small);
@@ -209,7 +210,9 @@ static void start_substeps(const step *s, const real *gaussian, const ptpe_data 
 static void linearise_substeps(step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
     integrator *w = s->integrator;
     linearisation *l = &s->l;
-    const int n = w->n;
+    const int n = s->stage->size;
+    arena room = s->integrator_room;
+    carve_integrator(w, &room, &s->stage->function);
     start_substeps(s, gaussian, data, about);
     int is_valid = write_substep_rate(s, w->at_start, w->mean, data);
     copy_matrix(w->at_end, w->at_start, n, n);
