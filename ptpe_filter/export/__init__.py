@@ -10,7 +10,7 @@ from ..filters.options import Options
 from ..io.files import as_path
 from ..model.inputs import Inputs
 from ..model.state_space import StateSpaceModel
-from ..moments.methods import Method, resolve_method
+from ..moments.methods import Method, resolve_method, without_shortcuts
 from . import folder as folders
 from . import replay, sources
 from .footprint import Footprint
@@ -59,7 +59,8 @@ def export_c(
     target = as_path(folder, "folder")
     sources.require_name(name)
     real = _c_type(dtype)
-    options = Options(resolve_method(method), gate=gate, iterations=iterations, components=components, readings=True)
+    exact = without_shortcuts(resolve_method(method))  # as the exported filter is
+    options = Options(exact, gate=gate, iterations=iterations, components=components, readings=True)
     if z is not None and u is not None:
         u = replay.as_sequence(u)
     examples = Inputs.example(u, dt)

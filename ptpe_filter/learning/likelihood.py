@@ -24,7 +24,7 @@ from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
 from ..model.problem import Problem
 from ..model.readings import Readings, Stretch
 from ..model.stage import Stage
-from ..moments.methods import Method
+from ..moments.methods import Method, without_shortcuts
 from ..nests import map_tensors, zip_tensors
 from .unknowns import Unknowns, Values
 
@@ -50,7 +50,8 @@ class Likelihood:
     """
 
     def __init__(self, problem: Problem, unknowns: Unknowns, method: Method, window: int) -> None:
-        self._problem, self.unknowns, self._options, self._window = problem, unknowns, Options(method), window
+        self._problem, self.unknowns, self._window = problem, unknowns, window
+        self._options = Options(without_shortcuts(method))  # their rounding would spoil finite differences
         self.readings, self._space = problem.readings, problem.start.space
         self.left_out: Marks = {}
         self.blocks: list[Block] = []

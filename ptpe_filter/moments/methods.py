@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +20,16 @@ class PTPE:
             variance.
         check: Measure the closed form's error at each step, and take the moments from quasi-random points where it is
             large. Results then say that they were `sampled`. Without it, every step takes the same time.
+        shortcuts: Let the native engine linearise a large network in float32, at the steps of a float64 filter where
+            the noise hides the difference. Turn it off to take finite differences of a filter's results.
     """
 
     order: int = 3
     check: bool = True
+    shortcuts: bool = True
 
     def __post_init__(self) -> None:
-        _require_flags(check=self.check)
+        _require_flags(check=self.check, shortcuts=self.shortcuts)
         require_integer("order", self.order, 1, 100)
 
 
@@ -156,6 +159,11 @@ _NAMED: dict[str, Method] = {
     "ptpe-full": FullPTPE(),
     "pl-dnn": PLDNN(),
 }
+
+
+def without_shortcuts(method: Method) -> Method:
+    """The same method in full precision."""
+    return replace(method, shortcuts=False) if isinstance(method, PTPE) else method
 
 
 def native_obstacle(method: Method) -> str:

@@ -29,6 +29,13 @@ class Kernel(NamedTuple):
     def numpy_type(self) -> np.dtype:
         return np.dtype(np.float32 if self.dtype == torch.float32 else np.float64)
 
+    def float_twin(self) -> "Kernel | None":
+        """The same build in float, if this one is in double and has vectors. Without those, float is no quicker."""
+        if self.lanes == 1 or self.dtype == torch.float32:
+            return None
+        address = next(in_float for in_double, in_float in core.kernels().values() if in_double == self.address)
+        return Kernel(address, 2 * self.lanes, torch.float32)
+
     def padded(self, count: int, vectors: int = 1) -> int:
         return -(-count // (self.lanes * vectors)) * self.lanes * vectors
 

@@ -7,7 +7,7 @@ import torch
 from ..capture.function import Function
 from ..gaussian.space import Space
 from ..moments.base import Linearisation, Site
-from ..moments.methods import Method
+from ..moments.methods import Method, without_shortcuts
 from .kernels import core, kernel_for
 from .packing import address, pack_function
 
@@ -19,7 +19,7 @@ class NativeLineariser:
 
     def __init__(self, function: Function, method: Method, space: Space) -> None:
         """The function's outputs lie in `space`."""
-        self._function, self._method, self._angles = function, method, space.angles
+        self._function, self._method, self._angles = function, without_shortcuts(method), space.angles
 
     def __call__(self, site: Site) -> Linearisation:
         assert site.latent_cov is None

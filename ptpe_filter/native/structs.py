@@ -23,13 +23,26 @@ class Op(Structure):
     )
 
 
+class Term(Structure):
+    _fields_ = _fields((c_int32, "slot"), (c_int32 * 2, "sources variables units"))
+
+
+class Tap(Structure):
+    _fields_ = _fields((c_void_p, "variables terms"), (c_int32, "slot size place variable_count term_count unit_count"))
+
+
+class Cells(Structure):
+    _fields_ = _fields((c_void_p, "taps"), (c_int32, "tap_count"))
+
+
 class Function(Structure):
     _fields_ = _fields(
-        (c_void_p, "ops indices constants points probes periods angles"),
+        (c_void_p, "ops indices constants points probes periods angles cells twin twin_kernel"),
         (c_double, "point_weight point_centre"),
         (c_int32, "op_count slots input_size known_size output output_size own_size"),
-        (c_int32, "unit_sources sources order point_count has_branches may_jump trusts_tables"),
-        (c_int32, "takes_shortcuts latent monomials"),
+        (c_int32, "unit_sources sources taps first_tapped sparse_limit"),
+        (c_int32, "order point_count has_branches may_jump trusts_tables"),
+        (c_int32, "latent monomials"),
     )
 
 

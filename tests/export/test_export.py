@@ -79,6 +79,13 @@ def test_a_saved_model_exports_and_agrees_with_python(name, compiler, options, t
     assert needs.ram - 16 <= int(re.search(r"takes (\d+) bytes", report)[1]) <= needs.ram
 
 
+def test_a_network_of_five_hidden_layers_fits_in_100_kb(tmp_path):
+    sensor = zoo.mlp(16, 64, 64, 64, 64, 64, 12)
+    model = pf.StateSpaceModel(0.9 * np.eye(16), sensor, Q=0.1, R=0.1, x0=np.zeros(16), P0=1)
+    assert pf.export_c(model, tmp_path, dtype="float").ram < 100_000
+    assert "OK: 40 steps" in check(tmp_path, "gcc")
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_a_symmetric_mixture_agrees_with_python_in_an_optimised_build(compiler, tmp_path):
     """Its merges are ties, which rounding must not settle."""

@@ -20,7 +20,7 @@ from ptpe_filter.filters import native_run
 from ptpe_filter.native import kernels, structs
 from ptpe_filter.program.pointwise import UNITS
 from tests.support import ROOT
-from tests.support.oracles import close, mlp, random_cov
+from tests.support.oracles import close, mlp
 
 
 def small_model(dtype=torch.float64):
@@ -38,22 +38,6 @@ def test_python_mirrors_the_header():
     mirrors = (structs.Op, structs.Filter, structs.Stage, structs.Feed, structs.Job)
     mirrors += (structs.BeliefPlan, structs.StagePlan, structs.TransformPlan)
     assert kernels.core.sizes() == tuple(map(ctypes.sizeof, mirrors))
-
-
-@pytest.mark.parametrize("order", [1, 2, 3, 4])
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_wide_networks_by_monomials_agree_with_sums_over_pairs(size, order):
-    net, mean, cov = mlp(size, 150, 130, 5, gain=3), np.random.randn(size), random_cov(size)
-
-    def f(x):
-        return net(x) * x[..., :1]
-
-    by_pairs = pf.propagate(f, torch.tensor(mean, requires_grad=True), cov, method=pf.PTPE(order=order))
-    close(
-        pf.propagate(f, mean, cov, method=pf.PTPE(order=order), engine="native").residual_cov,
-        by_pairs.residual_cov,
-        1e-6,
-    )
 
 
 def test_threads_give_the_same_results_and_the_first_fault(monkeypatch):

@@ -11,38 +11,25 @@
 
 INLINE int is_judged(const linearisation *l, int o) { return l->noise[o] != R(INFINITY); }
 
-/* The rows in which the self-check runs its points. */
-INLINE matrix check_rows(const linearisation *l) { return from(l->sweep.values, l->sweep.latent + 3, 0); }
+#define ROUNDING_VARIANCE(value) ((ROUNDING * (value)) * (ROUNDING * (value)) + NEGLIGIBLE)
 
-INLINE real rounding_variance(real value) { return (ROUNDING * value) * (ROUNDING * value) + NEGLIGIBLE; }
-
-/* The largest share among the function's own outputs, and the sum of those of its hidden state. */
-typedef struct {
-    real worst, hidden;
-} tally;
-
-/* Count the share that `part` has of output o's variance `var`, with what that is allowed on top. */
-INLINE void count_share(tally *t, const linearisation *l, int o, real part, real var) {
-    const real whole = var + greater(0, l->noise[o]) + rounding_variance(l->output.at[o]);
-    const real share = 0 * (part + whole) == 0 ? part / whole : R(INFINITY);
-    if (o >= l->sweep.f->own_size) t->hidden += share;
-    else if (is_judged(l, o) && share > t->worst) t->worst = share;
-}
-
-INLINE real worst_share(tally t, const ptpe_function *f) {
-    return greater(t.worst, t.hidden / R(larger(1, f->output_size - f->own_size)));
+/* The largest share that one of the `parts` has of its output's variance in `variances`, with what that is allowed on
+ * top. The hidden state counts as one output, with the average of its shares. It overwrites `parts`. */
+static real worst_share(const linearisation *l, real *parts, const real *variances) {
+    const int m = l->sweep.f->output_size, own = l->sweep.f->own_size;
+    EACH_VECTOR(i, m) {
+        const vec part = load(parts + i), mean = load(l->output.at + i), noise = load(l->noise + i);
+        const vec total = load(variances + i) + choose(noise > 0, noise, ZERO) + ROUNDING_VARIANCE(mean);
+        store(parts + i, choose(0 * (part + total) == 0, part / total, splat(R(INFINITY))));
+    }
+    real worst = 0;
+    for (int o = 0; o < own; o++) worst = is_judged(l, o) ? greater(worst, parts[o]) : worst;
+    return greater(worst, mean_of(parts + own, m - own));
 }
 
 /* From 0 at `start` to 1 at `end`. */
 INLINE real ramp(real share, real start, real end) {
     return share <= start ? 0 : share < end ? (share - start) / (end - start) : 1;
-}
-
-/* The sum of squares of each of a vector of columns. */
-INLINE vec column_squares(matrix x, int rows) {
-    vec sum = ZERO;
-    for (int c = 0; c < rows; c++) sum += load(ROW(x, c)) * load(ROW(x, c));
-    return sum;
 }
 
 /* The largest share of residuals in the variance of a dense map's input, where units come after it. */
@@ -93,43 +80,55 @@ static void probe_group(const linearisation *l, const real *probes) {
     run_offsets(l, values, probes, GROUP);
     if (LANES > 1 && s->top == USUAL_TOP) probe_sources(residuals, s, probes, USUAL_TOP);
     else probe_sources(residuals, s, probes, s->top);
-    for (int o = 0; o < f->output_size; o++) {
-        vec sums[GROUP] = {ZERO, ZERO, ZERO, ZERO};
-        real expected[GROUP];
-        EACH_VECTOR(i, f->sources) {
-            UNROLL for (int p = 0; p < GROUP; p++) sums[p] += load(ROW(s->slopes, o) + i) * load(ROW(residuals, p) + i);
-        }
-        four_lane_sums(expected, sums);
+    const matrix tapped = from(residuals, has_cells(f) ? GROUP : 0, 0);
+    for (int p = 0; has_cells(f) && p < GROUP; p++) at_taps(s, ROW(residuals, p), 0, ROW(tapped, p));
+    dot_rows(l->expected, tapped, s->slopes, GROUP, f->taps, f->output_size);
+    multiply(l->expected, (view){probes, f->latent, 1}, from(l->output, 1, 0), GROUP, f->latent, f->output_size, 1);
+    EACH_VECTOR(i, f->output_size) {
         for (int p = 0; p < GROUP; p++) {
-            for (int c = 0; c < f->latent; c++) expected[p] += probes[p * f->latent + c] * ROW(l->output, c + 1)[o];
-            real miss = ROW(values, p)[f->output + o] - l->output.at[o] - expected[p];
-            miss += f->periods ? turns(f, o, miss) : 0;
-            l->missed[o] += miss * miss, l->spread[o] += (expected[p] + miss) * (expected[p] + miss);
+            const vec expected = load(ROW(l->expected, p) + i);
+            vec miss = load(ROW(values, p) + f->output + i) - load(l->output.at + i) - expected;
+            for (int o = i; f->periods && o < smaller(f->output_size, i + LANES); o++) {
+                LANE(miss, o - i) += turns(f, o, LANE(miss, o - i));
+            }
+            store(l->missed + i, load(l->missed + i) + miss * miss);
+            store(l->spread + i, load(l->spread + i) + (expected + miss) * (expected + miss));
         }
     }
 }
 
-/* The variance of output o that probes cannot vouch for. */
-static real unseen_variance(const linearisation *l, int o) {
+/* The variance of each output, if the sources had these `variances` and were independent. */
+static void pass_variances(real *to, const linearisation *l, const real *variances) {
     const sweep *s = &l->sweep;
-    const real *slopes = ROW(s->slopes, o);
-    vec lone = ZERO;
-    EACH_VECTOR(i, s->f->sources) lone += load(slopes + i) * load(slopes + i) * load(s->lone + i);
-    return lane_sum(lone) + (s->f->may_jump && period_of(s->f, o) > 0 ? ROW(l->omega, o)[o] : 0);
+    const real *tapped = at_taps(s, variances, 1, l->residual.room);
+    for (int o = 0; o < s->f->output_size; o += 4) {
+        const int rows = smaller(4, s->f->output_size - o);
+        vec sums[4] = {ZERO, ZERO, ZERO, ZERO};
+        EACH_VECTOR(i, s->f->taps) {
+            UNROLL for (int k = 0; k < 4; k++) {
+                const vec slope = load(ROW(s->slopes, o + smaller(k, rows - 1)) + i);
+                sums[k] += slope * slope * load(tapped + i);
+            }
+        }
+        sum_each(sums, 4), memcpy(to + o, sums, sizeof(real) * (size_t)(LANES < 4 ? rows : 4));
+    }
 }
 
 /* How far `count` groups of probes, from number `first` on, cast doubt on the closed form, from 0 to 1. */
 static real probe(const linearisation *l, int first, int count) {
     const ptpe_function *f = l->sweep.f;
     const real each = 1 / R(GROUP * count);
-    tally t = {0, 0};
+    real *unseen = l->expected.at; /* the variance that probes cannot vouch for */
     clear(l->missed, f->output_size), clear(l->spread, f->output_size);
     for (int i = first; i < first + count; i++) probe_group(l, (const real *)f->probes + i * GROUP * f->latent);
-    for (int o = 0; o < f->output_size; o++) {
-        const real var = l->variances[o], seen = PROBED_SPREAD * each * l->spread[o];
-        count_share(&t, l, o, each * l->missed[o] + unseen_variance(l, o) + 0 * var, seen < var ? seen : var);
+    pass_variances(unseen, l, l->sweep.lone);
+    for (int o = 0; f->may_jump && o < f->output_size; o++) unseen[o] += period_of(f, o) > 0 ? ROW(l->omega, o)[o] : 0;
+    EACH_VECTOR(i, f->output_size) {
+        const vec var = load(l->variances + i), seen = PROBED_SPREAD * each * load(l->spread + i);
+        store(l->missed + i, each * load(l->missed + i) + load(unseen + i) + 0 * var);
+        store(l->spread + i, choose(seen < var, seen, var));
     }
-    return ramp(worst_share(t, f), MISSED_SHARE);
+    return ramp(worst_share(l, l->missed, l->spread), MISSED_SHARE);
 }
 
 static int tables_stand_in(const sweep *s) {
@@ -140,24 +139,23 @@ static int tables_stand_in(const sweep *s) {
     return 1;
 }
 
-/* Fill `variances` from the closed form, and the hidden state's part of `noise` from those. */
+/* Fill `variances` from the closed form, `missed` with Omega's part of them, and the hidden state's `noise`. */
 static void find_variances(const linearisation *l) {
     const int m = l->sweep.f->output_size, own = l->sweep.f->own_size;
-    real hidden = 0;
-    EACH_VECTOR(i, m) store(l->variances + i, column_squares(from(l->output, 1, i), l->sweep.latent));
-    for (int o = 0; o < m; o++) l->variances[o] += ROW(l->omega, o)[o];
-    for (int o = own; o < m; o++) hidden += l->variances[o];
-    for (int o = own; o < m; o++) l->noise[o] = 0 * hidden == 0 ? FAINT * hidden / R(m - own) : 0;
+    for (int o = 0; o < m; o++) l->missed[o] = ROW(l->omega, o)[o];
+    EACH_VECTOR(i, m) {
+        store(l->variances + i, column_squares(from(l->output, 1, i), l->sweep.latent) + load(l->missed + i));
+    }
+    const real typical = mean_of(l->variances + own, m - own);
+    for (int o = own; o < m; o += LANES) store(l->noise + o, splat(0 * typical == 0 ? FAINT * typical : 0));
 }
 
 /* The weight that points should get beside the closed form which `l` holds, from 0 to 1. */
 static real doubt(const linearisation *l) {
     const ptpe_function *f = l->sweep.f;
-    tally t = {0, 0};
     if (f->trusts_tables && tables_stand_in(&l->sweep)) return 0;
     find_variances(l);
-    for (int o = 0; o < f->output_size; o++) count_share(&t, l, o, ROW(l->omega, o)[o], l->variances[o]);
-    const real share = worst_share(t, f), further = ramp(share, DOMINANT_SHARE);
+    const real share = worst_share(l, l->missed, l->variances), further = ramp(share, DOMINANT_SHARE);
     real weight = ramp(share, NONLINEAR_SHARE);
     if (weight < 1) weight = greater(weight, ramp(dropped_share(&l->sweep), DROPPED_SHARE));
     if (weight > 0) weight *= probe(l, 0, 1);

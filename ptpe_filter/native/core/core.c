@@ -26,6 +26,8 @@
 /* Numbers and matrices */
 #include "vector.h"
 
+#include "lanes.h"
+
 #include "special.h"
 
 #include "matrix.h"
@@ -40,6 +42,10 @@
 #include "units.h"
 
 #include "program.h"
+
+#include "forward.h"
+
+#include "backward.h"
 
 #include "residual.h"
 
@@ -75,6 +81,14 @@
 /* The moments of a function alone */
 #include "transform.h"
 
+/* The float half of a filter in mixed precision */
+#define IS_TWIN (PTPE_FLOAT && PTPE_VECTOR_BYTES)
+#if IS_TWIN
+#include "rounding.h"
+
+#include "twin.h"
+#endif
+
 /* Whole tracks */
 #include "smoother.h"
 
@@ -95,6 +109,10 @@ const ptpe_kernel PTPE_KERNEL = {
     .function_work = function_work,
     .linearise = linearise_each,
     .propagate = propagate_each,
+#if IS_TWIN
+    .errand_work = errand_work,
+    .run_errand = run_errand,
+#endif
 };
 
 #endif

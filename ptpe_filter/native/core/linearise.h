@@ -6,6 +6,8 @@
 /* Whether the method is regression on points, and not a sweep. */
 INLINE int is_by_points(const ptpe_function *f) { return f->point_count && !f->probes; }
 
+INLINE int has_twin(const ptpe_function *f) { return !PTPE_FLOAT && LANES > 1 && f->twin; }
+
 typedef struct {
     matrix input;  /* (1 + latent, inputs): the mean, then the columns of B. The caller fills it. */
     matrix output; /* (1 + latent, outputs): the mean, then the columns of G */
@@ -19,10 +21,43 @@ typedef struct {
     real *noise;  /* (outputs): variances that the self-check allows for. The caller fills the own outputs'. */
     real independence; /* a share of each that is independent of the rest, and so can hide errors. It starts at 0. */
     real sampled; /* the weight that the points got */
-    matrix probed;                              /* this and the next three serve check.h */
+    matrix probed, expected;                    /* these and the next three serve check.h */
     real *variances, *missed, *spread;
-    matrix closed, found, found_omega, varying; /* these serve sampling.h */
+    matrix closed, found, found_omega, varying, solved; /* these serve sampling.h */
+    void *twin_work;
 } linearisation;
+
+/* The rows in which the self-check runs its points. */
+INLINE matrix check_rows(const linearisation *l) { return from(l->sweep.values, l->sweep.latent + 3, 0); }
+
+/* For the backward sweep and Omega. Where only T is wanted, the sweep can borrow the self-check's rows. */
+static void carve_sources(linearisation *l, arena *a, int expands, int with_jacobian) {
+    sweep *s = &l->sweep;
+    const ptpe_function *f = s->f;
+    const int m = f->output_size;
+    s->adjoint_rows = with_jacobian ? m : smaller(m, ADJOINT_ROWS);
+    s->adjoints = with_jacobian || !f->probes ? carve_matrix(a, s->adjoint_rows, f->slots) : s->values;
+    if (!with_jacobian && f->probes && a->base) s->adjoints = check_rows(l);
+    s->reach = carve_reals(a, (size_t)has_cells(f), (size_t)f->slots);
+    const size_t start = a->used;
+    s->directions = carve_matrix(a, f->latent, f->sources), s->orders = carve_matrix(a, s->top - 1, f->sources);
+    s->slopes = carve_matrix(a, m, f->taps), s->lone = carve_reals(a, 1, (size_t)f->sources);
+    if (expands) carve_residual_space(&l->residual, a, f);
+    if (!f->probes) return;
+    const size_t end = carve_again(a, start); /* the points run when the sources have served their purpose */
+    l->changes = carve_matrix(a, larger(f->point_count + 1, m + 2), m), l->solved = carve_matrix(a, m, f->latent);
+    l->found = carve_matrix(a, f->latent + 1, m), l->found_omega = carve_matrix(a, m, m);
+    carve_past(a, end);
+}
+
+static void carve_check(linearisation *l, arena *a) {
+    const ptpe_function *f = l->sweep.f;
+    const int m = f->output_size;
+    l->probed = carve_matrix(a, has_cells(f) ? 8 : 4, larger(f->sources, f->taps));
+    l->expected = carve_matrix(a, 4, m), l->variances = carve_reals(a, 1, (size_t)m);
+    l->missed = carve_reals(a, 1, (size_t)m), l->spread = carve_reals(a, 1, (size_t)m);
+    l->closed = carve_matrix(a, f->latent + 1, m), l->varying = carve_matrix(a, f->latent, m);
+}
 
 static void carve_linearisation(linearisation *l, arena *a, const ptpe_function *f, int with_jacobian) {
     const int m = f->output_size, r = f->latent, by_points = is_by_points(f);
@@ -39,19 +74,11 @@ static void carve_linearisation(linearisation *l, arena *a, const ptpe_function 
         l->input = l->output = s->values;
         if (a->base) l->output.at += f->output;
     }
-    if (f->point_count) l->changes = carve_matrix(a, larger(f->point_count + 1, f->probes ? m + 2 : 0), m);
-    if (f->probes) {
-        l->probed = carve_matrix(a, 4, f->sources), l->variances = carve_reals(a, 1, (size_t)m);
-        l->missed = carve_reals(a, 1, (size_t)m), l->spread = carve_reals(a, 1, (size_t)m);
-        l->closed = carve_matrix(a, r + 1, m), l->found = carve_matrix(a, r + 1, m);
-        l->found_omega = carve_matrix(a, m, m), l->varying = carve_matrix(a, r, m);
-    }
+    if (by_points) l->changes = carve_matrix(a, f->point_count + 1, m);
+    if (f->probes) carve_check(l, a);
+    if (has_twin(f)) l->twin_work = carve(a, f->twin_kernel->errand_work(f->twin));
     if (with_jacobian) l->jacobian = carve_matrix(a, f->input_size + f->known_size, m);
-    if (!expands && !with_jacobian) return;
-    s->adjoints = carve_matrix(a, m, f->slots);
-    s->directions = carve_matrix(a, r, f->sources), s->orders = carve_matrix(a, s->top - 1, f->sources);
-    s->slopes = carve_matrix(a, m, f->sources), s->lone = carve_reals(a, 1, (size_t)f->sources);
-    if (expands) carve_residual_space(&l->residual, a, f);
+    if (expands || with_jacobian) carve_sources(l, a, expands, with_jacobian);
 }
 
 /* Sources that only pad must count for nothing. They lie in the last panel of the units and of the products. */
@@ -62,8 +89,15 @@ static void clear_padding(const sweep *s) {
         if (ends[part] == (part ? ends[0] : 0)) continue;
         for (int c = 0; c < s->latent; c++) clear(ROW(s->directions, c) + at, PANEL);
         for (int k = 0; k < s->top - 1; k++) clear(ROW(s->orders, k) + at, PANEL);
-        for (int o = 0; o < s->f->output_size; o++) clear(ROW(s->slopes, o) + at, PANEL);
+        for (int o = 0; !has_cells(s->f) && o < s->f->output_size; o++) clear(ROW(s->slopes, o) + at, PANEL);
         clear(s->lone + at, PANEL);
+    }
+    for (int t = 0; has_cells(s->f) && t < s->f->cells->tap_count; t++) { /* and after each tap */
+        const ptpe_tap *tap = s->f->cells->taps + t;
+        const int end = t + 1 < s->f->cells->tap_count ? tap[1].place : s->f->taps;
+        for (int at = tap->place + tap->size / LANES * LANES; at < end; at += LANES) {
+            for (int o = 0; o < s->f->output_size; o++) store(ROW(s->slopes, o) + at, ZERO);
+        }
     }
 }
 
@@ -145,8 +179,15 @@ static void read_linearisation(const linearisation *l, const real *given) {
     copy_corner(l->omega.at, l->omega.stride, given + rows * m, m, m, m);
 }
 
+/* After a forward sweep. */
+static void find_omega(const linearisation *l, int with_jacobian) {
+    sweep_backward(&l->sweep, with_jacobian);
+    if (l->sweep.f->has_branches) keep_finite_sources(&l->sweep);
+    residual_covariance(l->omega, &l->sweep, &l->residual);
+}
+
 /* By the method alone, without any self-check. */
-static void linearise_unchecked(linearisation *l, const real *known, int lowest_level) {
+static void linearise_unchecked(linearisation *l, const real *known, int with_jacobian) {
     sweep *s = &l->sweep;
     s->known = known, l->sampled = 0;
     if (!s->f->op_count) {
@@ -156,9 +197,8 @@ static void linearise_unchecked(linearisation *l, const real *known, int lowest_
     } else {
         if (l->has_omega) clear_padding(s);
         sweep_forward(s);
-        if (l->has_omega || lowest_level != PTPE_LEVEL_NONLINEAR) sweep_backward(s, lowest_level);
-        if (l->has_omega && s->f->has_branches) keep_finite_sources(s);
-        if (l->has_omega) residual_covariance(l->omega, s, &l->residual);
+        if (l->has_omega) find_omega(l, with_jacobian);
+        else if (with_jacobian) sweep_backward(s, 1);
     }
 }
 
@@ -168,7 +208,7 @@ static void sweep_locally(const linearisation *l, int with_jacobian) {
     sweep s = l->sweep;
     plain.order = 0, s.f = &plain;
     sweep_forward(&s);
-    if (with_jacobian) sweep_backward(&s, PTPE_LEVEL_KNOWN);
+    if (with_jacobian) sweep_backward(&s, 1);
 }
 
 /* Add the slopes of output o that a backward sweep has found to `jacobian`. */
@@ -202,7 +242,7 @@ static void add_regressed_slopes(const linearisation *l, matrix gains, real weig
 /* As `linearise_unchecked`, and fills `jacobian` too. B must be lower triangular. */
 static void linearise_unchecked_with_jacobian(linearisation *l, const real *known) {
     const ptpe_function *f = l->sweep.f;
-    linearise_unchecked(l, known, PTPE_LEVEL_KNOWN);
+    linearise_unchecked(l, known, 1);
     if (is_by_points(f)) {
         for (int c = 0; c <= f->latent; c++) copy(ROW(l->sweep.values, c), ROW(l->input, c), f->input_size);
         sweep_locally(l, 1);

@@ -1,6 +1,7 @@
 /* Matrix products. */
 
 #define TILE_ROWS 6
+#define TALL_ROWS 8 /* of a tile that is only a few vectors wide */
 #define TILE_SUMS (REGISTERS * 3 / 4) /* the vectors of a tile of the result, which stay in registers */
 
 /* A matrix that is read one number at a time, so that it can be transposed or unpadded at no cost. */
@@ -17,7 +18,7 @@ INLINE void copy_matrix(matrix to, matrix source, int rows, int columns) {
 }
 
 INLINE void multiply_tile(matrix c, view a, matrix b, int depth, int add, const int rows, const int vectors) {
-    vec sums[TILE_ROWS][4];
+    vec sums[TALL_ROWS][4];
     UNROLL for (int i = 0; i < rows; i++) {
         UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = add ? R(add) * load(ROW(c, i) + j * LANES) : ZERO;
     }
@@ -36,6 +37,10 @@ INLINE void multiply_tile(matrix c, view a, matrix b, int depth, int add, const 
 
 INLINE void multiply_panel(matrix c, view a, matrix b, int rows, int depth, int add, const int vectors) {
     const int most = smaller(TILE_ROWS, TILE_SUMS / vectors);
+    for (; LANES > 1 && TALL_ROWS * vectors <= TILE_SUMS && rows >= TALL_ROWS; rows -= TALL_ROWS) {
+        multiply_tile(c, a, b, depth, add, TALL_ROWS, vectors);
+        c.at += TALL_ROWS * c.stride, a.at += TALL_ROWS * a.row;
+    }
     for (int count; rows; rows -= count, c.at += count * c.stride, a.at += count * a.row) {
         count = rows > most && rows < most + 3 ? smaller(most, 4) : smaller(rows, most); /* no thin last tile */
         if (count == 1) multiply_tile(c, a, b, depth, add, 1, vectors);
@@ -62,29 +67,111 @@ static void multiply(matrix c, view a, matrix b, int rows, int depth, int column
     }
 }
 
-/* It runs on to the end of the last vector of each row of `to`. */
-static void transpose(matrix to, matrix source, int rows, int columns) {
-#if PTPE_VECTOR_BYTES == 64 && !PTPE_FLOAT
-    const __m512i even = _mm512_set_epi64(14, 12, 10, 8, 6, 4, 2, 0), odd = _mm512_set_epi64(15, 13, 11, 9, 7, 5, 3, 1);
-    for (int o = 0; o < rows; o += 8) {
-        for (int i = 0; i < columns; i += 8) { /* three rounds of dealing out even and odd lanes */
-            vec a[8], b[8];
-            UNROLL for (int k = 0; k < 8; k++) a[k] = load(ROW(source, smaller(o + k, rows - 1)) + i);
-            UNROLL for (int round = 0; round < 3; round++) {
-                UNROLL for (int k = 0; k < 8; k++) b[k] =
-                    _mm512_permutex2var_pd(a[k % 4 * 2], k < 4 ? even : odd, a[k % 4 * 2 + 1]);
-                UNROLL for (int k = 0; k < 8; k++) a[k] = b[k];
-            }
-            UNROLL for (int k = 0; k < 8; k++) {
-                if (i + k < columns) store(ROW(to, i + k) + o, a[k]);
-            }
+INLINE void dot_tile(matrix c, matrix a, matrix b, int depth, const int rows, const int columns) {
+    vec sums[4 * 4]; /* four for each row */
+    UNROLL for (int i = 0; i < 4 * rows; i++) sums[i] = ZERO;
+    EACH_VECTOR(k, depth) {
+        vec left[4];
+        UNROLL for (int i = 0; i < rows; i++) left[i] = load(ROW(a, i) + k);
+        UNROLL for (int j = 0; j < columns; j++) {
+            const vec right = load(ROW(b, j) + k);
+            UNROLL for (int i = 0; i < rows; i++) sums[4 * i + j] += left[i] * right;
         }
     }
-#else
-    for (int i = 0; i < columns; i++) {
-        for (int o = 0; o < rows; o++) ROW(to, i)[o] = ROW(source, o)[i];
+    sum_each(sums, 4 * rows);
+    UNROLL for (int i = 0; i < rows; i++) {
+        memcpy(ROW(c, i), (const real *)sums + 4 * i, sizeof(real) * (size_t)columns);
     }
-#endif
+}
+
+INLINE void dot_panel(matrix c, matrix a, matrix b, int rows, int depth, const int columns) {
+    const int most = TILE_SUMS >= 4 * columns ? 4 : 2;
+    int i = 0;
+    for (; i + most <= rows; i += most) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, most, columns);
+    for (; i + 2 <= rows; i += 2) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, 2, columns);
+    if (i < rows) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, 1, columns);
+}
+
+/* c = a b', for a (rows, depth) and b (columns, depth), where `depth` is of whole vectors. */
+static void dot_rows(matrix c, matrix a, matrix b, int rows, int depth, int columns) {
+    for (int j = 0; j < columns; j += 4) {
+        if (columns - j == 1) dot_panel(from(c, 0, j), a, from(b, j, 0), rows, depth, 1);
+        else if (columns - j == 2) dot_panel(from(c, 0, j), a, from(b, j, 0), rows, depth, 2);
+        else if (columns - j == 3) dot_panel(from(c, 0, j), a, from(b, j, 0), rows, depth, 3);
+        else dot_panel(from(c, 0, j), a, from(b, j, 0), rows, depth, 4);
+    }
+}
+
+/* The transpose of the block at the corner of `m`, which has only so many `rows`. */
+INLINE void load_transposed(vec *block, matrix m, int rows) {
+    UNROLL for (int k = 0; k < LANES; k++) block[k] = load(ROW(m, smaller(k, rows - 1)));
+    transpose_block(block);
+}
+
+/* It runs on to the end of the last vector of each row of `to`. */
+static void transpose(matrix to, matrix source, int rows, int columns) {
+    EACH_VECTOR(o, rows) EACH_VECTOR(i, columns) {
+        vec block[LANES];
+        load_transposed(block, from(source, o, i), rows - o);
+        UNROLL for (int k = 0; k < LANES; k++) {
+            if (i + k < columns) store(ROW(to, i + k) + o, block[k]);
+        }
+    }
+}
+
+/* m = m + m', for a square matrix. */
+static void add_transpose(matrix m, int size) {
+    if (size <= 8) {
+        for (int i = 0; i < size; i++) {
+            for (int j = 0; j <= i; j++) ROW(m, i)[j] = ROW(m, j)[i] = ROW(m, i)[j] + ROW(m, j)[i];
+        }
+        return;
+    }
+    EACH_VECTOR(i, size) EACH_VECTOR(j, i + 1) {
+        vec block[LANES];
+        load_transposed(block, from(m, i, j), size - i);
+        UNROLL for (int k = 0; k < LANES; k++) {
+            if (j + k < size) store(ROW(m, j + k) + i, block[k] += load(ROW(m, j + k) + i));
+        }
+        if (i == j) continue;
+        transpose_block(block);
+        UNROLL for (int k = 0; k < LANES; k++) {
+            if (i + k < size) store(ROW(m, i + k) + j, block[k]);
+        }
+    }
+}
+
+/* The sum of squares of each of a vector of columns. */
+INLINE vec column_squares(matrix x, int rows) {
+    vec even = ZERO, odd = rows % 2 ? load(ROW(x, rows - 1)) * load(ROW(x, rows - 1)) : ZERO;
+    for (int c = 0; c + 1 < rows; c += 2) {
+        even += load(ROW(x, c)) * load(ROW(x, c)), odd += load(ROW(x, c + 1)) * load(ROW(x, c + 1));
+    }
+    return even + odd;
+}
+
+/* It is 0 for no values. */
+static real mean_of(const real *values, int count) {
+    vec sum = ZERO;
+    EACH_VECTOR(i, count) sum += only(load(values + i), count - i);
+    return lane_sum(sum) / R(larger(1, count));
+}
+
+/* How many rows are left without those at the end that are all zero. */
+static int rows_in_use(matrix x, int rows, int columns) {
+    for (; rows; rows--) {
+        EACH_VECTOR(i, columns) {
+            if (lane_bits(only(load(ROW(x, rows - 1) + i), columns - i) != 0)) return rows;
+        }
+    }
+    return 0;
+}
+
+/* Multiply each row of `a` by `scales`, entry by entry. */
+static void scale_rows(matrix to, matrix a, const real *scales, int rows, int columns) {
+    for (int row = 0; row < rows; row++, to.at += to.stride, a.at += a.stride) {
+        EACH_VECTOR(i, columns) store(to.at + i, load(a.at + i) * load(scales + i));
+    }
 }
 
 /* The sum of weights[k] times the vector at rows[k] + at, in four chains so that additions overlap. */

@@ -71,13 +71,34 @@ typedef struct {
     double params[3];
 } ptpe_op;
 
+/* Units or products whose residuals reach the outputs through one tap: see program/cells.py. */
+typedef struct {
+    int32_t slot;
+    int32_t sources[2];   /* where its residuals lie among the sources. A product has two squares. */
+    int32_t variables[2]; /* among the tap's: one for each factor, or a unit's twice */
+    int32_t units[2];     /* for a factor that is a unit of its variable, its slot. Otherwise -1. */
+} ptpe_term;
+
+typedef struct {
+    const int32_t *variables; /* their slots */
+    const ptpe_term *terms;   /* units first */
+    int32_t slot, size;
+    int32_t place; /* its first column in T */
+    int32_t variable_count, term_count, unit_count;
+} ptpe_tap;
+
+typedef struct {
+    const ptpe_tap *taps; /* in the order of their slots */
+    int32_t tap_count;
+} ptpe_cells;
+
 /* A Program, and the method that linearises it: by points if there are any, else PTPE, whose order 0 is the EKF.
  * With probes, it is PTPE with its self-check, and the points stand by.
  *
  * Without operations, the caller has linearised the function. The known input then holds the mean (output_size), the
  * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in step.h defines it.
  * A `point_count` of 1 then says that the caller used points, whose differences lose digits. */
-typedef struct {
+typedef struct ptpe_function {
     const ptpe_op *ops;
     const int32_t *indices;
     const void *constants;
@@ -85,15 +106,19 @@ typedef struct {
     const void *probes;    /* offsets, as check.h groups them, or NULL */
     const void *periods;   /* for each output, its period at the points or 0. Or NULL. */
     const uint8_t *angles; /* for each output, whether it is an angle */
+    const ptpe_cells *cells; /* or NULL: then each source is its own tap */
+    const struct ptpe_function *twin; /* the same for the float build `twin_kernel`, or NULL: see twin.h */
+    const struct ptpe_kernel *twin_kernel;
     double point_weight, point_centre;
     int32_t op_count, slots, input_size, known_size, output, output_size;
     int32_t own_size;              /* how many outputs come before the new hidden state */
     int32_t unit_sources, sources; /* units come first and then products, each padded to two vectors */
+    int32_t taps, first_tapped;    /* the columns of T, and the first slot that it needs slopes against */
+    int32_t sparse_limit;          /* T counts as sparse if it has no more entries than this */
     int32_t order, point_count;
     int32_t has_branches; /* whether values may be NaN or infinite to no harm, because a mask removes them */
     int32_t may_jump;     /* whether it may have a jump that the closed form counts as one */
     int32_t trusts_tables; /* whether the closed form is exact while each stand-in table covers the belief */
-    int32_t takes_shortcuts; /* whether it may make errors that the noise hides */
     int32_t latent;    /* columns of the input's factor */
     int32_t monomials; /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
 } ptpe_function;
@@ -167,8 +192,16 @@ typedef struct {
     uint8_t *sampled;
 } ptpe_moments;
 
-/* The entry points. Each `work` has as many bytes as the matching function counts, and is aligned to 64. */
+/* A linearisation that a double build hands to its float twin. The fields are those of `linearisation`. */
 typedef struct {
+    double *input, *output, *omega;
+    ptrdiff_t stride, omega_stride;
+    const double *known, *noise;
+    double independence, sampled;
+} ptpe_errand;
+
+/* The entry points. Each `work` has as many bytes as the matching function counts, and is aligned to 64. */
+typedef struct ptpe_kernel {
     int32_t lanes, real_size;
 
     /* One predict or update. `next` may be `belief` itself, and holds nothing of use after a failure. */
@@ -198,6 +231,10 @@ typedef struct {
                       void *results, void *work);
     int64_t (*propagate)(const ptpe_function *function, int64_t count, const void *inputs, const ptpe_moments *results,
                          void *work);
+
+    /* Only in float builds with vectors. It gives 0, and changes nothing, where float is not precise enough. */
+    size_t (*errand_work)(const ptpe_function *function);
+    int (*run_errand)(const ptpe_function *function, ptpe_errand *errand, void *work);
 } ptpe_kernel;
 
 #endif

@@ -7,6 +7,8 @@
 #define MOST_OUTSIDE R(0.125)
 #define STEEPEST R(10)
 #define SIGNIFICANT R(4)
+#define RIDGE_OF_OMEGA R(3e-4)
+#define RIDGE_OF_VARIANCE R(2e-5)
 
 /* Fill `varying` with the variance of each output's slope against each latent variable. It is infinite if the closed
  * form is not finite. */
@@ -22,15 +24,13 @@ static void find_slope_variance(const linearisation *l) {
         }
         store(steepness + i, sum);
     }
-    for (int o = 0; o < s->f->output_size; o++) {
-        multiply_rows(shares, ROW(s->slopes, o), ROW(s->slopes, o), s->f->sources);
-        multiply_rows(shares, shares, steepness, s->f->sources);
-        for (int c = 0; c < s->latent; c++) {
-            const real *direction = ROW(s->directions, c);
-            vec sum = ZERO;
-            EACH_VECTOR(i, s->f->sources) sum += load(shares + i) * load(direction + i) * load(direction + i);
-            ROW(l->varying, c)[o] = finite == 0 ? lane_sum(sum) : R(INFINITY);
+    for (int c = 0; c < s->latent; c++) {
+        const real *direction = ROW(s->directions, c);
+        EACH_VECTOR(i, s->f->sources) {
+            store(shares + i, load(steepness + i) * load(direction + i) * load(direction + i));
         }
+        pass_variances(ROW(l->varying, c), l, shares);
+        for (int o = 0; finite != 0 && o < s->f->output_size; o++) ROW(l->varying, c)[o] = R(INFINITY);
     }
 }
 
@@ -106,51 +106,52 @@ static real plausibility(const linearisation *l) {
     for (int o = 0; o < l->sweep.f->output_size; o++) {
         real square = 0;
         for (int c = 1; c <= l->sweep.latent; c++) square += ROW(l->output, c)[o] * ROW(l->output, c)[o];
-        worst = greater(worst, square / (l->variances[o] + rounding_variance(l->found.at[o])));
+        worst = greater(worst, square / (l->variances[o] + ROUNDING_VARIANCE(l->found.at[o])));
     }
     return 1 - ramp(worst, STEEPEST * STEEPEST, 2 * STEEPEST * STEEPEST);
 }
 
 /* Replace `varying` by the part of each gain's move from the local one that is kept. */
 static void weigh_moves(const linearisation *l) {
-    for (int o = 0; o < l->sweep.f->output_size; o++) {
-        const real error = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(l->sweep.f->point_count / 2) +
-                           ROUNDING * ROUNDING * l->variances[o] + rounding_variance(l->found.at[o]);
+    const int m = l->sweep.f->output_size, pairs = l->sweep.f->point_count / 2;
+    for (int o = 0; o < m; o++) l->missed[o] = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(pairs);
+    EACH_VECTOR(i, m) {
+        const vec mean = load(l->found.at + i);
+        const vec error = load(l->missed + i) + ROUNDING * ROUNDING * load(l->variances + i) + ROUNDING_VARIANCE(mean);
         for (int c = 0; c < l->sweep.latent; c++) {
-            const real move = ROW(l->found, c + 1)[o] - ROW(l->output, c + 1)[o];
-            const real beyond = move * move - SIGNIFICANT * SIGNIFICANT * error;
-            const real signal = ROW(l->varying, c)[o] + (beyond > 0 ? beyond : 0);
-            ROW(l->varying, c)[o] = 0 * signal == 0 ? signal / (signal + error) * move : move;
+            const vec move = load(ROW(l->found, c + 1) + i) - load(ROW(l->output, c + 1) + i);
+            const vec beyond = move * move - SIGNIFICANT * SIGNIFICANT * error;
+            const vec signal = load(ROW(l->varying, c) + i) + choose(beyond > 0, beyond, ZERO);
+            store(ROW(l->varying, c) + i, choose(0 * signal == 0, signal / (signal + error) * move, move));
         }
     }
 }
 
 /* Take ridge (Sigma + ridge)^-1 of each kept move away from it. Sigma, in `changes`, turns into an upper factor. */
 static void conserve(const linearisation *l) {
-    const int m = l->sweep.f->output_size;
-    const matrix upper = l->changes;
+    const int m = l->sweep.f->output_size, r = l->sweep.latent;
+    const matrix upper = l->changes, columns = l->solved;
     real *ridge = ROW(upper, m), *solved = ROW(upper, m + 1);
     for (int i = 0; i < m; i++) {
         real *row = ROW(upper, i);
-        ridge[i] = HALF_DIGITS * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * l->variances[i];
-        ridge[i] += rounding_variance(l->found.at[i]);
+        ridge[i] = RIDGE_OF_OMEGA * LIBM(fabs)(ROW(l->found_omega, i)[i]) + RIDGE_OF_VARIANCE * l->variances[i];
+        ridge[i] += ROUNDING_VARIANCE(l->found.at[i]);
         for (int k = 0; k < i; k++) solved[k] = -ROW(upper, k)[i];
         multiply(from(upper, i, 0), (view){solved, 0, 1}, upper, 1, i, m, 1);
         const real pivot = LIBM(sqrt)(greater(0, row[i]) + ridge[i]);
         for (int j = 0; j < m; j++) row[j] = j < i ? 0 : j == i ? pivot : row[j] / pivot;
     }
-    for (int c = 0; c < l->sweep.latent; c++) {
-        real *kept = ROW(l->varying, c);
-        copy(solved, kept, m);
-        for (int i = 0; i < m; i++) {
-            const real entry = solved[i] / ROW(upper, i)[i];
-            EACH_VECTOR(j, m) store(solved + j, load(solved + j) - entry * load(ROW(upper, i) + j));
-            solved[i] = entry;
-        }
-        for (int i = m - 1; i >= 0; i--) {
-            solved[i] = (solved[i] - dot(ROW(upper, i) + i + 1, solved + i + 1, m - i - 1)) / ROW(upper, i)[i];
-            kept[i] -= ridge[i] * solved[i];
-        }
+    transpose(columns, l->varying, r, m);
+    for (int i = 0; i < m; i++) { /* forward substitution, for every latent variable at once */
+        multiply(from(columns, i, 0), (view){upper.at + i, 0, upper.stride}, columns, 1, i, r, -1);
+        EACH_VECTOR(c, r) store(ROW(columns, i) + c, load(ROW(columns, i) + c) * (-1 / ROW(upper, i)[i]));
+    }
+    for (int i = m - 1; i >= 0; i--) { /* and back */
+        multiply(from(columns, i, 0), as_is(from(upper, i, i + 1)), from(columns, i + 1, 0), 1, m - i - 1, r, -1);
+        EACH_VECTOR(c, r) store(ROW(columns, i) + c, load(ROW(columns, i) + c) * (-1 / ROW(upper, i)[i]));
+    }
+    for (int c = 0; c < r; c++) {
+        for (int i = 0; i < m; i++) ROW(l->varying, c)[i] -= ridge[i] * ROW(columns, i)[c];
     }
 }
 
@@ -174,7 +175,10 @@ INLINE real weighted(real closed, real found, real weight) {
 
 static void blend(matrix to, matrix closed, matrix found, int rows, int columns, real weight) {
     for (int row = 0; row < rows; row++) {
-        for (int o = 0; o < columns; o++) ROW(to, row)[o] = weighted(ROW(closed, row)[o], ROW(found, row)[o], weight);
+        EACH_VECTOR(i, columns) {
+            const vec kept = weight < 1 ? (1 - weight) * load(ROW(closed, row) + i) : ZERO;
+            store(ROW(to, row) + i, weight > 0 ? kept + weight * load(ROW(found, row) + i) : kept);
+        }
     }
 }
 
@@ -215,10 +219,30 @@ static void sample(linearisation *l, real weight, int with_jacobian) {
     blend(l->omega, l->omega, l->found_omega, m, m, l->sampled);
 }
 
+/* Run the self-check, if the method has one, on the closed form that `l` holds. */
+static void check_closed_form(linearisation *l, int with_jacobian) {
+    const real weight = PTPE_WITH_CHECK && l->sweep.f->probes ? doubt(l) : 0;
+    if (weight > 0) sample(l, weight, with_jacobian);
+}
+
+/* Gives whether the function's float twin has linearised it. */
+static int ask_twin(linearisation *l, const real *known) {
+#if !PTPE_FLOAT
+    const ptpe_function *f = l->sweep.f;
+    if (has_twin(f) && l->independence > 0) {
+        ptpe_errand errand = {l->input.at, l->output.at, l->omega.at,     l->input.stride, l->omega.stride,
+                              known,       l->noise,     l->independence, 0};
+        if (!f->twin_kernel->run_errand(f->twin, &errand, l->twin_work)) return 0;
+        return l->sampled = errand.sampled, 1;
+    }
+#endif
+    return (void)l, (void)known, 0;
+}
+
 /* Linearise by the function's method, with its self-check. With a Jacobian, B must be lower triangular. */
 static void linearise(linearisation *l, const real *known, int with_jacobian) {
     if (with_jacobian) linearise_unchecked_with_jacobian(l, known);
-    else linearise_unchecked(l, known, PTPE_LEVEL_NONLINEAR);
-    const real weight = PTPE_WITH_CHECK && l->sweep.f->probes ? doubt(l) : 0;
-    if (weight > 0) sample(l, weight, with_jacobian);
+    else if (ask_twin(l, known)) return;
+    else linearise_unchecked(l, known, 0);
+    check_closed_form(l, with_jacobian);
 }

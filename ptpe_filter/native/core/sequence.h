@@ -33,16 +33,14 @@ static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
     q->job = (ptpe_job *)job, q->relinearises = 0;
     q->runners = (runner *)carve(a, sizeof(runner) * (size_t)job->feed_count);
     const size_t start = a->used;
-    size_t end = start;
     for (int i = 0; i < job->feed_count; i++) { /* the stages take turns in the same space */
         runner measured;
-        a->used = GAP ? end : start;
+        const size_t end = carve_again(a, start);
         carve_runner(a->base ? q->runners + i : &measured, a, filter, job->feeds[i].stage, size);
-        end = a->used > end ? a->used : end;
+        carve_past(a, end);
         q->relinearises |=
             job->smooth && filter->iterations > 1 && !is_mixture(filter) && !job->feeds[i].stage->is_linear;
     }
-    a->used = end;
     q->summaries = carve_summaries(a, filter);
     if (!job->smooth) return;
     const int64_t segments = count_segments(q, job->steps);

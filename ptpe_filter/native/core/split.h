@@ -18,7 +18,8 @@ typedef struct {
 
 static void carve_splitter(splitter *p, arena *a, const ptpe_stage *stage) {
     const size_t m = (size_t)stage->size;
-    p->slopes = stage->function, p->slopes.order = p->slopes.point_count = 0, p->slopes.probes = NULL;
+    p->slopes = stage->function, p->slopes.order = p->slopes.point_count = 0;
+    p->slopes.probes = NULL, p->slopes.twin = NULL;
     p->width = p->slopes.latent - stage->noisy_size;
     carve_linearisation(&p->l, a, &p->slopes, 0);
     p->gains = carve_matrix(a, stage->size, p->slopes.latent), p->bends = carve_matrix(a, 2 * stage->size, p->width);
@@ -48,7 +49,7 @@ static void find_gains(splitter *p, const step *s, const ptpe_data *data, real d
     if (count > 1) write_known(p->known, stage, exact_inputs(s, data), count);
     for (int k = 0; k < count; k++) {
         for (int c = 0; k && c < rows; c++) copy_reals(ROW(input, c), ROW(p->l.output, c), stage->size);
-        linearise_unchecked(&p->l, count > 1 ? p->known : exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+        linearise_unchecked(&p->l, count > 1 ? p->known : exact_inputs(s, data), 0);
     }
 }
 

@@ -152,7 +152,7 @@ static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
         const int is_seen = passed < s->used && s->seen[passed] == i;
         s->l.noise[i] = is_seen || !s->used ? noise_at(s, i, i) : R(INFINITY), passed += is_seen;
     }
-    s->l.independence = s->stage->function.takes_shortcuts ? noise_independence(s) : 0;
+    s->l.independence = s->stage->function.twin ? noise_independence(s) : 0;
     linearise(&s->l, exact_inputs(s, data), with_jacobian);
 }
 
@@ -372,7 +372,7 @@ static void measure_terms(step *s, const real *gaussian, const ptpe_data *data) 
         for (int c = 1; c <= f->latent; c++) square += ROW(input, c)[i] * ROW(input, c)[i], ROW(input, c)[i] = 0;
         ROW(input, i + 1)[i] = LIBM(sqrt)(square);
     }
-    linearise_unchecked(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
+    linearise_unchecked(&s->l, exact_inputs(s, data), 0);
     for (int i = 0; i < s->readings; i++) {
         real square = 0;
         for (int c = 1; c <= f->latent; c++) square += ROW(output, c)[s->seen[i]] * ROW(output, c)[s->seen[i]];

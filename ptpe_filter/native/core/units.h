@@ -9,6 +9,7 @@
 #define FIT_ERROR R(3e-8)
 #define CERTAIN R(1e-14)
 #define SLACK (16 * EPSILON)
+#define MIXTURE_SLACK (6 * EPSILON) /* as a share of the terms that cancel in a mixture's variance */
 #define KINK_SLACK (SLACK + R(4e-12)) /* with the error of `mills` */
 #define FAR R(37)
 #define UNDERFLOW_EXPONENT R(746)
@@ -77,7 +78,7 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
     if (gate_only) {
         gain = sums[0];
         UNROLL for (int k = 2; k <= top; k++) e->a[k] = (k % 2 ? s : s * sign) * sums[k - 1] * over_root(k);
-        e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - SLACK;
+        e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - MIXTURE_SLACK * centre;
         e->mean = indicator(side) + sign * centre, e->gain = gain;
         return;
     }
@@ -85,7 +86,7 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
         e->a[k] = (var * sums[k - 2] * over_root(k * (k - 1)) - shifts[k]) * (k % 2 ? sign : ONE);
     }
     e->residual = low * centre + var * gain + bump - centre * centre - gain * gain * var;
-    e->residual -= FIT_ERROR * (1 + low * low) + SLACK * (4 + var);
+    e->residual -= FIT_ERROR * (1 + low * low) + MIXTURE_SLACK * (vabs(low * centre) + vabs(var * gain) + vabs(bump));
     e->mean = centre + choose(side, mean, ZERO), e->gain = indicator(side) + sign * gain;
 }
 
@@ -112,7 +113,7 @@ INLINE void usual_sigmoid(expansion *e, const real *table, int terms, vec mean, 
     e->a[3] = s * (xx * powers[2] - r * powers[1]) * over_root(6);
     e->a[4] = s * sign * x * (xx * powers[3] - 3 * r * powers[2]) * over_root(24);
     e->a[5] = s * (xx * (xx * powers[4] - 6 * r * powers[3]) + 3 * r * r * powers[2]) * over_root(120);
-    e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - SLACK;
+    e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - MIXTURE_SLACK * centre;
     e->mean = indicator(side) + sign * centre, e->gain = gain;
 }
 

@@ -167,18 +167,6 @@ INLINE int lowest_bit(unsigned bits) {
 #endif
 }
 
-INLINE void four_lane_sums(real *sums, const vec *v) {
-#if PTPE_VECTOR_BYTES == 64 && !PTPE_FLOAT
-    const vec a = _mm512_unpacklo_pd(v[0], v[1]) + _mm512_unpackhi_pd(v[0], v[1]);
-    const vec b = _mm512_unpacklo_pd(v[2], v[3]) + _mm512_unpackhi_pd(v[2], v[3]);
-    const vec both = _mm512_shuffle_f64x2(a, b, 0x44) + _mm512_shuffle_f64x2(a, b, 0xEE);
-    const vec mixed = _mm512_shuffle_f64x2(both, both, 0xD8);
-    _mm256_storeu_pd(sums, _mm512_castpd512_pd256(mixed) + _mm512_extractf64x4_pd(mixed, 1));
-#else
-    UNROLL for (int i = 0; i < 4; i++) sums[i] = lane_sum(v[i]);
-#endif
-}
-
 /* 1 / sqrt(x), or 0 where x is 0 or next to it. */
 INLINE vec safe_inverse_sqrt(vec x) {
     return choose(x > NEGLIGIBLE, inverse_sqrt(at_least(x, splat(NEGLIGIBLE))), ZERO);
@@ -222,6 +210,15 @@ INLINE void *carve(arena *a, size_t bytes) {
     a->used += taken;
     return at;
 }
+
+/* Go back to `start`, to carve things that take turns with those after it. Gives where those end, for `carve_past`. */
+INLINE size_t carve_again(arena *a, size_t start) {
+    const size_t end = a->used;
+    if (!GAP) a->used = start;
+    return end;
+}
+
+INLINE void carve_past(arena *a, size_t end) { a->used = a->used > end ? a->used : end; }
 
 INLINE real *carve_reals(arena *a, size_t rows, size_t stride) {
     return (real *)carve(a, rows * stride * sizeof(real));

@@ -1,0 +1,121 @@
+"""Lay a Program and its weights out for the C core."""
+
+import ctypes
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ..moments.units import MIXTURES
+from ..program.ir import Level, Op, Program
+from . import residual_plan, structs
+from .kernels import Kernel
+from .slots import Slots
+
+_MOST_SLOTS = 2**31 - 1
+
+
+class Layout:
+    """The operations, with one array each of numbers and indices, and the plan for the residual."""
+
+    def __init__(
+        self, program: Program, constants: Sequence[Tensor], kernel: Kernel, lowest: Level, latent: int, order: int
+    ) -> None:
+        """Dense maps keep their transposes where slopes go back to values of level `lowest` or above."""
+        self.program, self.kernel, self.lowest, self.slots = program, kernel, lowest, Slots(program, kernel)
+        self._latent, self._order = latent, order
+        self._given = [constant.numpy() for constant in constants]
+        self._numbers: list[tuple[int, np.ndarray]] = []
+        self._alike: dict[Hashable, list[tuple[int, np.ndarray]]] = {}
+        self._count = 0
+        self._indices = [np.empty(0, np.int32)]
+        self.ops = (structs.Op * len(program.ops))(*(self._op(*each) for each in enumerate(program.ops)))
+        self.way = residual_plan.cheapest_way(program, self.slots, latent, order) if order else "pairs"
+        self._cells = residual_plan.PackedCells(program, self.slots) if self.way == "cells" else None
+        by_monomials = self.way == "monomials"
+        self._monomials = self._keep(residual_plan.multinomials(self.slots, latent, order)) if by_monomials else -1
+        if max(self._count, self.slots.count) > _MOST_SLOTS:
+            raise ValueError(f"the native engine holds at most {_MOST_SLOTS:,} weights, and this has {self._count:,}")
+        self.indices, self.constants = np.concatenate(self._indices), self._joined_numbers()
+        self._given, self._numbers, self._alike = [], [], {}
+
+    def struct(self) -> structs.Function:
+        """A new description that points into this layout. It says nothing yet of points, or of what outputs mean."""
+        program, slots, cells = self.program, self.slots, self._cells
+        taps = cells.width if cells else slots.sources
+        tapped = [slots.starts[block] for block in slots.first_source]
+        return structs.Function(
+            ops=ctypes.addressof(self.ops),
+            indices=self.indices.ctypes.data,
+            constants=self.constants.ctypes.data,
+            cells=ctypes.addressof(cells.struct) if cells else None,
+            op_count=len(program.ops),
+            slots=slots.count,
+            input_size=program.ops[0].size,
+            known_size=program.known_size,
+            output=slots.of(program.output),
+            output_size=program.output.size,
+            unit_sources=slots.unit_sources,
+            sources=slots.sources,
+            taps=taps,
+            first_tapped=cells.first_slot if cells else min(tapped, default=0),
+            sparse_limit=residual_plan.sparse_limit(program, taps),
+            order=self._order,
+            has_branches=program.has_branches,
+            may_jump=program.may_jump,
+            monomials=self._monomials,
+            latent=self._latent,
+        )
+
+    def _joined_numbers(self) -> np.ndarray:
+        joined = self.kernel.empty(self._count, "this network's weights")
+        joined[:] = 0
+        for start, array in self._numbers:
+            rows = joined[start:][: array.size // array.shape[-1] * self.kernel.padded(array.shape[-1])]
+            with np.errstate(over="ignore"):  # a float twin hands what is not finite back to the double build
+                rows.reshape(*array.shape[:-1], -1)[..., : array.shape[-1]] = array
+        return joined
+
+    def _keep(self, array: np.ndarray) -> int:
+        """Where the array will lie, with its last axis padded to whole vectors."""
+        alike = self._alike.setdefault((array.shape, *array.flat[:: array.size // 8 + 1]), [])
+        for start, other in alike:  # a network that runs several times keeps its weights once
+            if np.array_equal(array, other):
+                return start
+        self._numbers.append((self._count, array))
+        alike.append(self._numbers[-1])
+        self._count += array.size // array.shape[-1] * self.kernel.padded(array.shape[-1])
+        return self._numbers[-1][0]
+
+    def _runs(self, op: Op, index: np.ndarray) -> np.ndarray:
+        """A gather's runs of neighbours within one block, each as its first slot and its length."""
+        slots = np.concatenate([self.slots.of(span) + np.arange(span.size) for span in op.inputs])[index]
+        blocks = np.repeat([span.block for span in op.inputs], [span.size for span in op.inputs])[index]
+        firsts = np.flatnonzero(np.r_[True, (np.diff(slots) != 1) | (np.diff(blocks) != 0)])
+        return np.stack([slots[firsts], np.diff(firsts, append=len(slots))], 1).astype(np.int32).ravel()
+
+    def _op(self, block: int, op: Op) -> structs.Op:
+        levels = [self.program.ops[span.block].level for span in op.inputs]
+        out = structs.Op(structs.KINDS.index(op.kind), structs.UNITS.index(op.unit or "sigmoid"), op.level)
+        out.out, out.size, out.source = self.slots.starts[block], op.size, self.slots.first_source.get(block, -1)
+        out.a_level, out.b_level = max(levels, default=-1), -1
+        out.params[: len(op.params)] = op.params
+        own = [self._given[i] for i in op.constants]
+        if op.inputs:
+            out.a, out.a_size = self.slots.of(op.inputs[0]), op.inputs[0].size
+        if op.kind == "known":
+            out.a = int(op.params[0])
+        elif op.kind == "gather":
+            out.data[0] = sum(map(len, self._indices))
+            self._indices.append(self._runs(op, own[0]))
+        elif op.kind == "dense":
+            out.groups, out.rows = map(int, op.params)
+            backward = self._keep(own[0]) if levels[0] >= self.lowest else 0
+            out.data[:] = self._keep(own[0].transpose(0, 2, 1)), self._keep(own[1]), backward
+        elif len(op.inputs) == 2:
+            out.b, out.a_level, out.b_level = self.slots.of(op.inputs[1]), *levels
+        else:
+            own = [np.array(MIXTURES[op.unit])] if op.unit in MIXTURES else own
+            out.rows = len(own[-1]) if own else 0
+            out.data[: len(own)] = [self._keep(array.reshape(-1)) for array in own]
+        return out
