@@ -21,8 +21,7 @@ _POINTS_PER_VARIABLE = 8
 _MOST_OUTSIDE = 1 / 8  # the share of points outside the function's domain at which their moments count for nothing
 _STEEPEST = 10  # times an output's sampled deviation, up to which its gain at the mean is of use
 _SIGNIFICANT = 4  # standard errors, which no chance correlation reaches
-# Any ridge above rounding will do. These are what float32 needs, so that both precisions give the same result.
-_RIDGE_OF_OMEGA, _RIDGE_OF_VARIANCE = 3e-4, 2e-5
+_RIDGE = 3e-4  # as a share of Ω. It is what float32 needs, so that both precisions give the same result.
 
 
 def sample_method(latent: int) -> MonteCarlo:
@@ -95,7 +94,7 @@ def without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying: 
     kept = torch.where(finite, signal / (signal + error), 1) * move
 
     # Weights that differ by output would break what the outputs conserve, such as a sum. Σ (Σ + ridge)⁻¹ restores it.
-    ridge = _RIDGE_OF_OMEGA * linalg.diagonal(out.residual).abs() + _RIDGE_OF_VARIANCE * linalg.diagonal(cov) + blur
+    ridge = _RIDGE * linalg.diagonal(out.residual).abs() + 4 * rounding(cov) * linalg.diagonal(cov) + blur
     root = linalg.cholesky(cov + torch.diag_embed(ridge))
     kept = kept - ridge[..., None] * (linalg.inverse_lower(root).mT @ linalg.solve_lower(root, kept))
     return Linearisation(out.mean, local_gain + kept, out.residual + linalg.gram(move - kept))

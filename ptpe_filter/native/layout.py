@@ -32,8 +32,10 @@ class Layout:
         self.ops = (structs.Op * len(program.ops))(*(self._op(*each) for each in enumerate(program.ops)))
         self.way = residual_plan.cheapest_way(program, self.slots, latent, order) if order else "pairs"
         self._cells = residual_plan.PackedCells(program, self.slots) if self.way == "cells" else None
-        by_monomials = self.way == "monomials"
-        self._monomials = self._keep(residual_plan.multinomials(self.slots, latent, order)) if by_monomials else -1
+        self._monomials = self._monomial_factors = -1
+        if self.way == "monomials":
+            factors, half_ways = residual_plan.monomials(self.slots, latent, order)
+            self._monomials, self._monomial_factors = self._keep(half_ways), self._keep_indices(factors)
         if max(self._count, self.slots.count) > _MOST_SLOTS:
             raise ValueError(f"the native engine holds at most {_MOST_SLOTS:,} weights, and this has {self._count:,}")
         self.indices, self.constants = np.concatenate(self._indices), self._joined_numbers()
@@ -64,6 +66,7 @@ class Layout:
             has_branches=program.has_branches,
             may_jump=program.may_jump,
             monomials=self._monomials,
+            monomial_factors=self._monomial_factors,
             latent=self._latent,
         )
 
@@ -87,12 +90,17 @@ class Layout:
         self._count += array.size // array.shape[-1] * self.kernel.padded(array.shape[-1])
         return self._numbers[-1][0]
 
+    def _keep_indices(self, array: np.ndarray) -> int:
+        """Where they will lie."""
+        self._indices.append(array.astype(np.int32).ravel())
+        return sum(map(len, self._indices[:-1]))
+
     def _runs(self, op: Op, index: np.ndarray) -> np.ndarray:
         """A gather's runs of neighbours within one block, each as its first slot and its length."""
         slots = np.concatenate([self.slots.of(span) + np.arange(span.size) for span in op.inputs])[index]
         blocks = np.repeat([span.block for span in op.inputs], [span.size for span in op.inputs])[index]
         firsts = np.flatnonzero(np.r_[True, (np.diff(slots) != 1) | (np.diff(blocks) != 0)])
-        return np.stack([slots[firsts], np.diff(firsts, append=len(slots))], 1).astype(np.int32).ravel()
+        return np.stack([slots[firsts], np.diff(firsts, append=len(slots))], 1)
 
     def _op(self, block: int, op: Op) -> structs.Op:
         levels = [self.program.ops[span.block].level for span in op.inputs]
@@ -106,8 +114,7 @@ class Layout:
         if op.kind == "known":
             out.a = int(op.params[0])
         elif op.kind == "gather":
-            out.data[0] = sum(map(len, self._indices))
-            self._indices.append(self._runs(op, own[0]))
+            out.data[0] = self._keep_indices(self._runs(op, own[0]))
         elif op.kind == "dense":
             out.groups, out.rows = map(int, op.params)
             backward = self._keep(own[0]) if levels[0] >= self.lowest else 0

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -76,18 +76,29 @@ def sparse_limit(program: Program, taps: int) -> int:
     return taps // _SPARSE_SHARE * program.output.size if _may_be_sparse(program) else 0
 
 
-def multinomials(slots: Slots, latent: int, order: int) -> np.ndarray:
-    """For each monomial of degree 2 and up, in the order of core/monomials.h, the ways to order its factors."""
-    return _multinomials(latent, _top_degree(slots, order))
+class Monomials(NamedTuple):
+    """Those of degree 2 and up, as core/monomials.h takes them."""
+
+    factors: np.ndarray  # (count, 2): the numbers of two lower ones, of which the variables come first
+    half_ways: np.ndarray  # (count,): half the ways to order its variables
+
+
+def monomials(slots: Slots, latent: int, order: int) -> Monomials:
+    return _monomials(latent, _top_degree(slots, order))
 
 
 @functools.lru_cache(maxsize=16)
-def _multinomials(latent: int, top: int) -> np.ndarray:
-    ways = []
-    for degree in range(2, top + 1):
-        for factors in sorted(f[::-1] for f in itertools.combinations_with_replacement(range(latent), degree)):
-            ways.append(math.factorial(degree) // math.prod(map(math.factorial, Counter(factors).values())))
-    return np.array(ways, float)
+def _monomials(latent: int, top: int) -> Monomials:
+    listed = [
+        each for degree in range(top) for each in itertools.combinations_with_replacement(range(latent), degree + 1)
+    ]
+    numbers = {variables: number for number, variables in enumerate(listed)}
+    factors, ways = [], []
+    for variables in listed[latent:]:
+        half = len(variables) // 2
+        factors.append((numbers[variables[:half]], numbers[variables[half:]]))
+        ways.append(math.factorial(len(variables)) // math.prod(map(math.factorial, Counter(variables).values())))
+    return Monomials(np.array(factors, np.int32), np.array(ways, float) / 2)
 
 
 class PackedCells:

@@ -2,6 +2,7 @@
 
 #define TILE_ROWS 6
 #define TALL_ROWS 8 /* of a tile that is only a few vectors wide */
+#define FEWEST_SUMS 5 /* with fewer, each addition would wait for the last, so two sets take turns */
 #define TILE_SUMS (REGISTERS * 3 / 4) /* the vectors of a tile of the result, which stay in registers */
 
 /* A matrix that is read one number at a time, so that it can be transposed or unpadded at no cost. */
@@ -17,19 +18,32 @@ INLINE void copy_matrix(matrix to, matrix source, int rows, int columns) {
     for (int i = 0; i < rows; i++) copy(ROW(to, i), ROW(source, i), columns);
 }
 
+INLINE void add_layer(vec (*sums)[4], view a, matrix b, int k, const int rows, const int vectors) {
+    vec right[4];
+    UNROLL for (int j = 0; j < vectors; j++) right[j] = load(ROW(b, k) + j * LANES);
+    UNROLL for (int i = 0; i < rows; i++) {
+        const real left = a.at[i * a.row + k * a.column];
+        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += left * right[j];
+    }
+}
+
 INLINE void multiply_tile(matrix c, view a, matrix b, int depth, int add, const int rows, const int vectors) {
     vec sums[TALL_ROWS][4];
     UNROLL for (int i = 0; i < rows; i++) {
         UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = add ? R(add) * load(ROW(c, i) + j * LANES) : ZERO;
     }
-    for (int k = 0; k < depth; k++) {
-        vec right[4];
-        UNROLL for (int j = 0; j < vectors; j++) right[j] = load(ROW(b, k) + j * LANES);
-        UNROLL for (int i = 0; i < rows; i++) {
-            real left = a.at[i * a.row + k * a.column];
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += left * right[j];
+    int k = 0;
+    if (LANES > 1 && rows * vectors < FEWEST_SUMS && depth > 8) {
+        vec others[TALL_ROWS][4];
+        UNROLL for (int i = 0; i < rows * vectors; i++) others[i / vectors][i % vectors] = ZERO;
+        for (; k + 1 < depth; k += 2) {
+            add_layer(sums, a, b, k, rows, vectors), add_layer(others, a, b, k + 1, rows, vectors);
+        }
+        UNROLL for (int i = 0; i < rows * vectors; i++) {
+            sums[i / vectors][i % vectors] += others[i / vectors][i % vectors];
         }
     }
+    for (; k < depth; k++) add_layer(sums, a, b, k, rows, vectors);
     UNROLL for (int i = 0; i < rows; i++) {
         UNROLL for (int j = 0; j < vectors; j++) store(ROW(c, i) + j * LANES, sums[i][j]);
     }
@@ -67,29 +81,37 @@ static void multiply(matrix c, view a, matrix b, int rows, int depth, int column
     }
 }
 
-INLINE void dot_tile(matrix c, matrix a, matrix b, int depth, const int rows, const int columns) {
-    vec sums[4 * 4]; /* four for each row */
-    UNROLL for (int i = 0; i < 4 * rows; i++) sums[i] = ZERO;
-    EACH_VECTOR(k, depth) {
-        vec left[4];
-        UNROLL for (int i = 0; i < rows; i++) left[i] = load(ROW(a, i) + k);
-        UNROLL for (int j = 0; j < columns; j++) {
-            const vec right = load(ROW(b, j) + k);
-            UNROLL for (int i = 0; i < rows; i++) sums[4 * i + j] += left[i] * right;
-        }
+/* Add the products of `rows` vectors with one from each of some rows of `b`, to sums that are four to a row. */
+INLINE void add_products(vec *sums, const vec *left, matrix b, const int rows, const int columns) {
+    UNROLL for (int j = 0; j < columns; j++) {
+        const vec right = load(ROW(b, j));
+        UNROLL for (int i = 0; i < rows; i++) sums[4 * i + j] += left[i] * right;
     }
+}
+
+INLINE void store_sums(matrix c, vec *sums, const int rows, const int columns) {
     sum_each(sums, 4 * rows);
     UNROLL for (int i = 0; i < rows; i++) {
         memcpy(ROW(c, i), (const real *)sums + 4 * i, sizeof(real) * (size_t)columns);
     }
 }
 
+INLINE void dot_tile(matrix c, matrix a, matrix b, int depth, const int rows, const int columns) {
+    vec sums[4 * 4];
+    UNROLL for (int i = 0; i < 4 * rows; i++) sums[i] = ZERO;
+    EACH_VECTOR(k, depth) {
+        vec left[4];
+        UNROLL for (int i = 0; i < rows; i++) left[i] = load(ROW(a, i) + k);
+        add_products(sums, left, from(b, 0, k), rows, columns);
+    }
+    store_sums(c, sums, rows, columns);
+}
+
 INLINE void dot_panel(matrix c, matrix a, matrix b, int rows, int depth, const int columns) {
     const int most = TILE_SUMS >= 4 * columns ? 4 : 2;
     int i = 0;
     for (; i + most <= rows; i += most) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, most, columns);
-    for (; i + 2 <= rows; i += 2) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, 2, columns);
-    if (i < rows) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, 1, columns);
+    for (; i < rows; i++) dot_tile(from(c, i, 0), from(a, i, 0), b, depth, 1, columns);
 }
 
 /* c = a b', for a (rows, depth) and b (columns, depth), where `depth` is of whole vectors. */

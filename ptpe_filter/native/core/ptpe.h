@@ -120,7 +120,7 @@ typedef struct ptpe_function {
     int32_t may_jump;     /* whether it may have a jump that the closed form counts as one */
     int32_t trusts_tables; /* whether the closed form is exact while each stand-in table covers the belief */
     int32_t latent;    /* columns of the input's factor */
-    int32_t monomials; /* where the constants hold each monomial's multinomial coefficient, or -1 to sum by pairs */
+    int32_t monomials, monomial_factors; /* where the constants and the indices describe them, or -1 for none */
 } ptpe_function;
 
 /* The state, and the kind of filter.

@@ -7,8 +7,7 @@
 #define MOST_OUTSIDE R(0.125)
 #define STEEPEST R(10)
 #define SIGNIFICANT R(4)
-#define RIDGE_OF_OMEGA R(3e-4)
-#define RIDGE_OF_VARIANCE R(2e-5)
+#define RIDGE R(3e-4)
 
 /* Fill `varying` with the variance of each output's slope against each latent variable. It is infinite if the closed
  * form is not finite. */
@@ -134,7 +133,7 @@ static void conserve(const linearisation *l) {
     real *ridge = ROW(upper, m), *solved = ROW(upper, m + 1);
     for (int i = 0; i < m; i++) {
         real *row = ROW(upper, i);
-        ridge[i] = RIDGE_OF_OMEGA * LIBM(fabs)(ROW(l->found_omega, i)[i]) + RIDGE_OF_VARIANCE * l->variances[i];
+        ridge[i] = RIDGE * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * l->variances[i];
         ridge[i] += ROUNDING_VARIANCE(l->found.at[i]);
         for (int k = 0; k < i; k++) solved[k] = -ROW(upper, k)[i];
         multiply(from(upper, i, 0), (view){solved, 0, 1}, upper, 1, i, m, 1);

@@ -86,7 +86,8 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
         e->a[k] = (var * sums[k - 2] * over_root(k * (k - 1)) - shifts[k]) * (k % 2 ? sign : ONE);
     }
     e->residual = low * centre + var * gain + bump - centre * centre - gain * gain * var;
-    e->residual -= FIT_ERROR * (1 + low * low) + MIXTURE_SLACK * (vabs(low * centre) + vabs(var * gain) + vabs(bump));
+    const vec cancelled = vabs(low * centre) + vabs(var * gain) + 8 * sums[0]; /* the last bounds the bump's terms */
+    e->residual -= FIT_ERROR * (1 + low * low) + MIXTURE_SLACK * cancelled;
     e->mean = centre + choose(side, mean, ZERO), e->gain = indicator(side) + sign * gain;
 }
 
