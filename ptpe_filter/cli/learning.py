@@ -139,6 +139,7 @@ def _even_stretches(tables: dict[str, "Chunk"]) -> list["Chunk"]:
 @click.option("--epochs", type=int, metavar="N", help="Passes over the logs. [default: until it converges]")
 @shared.method_option
 @shared.gate_option
+@shared.rank_option
 @shared.format_options
 def fit(model: str, logs: Sequence[str], out: str, learn: Sequence[str], epochs: int | None, **options: Any) -> None:
     """Tune the noise of a saved MODEL to make the readings in each LOG most likely. No true states are needed.

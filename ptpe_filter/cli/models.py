@@ -80,6 +80,7 @@ def _describe_log(path: str, log_format: dict[str, Any]) -> str:
 @shared.gate_option
 @shared.components_option
 @shared.iterations_option
+@shared.rank_option
 @click.option("--log", metavar="LOG", help="Have make check replay this log's first 1,000 rows, not simulated ones.")
 @shared.column_options(required=False)
 @shared.format_options
@@ -111,6 +112,7 @@ def export(model: str, out: str, dtype: str, name: str, log: str | None, **optio
         saved = loaded.model if checkpoint else loaded
     if checkpoint:
         shared.report([f"{model} is a checkpoint: only its model is exported, without its belief, method or gate"])
-    chosen = {key: options[key] for key in ("method", "gate", "iterations", "components") if options[key] is not None}
+    keys = ("method", "gate", "iterations", "components", "rank")
+    chosen = {key: options[key] for key in keys if options[key] is not None}
     click.echo(export_c(saved, out, dtype=dtype, name=name, **chosen, **replay))
     shared.say(f"Build and check it with: make -C {shlex.quote(out)} check")

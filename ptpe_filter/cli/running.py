@@ -37,6 +37,7 @@ from .shared import Command, examples, say
 @shared.gate_option
 @shared.components_option
 @shared.iterations_option
+@shared.rank_option
 @click.option("--readings", is_flag=True, help="Add columns of innovations, NIS and each row's log-likelihood.")
 @click.option("--device", default="cpu", show_default=True, help="A PyTorch device, such as cuda.")
 @click.option("--workers", type=int, metavar="N", help="Processes for many logs. [default: one for each core]")
@@ -151,6 +152,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
     "--methods", f"Such as {shared.METHODS}.", metavar="NAMES", default=["ptpe,ekf,ukf,ckf"], show_default=True
 )
 @shared.gate_option
+@shared.rank_option
 @click.option("--out", metavar="FILE", help="Also write the table, as .csv or .parquet.")
 @shared.format_options
 def compare(

@@ -99,6 +99,7 @@ gate_option = click.option(
 )
 components_option = click.option("--components", type=int, metavar="K", help="Carry a mixture of up to K Gaussians.")
 iterations_option = click.option("--iterations", type=int, metavar="N", help="Linearise again about the posterior.")
+rank_option = click.option("--rank", type=int, metavar="R", help="Reduce a large hidden state's covariance to rank R.")
 layout_options = together(
     _format_option("--separator", "One character, tab or space.", metavar="TEXT"),
     _format_option("--encoding", "Such as cp1251. Unicode and Windows-1252 need none.", metavar="NAME"),

@@ -38,7 +38,8 @@ class FilterCall:
         return cls(model, z, u, dt, start, Q, R, reporting_options(**keywords))
 
     def pose(self, kind: Kind) -> Problem:
-        return pose(definition_of(self.model), kind, self.z, self.u, self.dt, start=self.start, Q=self.Q, R=self.R)
+        definition, rank = definition_of(self.model), self.options.rank
+        return pose(definition, kind, self.z, self.u, self.dt, start=self.start, Q=self.Q, R=self.R, rank=rank)
 
     def run(self) -> tuple[Problem, Result]:
         """Filter, in the type of `z`."""

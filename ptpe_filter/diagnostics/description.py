@@ -12,6 +12,7 @@ from ..arrays import ArrayLike, broadcast_batches, gradients
 from ..capture.function import Function
 from ..errors import FilterError
 from ..filters.options import Options
+from ..filters.ranks import suggested_rank
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs
 from ..model.stage import Stage
@@ -105,7 +106,10 @@ def summary(
         compiled = CompiledModel(definition, Inputs.example(u, dt))
         stages = compiled.stages
     hidden, kind = sum(len(stage.hidden) for stage in stages), definition.kind
+    rank = suggested_rank(definition.size, hidden)
     lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
+    if rank:
+        lines.append(f"  that is a large hidden state: rank={rank} should filter it much faster, and almost as well")
     for stage in stages:
         lines += _describe(stage.function, options.method, stage.space.angles)
         lines += [f"  that is for each of its {stage.substeps} substeps"] if stage.substeps > 1 else []

@@ -56,7 +56,7 @@ def forecast(
         steps: How many. By default, as many as `u` or `dt` has.
         u: Future inputs (..., T, k). A single step serves for all.
         dt: The time step, or one for each step, (..., T).
-        options: For `filter`, such as `method` or `components`.
+        options: For `filter`, such as `method`, `components` or `rank`.
 
     Returns:
         A track of the states, whose `z_mean` (..., T, m) and `z_cov` (..., T, m, m) are the readings, noise included.
@@ -64,7 +64,7 @@ def forecast(
     Q, R = options.pop("Q", None), options.pop("R", None)
     settings = reporting_options(**options)
     with gradients(settings.differentiable):
-        problem = pose_unread(definition_of(model), start, steps, u, dt, Q=Q, R=R)
+        problem = pose_unread(definition_of(model), start, steps, u, dt, Q=Q, R=R, rank=settings.rank)
         readings = problem.readings
         problem = problem._replace(readings=replace(readings, kind=settings.result_kind(readings.kind)))
         return as_track(problem, run_problem(problem, settings))

@@ -13,6 +13,7 @@ from ..filters.job import Result
 from ..filters.options import Options
 from ..filters.sequences import try_problem
 from ..gaussian.covariance import CovGaussian
+from ..gaussian.reduced import ReducedGaussian
 from ..model.problem import Problem
 from ..model.readings import Stretch
 from ..model.stage import Stage
@@ -87,7 +88,9 @@ class Trial:
         ]
         if (cov := readings.input_noise) is not None:
             readings = replace(readings, input_noise=_scaled(distinct(cov), "input_noise", factors).expand_as(cov))
-        if "P0" in whole:
+        if "P0" in whole and isinstance(start, ReducedGaussian):
+            start = start._replace(factor=start.factor * whole["P0"] ** 0.5)
+        elif "P0" in whole:
             assert isinstance(start, CovGaussian)
             start = start._replace(cov=start.cov * whole["P0"])
         return try_problem(Problem(self.problem.compiled, stages, readings, start), self._options)

@@ -31,6 +31,7 @@ def export_c(
     gate: float | None = None,
     iterations: int = 1,
     components: int = 1,
+    rank: int | None = None,
     z: ArrayLike = None,
     u: ArrayLike = None,
     dt: ArrayLike = None,
@@ -48,6 +49,7 @@ def export_c(
         gate: Reject a reading outside the region that holds this probability, such as 0.999.
         iterations: Linearise up to this many times in each update, each time about the last posterior.
         components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
+        rank: For a large hidden state: keep only this many columns of the whole state's covariance factor, such as 16.
         z: Readings (T, m) for `make check`, or a dict of them by sensor name. By default it makes some up.
         u: The inputs (T, k) that go with `z`. Without `z`, an example, if the size of `u` is not known yet.
         dt: The time step, or one for each step. A `dt` that has a default is taken in C once it has been given.
@@ -59,7 +61,7 @@ def export_c(
     target = as_path(folder, "folder")
     sources.require_name(name)
     real = _c_type(dtype)
-    options = Options(resolve_method(method), gate=gate, iterations=iterations, components=components, readings=True)
+    options = Options(resolve_method(method), "auto", gate, iterations, components, readings=True, rank=rank)
     if z is not None and u is not None:
         u = replay.as_sequence(u)
     examples = Inputs.example(u, dt)

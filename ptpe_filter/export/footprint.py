@@ -18,10 +18,11 @@ _ITERATIONS = {"float": _Cost(3_000, 350), "double": _Cost(3_500, 400)}  # on to
 _MIXTURES = {"float": _Cost(6_000, 700), "double": _Cost(7_000, 750)}  # likewise
 _CHECK = {"float": _Cost(4_500, 550), "double": _Cost(5_500, 650)}  # likewise
 _SUBSTEPS = {"float": _Cost(4_500, 300), "double": _Cost(5_500, 400)}  # likewise
+_RANK = {"float": _Cost(5_000, 200), "double": _Cost(6_000, 200)}  # likewise
 _STACK_PER_ORDER = {"float": 140, "double": 200}
 _CODE_PER_NAMED_SENSOR = 100
 _TABLE_BYTES_PER_STAGE = 64
-_COUNTER_BYTES = 16  # the struct's three ints, its three flags, and its padding before a double
+_COUNTER_BYTES = 16  # the struct's three ints, its four flags, and its padding before a double
 _REAL_BYTES = {"float": 4, "double": 8}
 
 
@@ -70,6 +71,7 @@ class Demands(NamedTuple):
     mixes: bool
     checks: bool
     integrates: bool
+    reduces: bool
     multiplications: int
     worst_multiplications: int
 
@@ -83,6 +85,8 @@ class Demands(NamedTuple):
             costs.append(_CHECK[real])
         if self.integrates:
             costs.append(_SUBSTEPS[real])
+        if self.reduces:
+            costs.append(_RANK[real])
         constants = self.constants + _TABLE_BYTES_PER_STAGE * self.stages
         return Footprint(
             ram=self.work + _COUNTER_BYTES + -(-self.numbers * _REAL_BYTES[real] // 8) * 8,

@@ -10,6 +10,7 @@ from ..arrays import Kind
 from ..filters.native_stage import NativeFilter, NativeStage
 from ..filters.options import Options
 from ..gaussian.distributions import as_gaussian, pack
+from ..gaussian.reduced import ReducedGaussian
 from ..gaussian.square_root import SqrtGaussian
 from ..io.files.variants import VariantFinder, first_given, require_program, with_some_dt
 from ..model.belief import starting_belief
@@ -40,7 +41,9 @@ class Plan:
     Attributes:
         inputs: An example of each input that the C functions take.
         stages: The predict, and then each sensor's update.
-        start: (N + 1, N), the first mean of the whole state and then its covariance's factor.
+        start: (N + 1, N), the first mean of the whole state and then its covariance's factor. With a rank, it is
+            (rank + 1, N), and has the factor's columns.
+        deviations: (n,), of the model's own states at the start.
     """
 
     def __init__(self, model: StateSpaceModel, examples: Inputs, options: Options, dtype: torch.dtype) -> None:
@@ -53,10 +56,12 @@ class Plan:
         self.inputs = _inputs_taken(finder)
         self._kernel = Kernel(core.kernels()["scalar"][dtype == torch.float32], 1, dtype)
         compiled, kind = CompiledModel(self.definition, self.inputs), Kind(False, dtype)
-        self.stages = [self._exported(stage, kind) for stage in compiled.stages]
         self.filter = NativeFilter(self.definition.space, compiled.size, options, self._kernel)
+        self.stages = [self._exported(stage, kind) for stage in compiled.stages]
         first = SqrtGaussian.of(as_gaussian(starting_belief(self.definition, None, kind)))
-        self.start = pack(as_gaussian(compiled.whole_state(first, "x0"))).numpy()
+        whole, rank = as_gaussian(compiled.whole_state(first, "x0", options.rank)), self.filter.rank
+        self.start = pack(ReducedGaussian.of(whole, rank) if rank else whole).numpy()
+        self.deviations = first.chol.norm(dim=1).numpy()
 
     def _exported(self, stage: Stage, kind: Kind) -> ExportedStage:
         for function in stage.functions:
@@ -65,7 +70,7 @@ class Plan:
         noise, input_noise = (None if cov is None else cov.numpy(force=True) for cov in covs)
         sources = np.array(stage.known_sources(self.inputs), np.int32)
         encoder = pack_function(require_program(stage.encoder), EKF(), self._kernel, 0) if stage.encoder else None
-        native = NativeStage(stage, self.options, self._kernel)
+        native = NativeStage(stage, self.options, self._kernel, self.filter.rank)
         return ExportedStage(stage, native, noise, input_noise, sources, encoder)
 
     @property

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..arrays import ArrayLike, Kind
 from ..errors import warn
 from ..filters.online import Checkpoint, KalmanFilter, resumed
+from ..filters.ranks import TOO_LOW
 from ..filters.step_length import TOO_LONG
 from ..model.belief import starting_belief
 from ..model.problem import pose
@@ -70,6 +71,7 @@ def record(plan: Plan, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Replay:
     with warnings.catch_warnings():
         if z is None:  # made-up steps say nothing of the user's own
             warnings.filterwarnings("ignore", TOO_LONG)
+            warnings.filterwarnings("ignore", TOO_LOW)
             data = _made_up(plan, u, dt, min(most, _MADE_UP_STEPS))
         else:
             data = _given(plan, z, u, dt, min(most, _MOST_STEPS))
@@ -106,7 +108,7 @@ def _scales(plan: Plan, data: Data, outcomes: list[Outcome]) -> list[Scales]:
     for stage, z in enumerate(data.z, 1):
         widest = np.max([_deviations(outcome.innovation_cov) for outcome in outcomes[stage::count]], 0)
         extents.append(np.abs(np.nan_to_num(z)).max(0) + widest)
-    before = np.linalg.norm(plan.start[1:], axis=1)[: plan.definition.size]
+    before = plan.deviations
     for call, outcome in enumerate(outcomes):
         after, innovation = _deviations(outcome.P), _deviations(outcome.innovation_cov)
         x = after + _ROUNDING_SHARE * (np.abs(outcome.x) + before)

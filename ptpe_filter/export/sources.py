@@ -129,7 +129,7 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
     predict = _define(constants, "own_f", plan.stages[0])
     updates = [_define(constants, f"own_h{i}", update, suffixes[i]) for i, update in enumerate(plan.updates)]
     start = constants.array("own_start", plan.start)
-    layout = constants.structure("own_layout", plan.filter.struct, [plan.filter.angles, plan.filter.bounds])
+    layout = constants.structure("own_layout", plan.filter.struct, plan.filter.arrays)
     arrays, (usual, worst) = _struct_arrays(plan), _multiplications(plan)
     demands = Demands(
         real=real,
@@ -143,6 +143,7 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
         mixes=options.components > 1,
         checks=any(each.native.struct.function.probes for each in plan.stages),
         integrates=plan.stages[0].stage.substeps > 0,
+        reduces=plan.filter.rank is not None,
         multiplications=usual,
         worst_multiplications=worst,
     )

@@ -25,6 +25,11 @@ class Layout(NamedTuple):
     space: Space  # of the model's own states
     size: int  # of the whole state
 
+    @property
+    def rank(self) -> int | None:
+        """Of its beliefs, if they are reduced."""
+        return self.options.rank_for(self.space.size, self.size)
+
 
 class Smoothed(NamedTuple):
     mean: Tensor  # (tracks, T, n)
@@ -43,6 +48,10 @@ class Step(Protocol):
     def in_substeps(self) -> Stage | None:
         """Its stage, if that runs in substeps. Its reports then tell whether those were too few."""
 
+    @property
+    def may_drop(self) -> bool:
+        """Whether it compresses a reduced belief. Its reports then tell whether that has dropped much."""
+
     def read(self, u: ArrayLike, dt: ArrayLike, matrix: ArrayLike, z: ArrayLike, noise: ArrayLike, /) -> Opaque | None:
         """The data of a call, straight from the user's arguments. None if they need checking, or the step is stale."""
 
@@ -56,7 +65,10 @@ class Step(Protocol):
         """The new belief, and the report. Raises `StageFailed`."""
 
     def advance_longer(self, belief: Distribution, data: Opaque) -> Distribution:
-        """The new belief, from any that has further variables at its end. Those only ride along."""
+        """The new belief, from any that has further variables at its end. Those only ride along.
+
+        Where the engine's beliefs are reduced, it must be one of those, augmented.
+        """
 
     def reported(self, report: Opaque, field: str) -> Array:
         """One field of an update's report, by its name in `Report`, as the user gets it."""

@@ -11,7 +11,8 @@ from ..gaussian import algebra
 from ..gaussian.algebra import Innovation, Linearised
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian, own_moments
-from ..gaussian.square_root import Gaussian, SqrtGaussian
+from ..gaussian.reduced import AnyGaussian, ReducedGaussian
+from ..gaussian.square_root import SqrtGaussian
 from ..model.stage import Feed
 from .job import Failure, Report
 from .options import Options
@@ -25,7 +26,9 @@ class GaussianFilter:
     def __init__(self, options: Options, form: type[SqrtGaussian] | type[CovGaussian], *, rejects: bool = True) -> None:
         self.options, self._form, self._rejects = options, form, rejects
 
-    def init(self, start: Distribution) -> Gaussian:
+    def init(self, start: Distribution) -> AnyGaussian:
+        if rank := self.options.rank_for(start.space.size, start.size):
+            return ReducedGaussian.of(as_gaussian(start), rank).in_form(self._form)
         return self._form.of(as_gaussian(start))
 
     def compact(self, belief: Distribution) -> Distribution:
@@ -40,7 +43,10 @@ class GaussianFilter:
         linearised, noise_is_valid = stage.linearise(prior, feed, about)
         predicted = algebra.predict(prior, linearised)
         failure = _failure(stage, linearised, noise_is_valid, predicted)
-        return Outcome(predicted, failure, Report(sampled=linearised.out.was_sampled, too_long=linearised.too_long))
+        report = Report(sampled=linearised.out.was_sampled, too_long=linearised.too_long)
+        if isinstance(prior, ReducedGaussian):
+            report = report._replace(drops_much=algebra.drops_much(prior, linearised, predicted))
+        return Outcome(predicted, failure, report)
 
     def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
         prior, z, space = as_gaussian(belief), feed.z, stage.stage.space
@@ -50,10 +56,13 @@ class GaussianFilter:
         report = self._report(stage, linearised, noise_is_valid, innovation, z)
         if self._rejects and report.rejected is not None and (not z.is_cpu or report.rejected.any()):
             innovation = algebra.innovate(prior, linearised, without_rejected(z, report.rejected), space)
+        if isinstance(prior, ReducedGaussian) and linearised.hidden:
+            drops_much = algebra.drops_much(prior, linearised, innovation.unmoved, innovation.slope)
+            report = report._replace(drops_much=drops_much)
         return _corrected(stage, linearised, noise_is_valid, innovation, z, report)
 
     def update_about(
-        self, prior: Gaussian, stage: TorchStage, feed: Feed, about: CovGaussian | None, *, keep_hidden: bool = False
+        self, prior: AnyGaussian, stage: TorchStage, feed: Feed, about: CovGaussian | None, *, keep_hidden: bool = False
     ) -> Outcome:
         """An update with no gate, linearised about `about`. It can leave the sensor's hidden state as it was."""
         assert feed.z is not None
@@ -96,7 +105,7 @@ def _corrected(
     return Outcome(posterior, failure, report._replace(log_likelihood=innovation.log_likelihood))
 
 
-def _failure(stage: TorchStage, linearised: Linearised, noise_is_valid: Tensor, result: Gaussian) -> Tensor:
+def _failure(stage: TorchStage, linearised: Linearised, noise_is_valid: Tensor, result: AnyGaussian) -> Tensor:
     """For each track, the earliest cause."""
     failure = torch.where(linalg.all_finite(result.mean, result[1]), Failure.NONE.value, Failure.OVERFLOW.value)
     failure = torch.where(noise_is_valid, failure, Failure.BAD_NOISE.value)

@@ -62,12 +62,13 @@ class Report(NamedTuple):
     rejected: Tensor | None = None  # (...)
     sampled: Tensor | None = None  # (...): whether points stood in for the closed form. With iterations, at first.
     too_long: Tensor | None = None  # (...): whether a predict in substeps needs more of them
+    drops_much: Tensor | None = None  # (...): whether the rank is too low for the hidden variance after this stage
     z_mean: Tensor | None = None  # (..., m)
     innovation: Tensor | None = None  # (..., m)
     z_cov: Tensor | None = None  # (..., m, m)
 
 
-REPORT_FLAGS = ("rejected", "sampled", "too_long")  # the fields that are true or false
+REPORT_FLAGS = ("rejected", "sampled", "too_long", "drops_much")  # the fields that are true or false
 
 
 @dataclass(frozen=True)

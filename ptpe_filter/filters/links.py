@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .. import linalg
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian
 from ..gaussian.mixtures import Mixture
+from ..gaussian.reduced import ReducedGaussian
 from .engine import Opaque, Smoothed, Step
 from .torch_smoother import reported
 
@@ -24,6 +27,8 @@ def joint_across(step: Step, before: Opaque, data: Opaque) -> CovGaussian:
     """Take the step with a copy of the state's error riding along."""
     belief = step.engine.distribution(before)
     start: Distribution
+    if isinstance(belief, ReducedGaussian):
+        return _reduced_joint(belief, step.advance_longer(belief.augmented(), data))
     if isinstance(belief, Mixture):
         means, parts = belief.components.mean, CovGaussian.of(belief.components).augmented()
         errors = belief.space.minus(means, belief.collapsed().mean[:, None])
@@ -31,6 +36,17 @@ def joint_across(step: Step, before: Opaque, data: Opaque) -> CovGaussian:
     else:
         start = CovGaussian.of(belief).augmented()
     return CovGaussian.of(as_gaussian(step.advance_longer(start, data)))
+
+
+def _reduced_joint(before: ReducedGaussian, after: Distribution) -> CovGaussian:
+    """From an augmented Gaussian. The state is x, and then the r − n latent variables that x leaves open."""
+    assert isinstance(after, ReducedGaussian) and after.unexplained is not None
+    size, rank = before.space.size, before.rank
+    white = linalg.identity(rank - size, before.mean)
+    then, now = (linalg.block_diagonal(each.leading(size).factor, white) for each in (before, after))
+    mean = torch.cat([pad(after.mean[:, :size], (0, rank - size)), (then @ after.mean[:, -rank:, None])[..., 0]], -1)
+    cov = linalg.gram(torch.cat([now, then @ after.factor[:, -rank:]], 1))
+    return CovGaussian(mean, cov + pad(linalg.sandwich(then, after.unexplained.cov), (rank, 0, rank, 0)), after.space)
 
 
 def smooth_along(steps: Sequence[Sequence[Link]], sampled: Tensor) -> Smoothed:

@@ -69,7 +69,7 @@ class MixtureFilter:
         flat = map_tensors(parts.components, lambda x: x.flatten(0, 1))
         outcome = unflatten(advance(self._each, flat, stage, for_each_component(feed, shape[1])), shape)
         failure = outcome.failure.masked_fill(parts.weights == 0, 0).amax(1)
-        return parts._replace(components=as_gaussian(outcome.belief)), failure, outcome.report
+        return parts._replace(components=CovGaussian.of(as_gaussian(outcome.belief))), failure, outcome.report
 
 
 def _any_sampled(weights: Tensor, parts: Report) -> Tensor:

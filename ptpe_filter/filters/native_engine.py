@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from ctypes import addressof, c_void_p, cast
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -88,7 +89,8 @@ class NativeStep:
 
     def __init__(self, engine: NativeEngine, stage: Stage, inputs: Inputs, noise_is_given: bool) -> None:
         layout, kernel, size = engine.layout, engine.kernel, stage.size
-        self.engine, self.stage = engine, NativeStage(stage, layout.options, kernel)
+        self.engine, self.stage = engine, NativeStage(stage, layout.options, kernel, layout.rank)
+        self.may_drop = layout.rank is not None and stage.may_drop
         self.in_substeps = stage if stage.substeps else None
         self._is_heavy = engine.tracks > 1 and engine.tracks * self.stage.cost(layout.size) > WORTH_THREADS
         self._report_size = report_size(size) if stage.measures else REPORT_SCALARS
@@ -151,7 +153,10 @@ class NativeStep:
 
     def advance_longer(self, belief: Distribution, data: bytes) -> Distribution:
         layout = self.engine.layout
-        filter = NativeFilter(layout.space, belief.size, layout.options, self.engine.kernel)
+        if layout.rank:
+            filter = NativeFilter(layout.space, layout.size, layout.options, self.engine.kernel, augmented=True)
+        else:
+            filter = NativeFilter(layout.space, belief.size, replace(layout.options, rank=None), self.engine.kernel)
         rows = filter.rows_of(belief)
         Run(filter, [self.stage], [self.feed_struct(data)], layout.options.method).on(rows.numpy())
         return filter.belief_in(rows)

@@ -33,7 +33,7 @@ def run(job: Job[NativeStage]) -> Result:
     beliefs, size = filter.rows_of(job.start), filter.space.size
     means, covs = _results(job, size), _results(job, size, size)
     sampled = job.kind.like.new_zeros(job.tracks, job.steps, dtype=torch.bool)
-    reports = [_report_rows(job, each) for each in job.stages]
+    reports = [_report_rows(job, each.stage) for each in job.stages]
     # Each of these lists holds a feed's tensors, which must live until the run ends.
     streams = [[*map(_dense_rows, feed), rows] for feed, rows in zip(job.feeds, reports, strict=True)]
     streams[-1] += [means, covs, sampled]
@@ -54,19 +54,26 @@ def _results(job: Job[NativeStage], *shape: int) -> Tensor:
     return room if job.lengths is None else room.fill_(math.nan)
 
 
-def _report_rows(job: Job[NativeStage], native: NativeStage) -> Tensor | None:
-    if native.stage.substeps:
-        return _results(job, REPORT_SCALARS)
-    if not native.stage.measures or not (job.options.readings or job.options.gate):
+def _wanted_fields(stage: Stage, options: Options) -> list[str]:
+    """Of the stage's `Report`."""
+    is_wanted = dict.fromkeys(Report._fields, stage.measures and options.readings) | {
+        "rejected": stage.measures and options.gate is not None,
+        "too_long": stage.substeps > 0,
+        "drops_much": stage.may_drop and options.rank is not None,
+    }
+    return [field for field in Report._fields if is_wanted[field]]
+
+
+def _report_rows(job: Job[NativeStage], stage: Stage) -> Tensor | None:
+    if not (wanted := _wanted_fields(stage, job.options)):
         return None
-    return _results(job, report_size(native.stage.size) if job.options.readings else REPORT_SCALARS)
+    return _results(job, report_size(stage.size) if "z_mean" in wanted else REPORT_SCALARS)
 
 
 def _report(rows: Tensor | None, stage: Stage, options: Options) -> Report:
     if rows is None:
         return Report()
-    wanted = [field for field in Report._fields if (options.gate if field == "rejected" else options.readings)]
-    wanted = [field for field in wanted if field != "too_long"] if stage.measures else ["too_long"]
+    wanted = _wanted_fields(stage, options)
     return Report(**{name: torch.from_numpy(report_field(rows.numpy(), stage.size, name).copy()) for name in wanted})
 
 

@@ -4,8 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
+from ..gaussian.directions import seeds
+from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack, unpack_reduced
 from ..gaussian.mixtures import Mixture
+from ..gaussian.reduced import ReducedGaussian
 from ..gaussian.space import Space
 from ..gaussian.square_root import SqrtGaussian
 from ..model.stage import Stage
@@ -16,14 +18,16 @@ from ..native.packing import address, angle_flags, pack_function
 from .job import REPORT_FLAGS, Report, for_components
 from .options import Options
 
-REPORT_SCALARS = 5  # at the front of every report: see `ptpe_report` in core/ptpe.h
+REPORT_SCALARS = 6  # at the front of every report: see `ptpe_report` in core/ptpe.h
 
 
 class NativeStage:
     """A stage with a copy of today's weights. It owns everything that `struct` points to."""
 
-    def __init__(self, stage: Stage, options: Options, kernel: Kernel) -> None:
-        self.stage, self._options, latent = stage, options, stage.width + stage.noisy_size
+    def __init__(self, stage: Stage, options: Options, kernel: Kernel, rank: int | None = None) -> None:
+        """With a `rank`, it takes reduced beliefs."""
+        self.stage, self._options, self._rank = stage, options, rank
+        latent = stage.width_at(rank) + stage.noisy_size
         needs_jacobian = stage.substeps > 0 or (options.iterations > 1 and not stage.is_linear)
         self.parts = [pack_function(stage.function, options.method, kernel, latent, stage.space.angles, needs_jacobian)]
         if stage.noise_function:
@@ -50,31 +54,47 @@ class NativeStage:
         """Roughly, the multiplications of one step for a state of `size` values."""
         function, options = self.parts[0].struct, self._options
         sweep = (function.latent + (0 if function.probes else function.point_count) + 64) * function.slots * 8
-        once = (5000 + sweep + function.latent * function.sources**2) * max(1, self.stage.substeps) + size**3
+        once = (5000 + sweep + function.latent * function.sources**2) * max(1, self.stage.substeps)
+        once += size**2 * (self._rank or size)
         return int(once * options.iterations * (1 if options.components == 1 else 4 * options.components))
 
 
 class NativeFilter:
     """The kind of filter and its state, as `struct`. Beliefs are rows of numbers: see `ptpe_filter` in core/ptpe.h."""
 
-    def __init__(self, space: Space, size: int, options: Options, kernel: Kernel) -> None:
-        """The whole state has `size` values, of which the first lie in `space`."""
-        self.space, self.size, self.kernel, self._components = space, size, kernel, options.components
-        self.angles = angle_flags(space.angles, space.size)
-        self.bounds = None if space.bounds is None else np.array(space.bounds, kernel.numpy_type)
-        sizes = space.size, size, options.iterations, options.components
-        self.struct = structs.Filter(address(self.angles), address(self.bounds), *sizes)
+    def __init__(self, space: Space, size: int, options: Options, kernel: Kernel, *, augmented: bool = False) -> None:
+        """The whole state has `size` values, of which the first lie in `space`. Reduced beliefs may be `augmented`."""
+        self.space, self.kernel, self._components = space, kernel, options.components
+        self.rank, self._augmented = options.rank_for(space.size, size), augmented
+        rank, hidden = self.rank or 0, size - space.size
+        self.size = size + rank if augmented else size
+        directions = seeds(hidden, rank - space.size).astype(kernel.numpy_type) if rank > space.size else None
+        bounds = None if space.bounds is None else np.array(space.bounds, kernel.numpy_type)
+        self.arrays = angle_flags(space.angles, space.size), bounds, directions  # that `struct` points to
+        sizes = space.size, self.size, options.iterations, options.components, rank, hidden if rank else 0
+        self.struct = structs.Filter(*map(address, self.arrays), *sizes)
 
     def rows_of(self, belief: Distribution) -> Tensor:
         """New rows (tracks, ·), from any belief over a flat batch."""
+        if self.rank:
+            reduced = ReducedGaussian.of(as_gaussian(belief), self.rank).in_form(SqrtGaussian)
+            rows = pack(reduced).flatten(1)
+            if reduced.unexplained is None:
+                return rows
+            return torch.cat([rows, SqrtGaussian.of(reduced.unexplained).chol.mT.flatten(1)], 1)
         if self._components == 1:
             return pack(SqrtGaussian.of(as_gaussian(belief))).flatten(1)
-        belief = for_components(belief, self._components) if isinstance(belief, Mixture) else Mixture.of(belief, 1)
+        if isinstance(belief, Mixture):
+            belief = for_components(belief, self._components)
+        else:
+            belief = Mixture.of(SqrtGaussian.of(belief), 1)
         slots = torch.cat([belief.weights[..., None].detach(), pack(SqrtGaussian.of(belief.components)).flatten(2)], -1)
         return torch.nn.functional.pad(slots, (0, 0, 0, 3 * self._components - slots.shape[1])).flatten(1)
 
     def belief_in(self, rows: Tensor) -> Distribution:
         """It may share their memory. A mixture's free slots repeat the first component, with no weight."""
+        if self.rank:
+            return self._reduced_in(rows, self.rank)
         shape = (self.size + 1, self.size)
         if self._components == 1:
             return unpack(rows.view(-1, *shape), SqrtGaussian, self.space)
@@ -82,6 +102,14 @@ class NativeFilter:
         slots = slots if slots[:, self._components :, 0].any() else slots[:, : self._components]
         packed = torch.where(slots[..., :1] > 0, slots[..., 1:], slots[:, :1, 1:]).unflatten(2, shape)
         return Mixture(slots[..., 0], unpack(packed, SqrtGaussian, self.space))
+
+    def _reduced_in(self, rows: Tensor, rank: int) -> ReducedGaussian:
+        packed, rest = rows.tensor_split([(1 + rank) * self.size], 1)
+        belief = unpack_reduced(packed.unflatten(1, (1 + rank, self.size)), self.space)
+        if not self._augmented:
+            return belief
+        chol = rest.unflatten(1, (rank, rank)).mT
+        return belief._replace(unexplained=SqrtGaussian(torch.zeros_like(chol[:, 0]), chol, Space(rank)))
 
 
 def report_size(size: int) -> int:

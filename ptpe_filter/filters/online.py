@@ -99,6 +99,8 @@ class KalmanFilter:
         gate: Reject a reading outside the region that holds this probability, such as 0.999. See `rejected`.
         iterations: Linearise up to this many times in each update, each time about the last posterior.
         components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
+        rank: For a large hidden state: keep only this many columns of the whole state's covariance factor, such as 16.
+            It counts the model's own states, whose covariance is kept whole.
         lag: Remember this many past steps, for `smoothed` and for readings with a `delay`.
         differentiable: Keep the graph from step to step, and return tensors.
     """
@@ -118,11 +120,12 @@ class KalmanFilter:
         gate: float | None = None,
         iterations: int = 1,
         components: int = 1,
+        rank: int | None = None,
         lag: int = 0,
         differentiable: bool = False,
     ) -> None:
         definition = definition_of(model)
-        options = Options(resolve_method(method), engine, gate, iterations, components, True, differentiable)
+        options = Options(resolve_method(method), engine, gate, iterations, components, True, differentiable, rank)
         kind, batch = options.result_kind(definition.kind), broadcast_batches(definition.batch_shapes())
         with gradients(differentiable):
             start = unflatten(flattened(starting_belief(definition, None, kind), batch), batch)
@@ -373,7 +376,7 @@ class KalmanFilter:
             if belief.size != self._estimate.engine.layout.size:
                 inputs = Inputs.of_step(self._last_predict.u, self._last_predict.dt, self._kind, self._batch)
                 if (compiled := CompiledModel(definition, inputs, as_gaussian(belief).mean)).knows_size:
-                    belief = compiled.whole_state(belief, "belief")
+                    belief = compiled.whole_state(belief, "belief", self._stepper.options.rank)
             self._restart(self._stepper.start(flattened(belief, self._batch)))
 
     def _assign_lightly(self, value: ArrayLike, *, is_mean: bool) -> bool:

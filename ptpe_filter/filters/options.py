@@ -25,6 +25,7 @@ class Options:
     components: int = 1
     readings: bool = False
     differentiable: bool = False
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         check_engine(self.engine)
@@ -32,6 +33,20 @@ class Options:
         require_integer("components", self.components, 1, 64)
         if self.gate is not None and not (isinstance(self.gate, numbers.Real) and 0 < self.gate < 1):
             raise ValueError(f"gate must be a probability between 0 and 1, such as 0.999, got {self.gate!r}")
+        if self.rank is not None:
+            require_integer("rank", self.rank, 1, 2**31 - 1)
+            for name in ("iterations", "components"):
+                if getattr(self, name) > 1:
+                    raise ValueError(f"rank cannot be combined with {name}, which needs the whole covariance")
+
+    def rank_for(self, states: int, size: int) -> int | None:
+        """The rank of a belief over `size` values, of which `states` are the model's own. None for the plain filter."""
+        if self.rank is not None and self.rank < states:
+            raise ValueError(
+                f"rank must be at least {states}, the number of the model's own states, whose covariance is kept "
+                f"whole, got {self.rank}"
+            )
+        return None if self.rank is None or self.rank >= size else int(self.rank)
 
     def result_kind(self, kind: Kind) -> Kind:
         """Results follow the type of the data, but gradients need tensors."""

@@ -1,5 +1,6 @@
 """The sequence driver: filter and smooth whole sequences."""
 
+import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike, gradients
@@ -15,6 +16,7 @@ from . import native_run, torch_run
 from .job import Job, Ready, Report, Result, StageFailed
 from .native_stage import NativeStage
 from .options import Options
+from .ranks import warn_too_low
 from .step_length import warn_too_long
 from .torch_stage import TorchStage
 from .track import Track
@@ -34,6 +36,7 @@ def filter(
     gate: float | None = None,
     iterations: int = 1,
     components: int = 1,
+    rank: int | None = None,
     readings: bool = False,
     differentiable: bool = False,
 ) -> Track:
@@ -55,13 +58,15 @@ def filter(
         gate: Reject a reading outside the region that holds this probability, such as 0.999. See `Track.rejected`.
         iterations: Linearise up to this many times in each update, each time about the last posterior.
         components: Carry this many Gaussians, split where `f` or `h` is too nonlinear for one.
+        rank: For a large hidden state: keep only this many columns of the whole state's covariance factor, such as 16.
+            It counts the model's own states, whose covariance is kept whole.
         readings: Also give each reading's prediction, innovation, NIS and log-likelihood: see `Track`.
         differentiable: Keep the graph, and return tensors.
 
     Raises:
         FilterError: If a function gives something invalid, or the belief overflows. It has the step and the track.
     """
-    options = Options(resolve_method(method), engine, gate, iterations, components, readings, differentiable)
+    options = Options(resolve_method(method), engine, gate, iterations, components, readings, differentiable, rank)
     return _track(model, z, u, dt, start, Q, R, options, smooth=False)
 
 
@@ -79,6 +84,7 @@ def smooth(
     gate: float | None = None,
     iterations: int = 1,
     components: int = 1,
+    rank: int | None = None,
     readings: bool = False,
     differentiable: bool = False,
 ) -> Track:
@@ -88,7 +94,7 @@ def smooth(
     one Gaussian, the whole sequence is also linearised again that often, about the smoothed states. With `components`,
     each of the last ones is followed back through those that it descends from.
     """
-    options = Options(resolve_method(method), engine, gate, iterations, components, readings, differentiable)
+    options = Options(resolve_method(method), engine, gate, iterations, components, readings, differentiable, rank)
     return _track(model, z, u, dt, start, Q, R, options, smooth=True)
 
 
@@ -107,7 +113,7 @@ def _track(
     definition = definition_of(model)
     with gradients(options.differentiable):
         kind = options.result_kind(kind_of_readings(definition, z))
-        problem = pose(definition, kind, z, u, dt, start=start, Q=Q, R=R)
+        problem = pose(definition, kind, z, u, dt, start=start, Q=Q, R=R, rank=options.rank)
         return as_track(problem, run_problem(problem, options, smooth=smooth))
 
 
@@ -115,7 +121,18 @@ def run_problem(problem: Problem, options: Options, *, smooth: bool = False) -> 
     """Run a problem on the engine that suits it. The result has one flat axis of tracks."""
     result = try_problem(problem, options, smooth=smooth)
     warn_if_too_long(problem, result)
+    warn_if_rank_too_low(problem, options, result)
     return result
+
+
+def warn_if_rank_too_low(problem: Problem, options: Options, result: Result) -> bool:
+    """Of the first step that dropped much of the hidden variance. Gives whether there was one."""
+    flags = [report.drops_much for report in result.reports if report.drops_much is not None]
+    if not flags or not (drops_much := torch.stack(flags).any(0)).any():
+        return False
+    track, step = drops_much.nonzero()[0].tolist()
+    warn_too_low(options.rank, problem.readings.place(step, track))
+    return True
 
 
 def warn_if_too_long(problem: Problem, result: Result) -> bool:
@@ -129,7 +146,7 @@ def warn_if_too_long(problem: Problem, result: Result) -> bool:
 
 
 def try_problem(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
-    """As `run_problem`, for a model that is only being tried, so that its steps' lengths are of no concern."""
+    """As `run_problem`, for a model that is only being tried, so that nothing warns of its steps."""
     readings, kind = problem.readings, problem.readings.kind
     engine = options.engine_for(kind, problem.stages)
     for stage in problem.stages:
@@ -145,9 +162,8 @@ def try_problem(problem: Problem, options: Options, *, smooth: bool = False) -> 
     try:
         with gradients(options.differentiable):
             if engine == "native":
-                return native_run.run(
-                    job([NativeStage(stage, options, kernel_for(kind.dtype)) for stage in problem.stages])
-                )
+                kernel, rank = kernel_for(kind.dtype), options.rank_for(problem.start.space.size, problem.start.size)
+                return native_run.run(job([NativeStage(stage, options, kernel, rank) for stage in problem.stages]))
             return torch_run.run(job([TorchStage(stage, options, kind.like) for stage in problem.stages]))
     except StageFailed as failed:
         raise readings.error(failed.cause, failed.step, failed.track) from None
@@ -185,7 +201,8 @@ def as_track(problem: Problem, result: Result) -> Track:
 def _require_room(problem: Problem, options: Options, *, keeps_records: bool) -> None:
     """For the results, the beliefs, and what the torch engine's smoother records. The core counts its own."""
     readings, size, whole = problem.readings, problem.start.space.size, problem.start.size
-    belief = whole * (whole + 1) * (1 if options.components == 1 else 3 * options.components)
+    columns = options.rank_for(size, whole) or whole
+    belief = whole * (columns + 1) * (1 if options.components == 1 else 3 * options.components)
     each_step = size * (size + 1)
     if options.readings:
         each_step += sum(3 + stage.size * (stage.size + 2) for stage in problem.stages if stage.measures)

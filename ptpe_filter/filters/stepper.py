@@ -28,6 +28,7 @@ from .job import REPORT_FLAGS, Report, StageFailed
 from .links import joint_across
 from .native_engine import NativeEngine
 from .options import Options
+from .ranks import warn_too_low
 from .stand_ins import StandIns, identify
 from .step_length import warn_too_long
 from .torch_engine import TorchEngine
@@ -119,6 +120,7 @@ class Stepper:
         self._stand_ins = StandIns()
         self._warned_of = set[str]()
         self._too_few_substeps = 0  # the last number of them that has had a warning
+        self._has_warned_of_rank = False
 
     @property
     def engine_name(self) -> str:
@@ -179,9 +181,8 @@ class Stepper:
                 estimate = self._moved(estimate, self._prepare(estimate, Call(equation.measures, equation.sensor))[0])
         has_encoder = any(equation.encoder for equation in definition.equations)
         if has_encoder and without_inputs.knows_size and estimate.engine.layout.size == definition.size:
-            return self.start(
-                without_inputs.whole_state(estimate.distribution(), "the belief")
-            )  # before the mean moves
+            # The encoders must see the mean before it moves.
+            return self.start(without_inputs.whole_state(estimate.distribution(), "the belief", self.options.rank))
         return estimate
 
     def remade(
@@ -207,12 +208,25 @@ class Stepper:
             raise filter_error(failed.cause, None, failed.track, self._batch) from None
         if (stage := step.in_substeps) and stage.substeps != self._too_few_substeps:
             self._warn_if_too_long(stage, step.reported(report, "too_long"))
+        if step.may_drop and not self._has_warned_of_rank:
+            self._warn_if_rank_too_low(step.reported(report, "drops_much"))
         return Estimate(step.engine, after, step, data, report, belief)
 
     def _warn_if_too_long(self, stage: Stage, too_long: Array) -> None:
-        if too_long.any() if self._batch else too_long:
-            warn_too_long(stage, place_of(None, int(torch.as_tensor(too_long).flatten().nonzero()[0]), self._batch))
+        if (place := self._first_place(too_long)) is not None:
+            warn_too_long(stage, place)
             self._too_few_substeps = stage.substeps
+
+    def _warn_if_rank_too_low(self, drops_much: Array) -> None:
+        if (place := self._first_place(drops_much)) is not None:
+            warn_too_low(self.options.rank, place)
+            self._has_warned_of_rank = True
+
+    def _first_place(self, flags: Array) -> str | None:
+        """The words for the first track whose flag is set, if any is."""
+        if not (flags.any() if self._batch else flags):
+            return None
+        return place_of(None, int(torch.as_tensor(flags).flatten().nonzero()[0]), self._batch)
 
     # The general route
 
@@ -283,7 +297,7 @@ class Stepper:
             return estimate
         belief = estimate.distribution().in_space(engine.layout.space)
         if belief.size != engine.layout.size:
-            belief = prepared.compiled.whole_state(belief, "the belief")
+            belief = prepared.compiled.whole_state(belief, "the belief", self.options.rank)
         return Estimate(engine, engine.init(belief))
 
     def _engine(self, name: str, space: Space, size: int) -> Engine:

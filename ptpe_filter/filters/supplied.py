@@ -26,8 +26,9 @@ from ..errors import FilterError
 from ..gaussian import algebra
 from ..gaussian.distributions import pack
 from ..gaussian.joint import Latent
+from ..gaussian.reduced import AnyGaussian
 from ..gaussian.space import Space
-from ..gaussian.square_root import Gaussian, SqrtGaussian
+from ..gaussian.square_root import SqrtGaussian
 from ..linalg.tolerances import half_digits
 from ..moments.base import Linearisation, Site
 from ..moments.linearise import lineariser_for
@@ -422,7 +423,7 @@ def _gaussian_in_torch(gaussian: ArrayGaussian, copies: int = 1) -> SqrtGaussian
     return SqrtGaussian(_as_batch(gaussian.mean, copies), _as_batch(gaussian.chol, copies), Space(gaussian.state_size))
 
 
-def _gaussian_in_numpy(gaussian: Gaussian) -> ArrayGaussian:
+def _gaussian_in_numpy(gaussian: AnyGaussian) -> ArrayGaussian:
     return ArrayGaussian(pack(gaussian).numpy().tobytes(), gaussian.size, gaussian.space.size)
 
 

@@ -1,6 +1,7 @@
 """Online steps in PyTorch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -66,6 +67,7 @@ class TorchStep:
     def __init__(self, engine: TorchEngine, stage: TorchStage) -> None:
         self.engine, self.stage = engine, stage
         self.in_substeps = stage.stage if stage.stage.substeps else None
+        self.may_drop = engine.layout.rank is not None and stage.stage.may_drop
 
     def read(self, u: ArrayLike, dt: ArrayLike, matrix: ArrayLike, z: ArrayLike, noise: ArrayLike, /) -> None:
         return None
@@ -85,7 +87,10 @@ class TorchStep:
         return _laid_out_afresh(outcome.belief), outcome.report
 
     def advance_longer(self, belief: Distribution, feed: Feed) -> Distribution:
-        return self.advance(self.engine.init(belief), feed)[0]
+        layout = self.engine.layout
+        if not layout.rank:  # however long the belief is
+            belief = filter_for(replace(layout.options, rank=None), layout.kind).init(belief)
+        return self.advance(_laid_out_afresh(belief), feed)[0]
 
     def reported(self, report: Report, field: str) -> Array:
         value = getattr(report, field)

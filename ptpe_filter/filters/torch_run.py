@@ -197,9 +197,8 @@ class _Run:
             if not self.is_captured and failures[-1].any():
                 break
             total = total if report.log_likelihood is None else total + report.log_likelihood
-            reports.append(
-                report if job.options.readings else Report(rejected=report.rejected, too_long=report.too_long)
-            )
+            flags = Report(rejected=report.rejected, too_long=report.too_long, drops_much=report.drops_much)
+            reports.append(report if job.options.readings else flags)
             if not ends_segment:
                 continue
             belief = self.filter.compact(belief)
@@ -210,8 +209,8 @@ class _Run:
             else:
                 moments.append(self.filter.moments(belief))
         total = total if ended is None else total.masked_fill(ended, 0)
-        belief, flags = belief.present() if job.smooth else belief, torch.stack(sampled, 1)[:, :-1]
-        return _StepResult(belief, total, torch.stack(failures, 1), flags, reports, moments, records)
+        belief, were_sampled = belief.present() if job.smooth else belief, torch.stack(sampled, 1)[:, :-1]
+        return _StepResult(belief, total, torch.stack(failures, 1), were_sampled, reports, moments, records)
 
     def forward(self, records: list[Distribution]) -> tuple[Distribution, Tensor, list[Report]]:
         """The last belief, the log-likelihood and the reports. Fills in the filtered results, or else `records`."""

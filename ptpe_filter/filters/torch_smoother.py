@@ -16,7 +16,7 @@ from .graphs import replayed
 
 def backwards(start: Distribution, records: list[Distribution], device: torch.device) -> Iterator[CovGaussian]:
     """The smoothed Gaussian at each segment's end, from the last back, and then at `start`. Empties the list."""
-    carried = records[-1].present().last_error()
+    carried: Distribution = records[-1].present().last_error()
     step_back = replayed(_step_back, len(records), device)
     while records:
         record = records.pop()

@@ -13,8 +13,8 @@ from ..arrays import take_rows
 from ..gaussian.algebra import Linearised
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.joint import Latent
+from ..gaussian.reduced import AnyGaussian
 from ..gaussian.space import Space
-from ..gaussian.square_root import Gaussian
 from ..linalg.tolerances import half_digits
 from ..model.stage import Feed, Stage
 from ..moments.base import Linearisation, Lineariser, Site
@@ -54,7 +54,7 @@ class TorchStage:
         """The cheapest way to the function's gain."""
         return lineariser_for(self.stage.function, EKF(), self._like, self.stage.space.angles)
 
-    def linearise(self, belief: Gaussian, feed: Feed, about: CovGaussian | None = None) -> tuple[Linearised, Tensor]:
+    def linearise(self, belief: AnyGaussian, feed: Feed, about: CovGaussian | None = None) -> tuple[Linearised, Tensor]:
         """The stage about `belief`, and for each track whether its noise is valid.
 
         With `about`, a Gaussian of the same state, the function is linearised there, and that is restated for `belief`.
@@ -84,11 +84,12 @@ class TorchStage:
             widths = torch.diag_embed((variances.sum(-1) + half_digits(centre) * centre**2).sqrt())
             if latent_cov is None:
                 unjudged = centre.new_full((len(centre), stage.size), math.inf)
-                return lineariser(site._replace(basis=widths, noise=unjudged)).gain[:, : stage.size].norm(dim=-1)
+                apart = site._replace(basis=_folded(widths, basis.shape[-1]), noise=unjudged)
+                return lineariser(apart).gain[:, : stage.size].norm(dim=-1)
             return (out.gain[:, : stage.size] @ basis.mT @ widths).norm(dim=-1)  # the basis only picks variables
 
-        own, noisy = out.gain.tensor_split([stage.width], -1)
-        whole = out._replace(gain=torch.cat([pad(own, (0, belief.size - stage.width)), noisy], -1))
+        own, noisy = out.gain.tensor_split([basis.shape[-1] - stage.noisy_size], -1)
+        whole = out._replace(gain=torch.cat([pad(own, (0, latent.basis.shape[-1] - basis.shape[-1])), noisy], -1))
         return Linearised(latent, whole, noise, stage.hidden, term_sizes, self.lineariser.by_points, too_long), is_valid
 
     def gain_at(self, point: Tensor, basis: Tensor, feed: Feed) -> Tensor:
@@ -110,9 +111,9 @@ class TorchStage:
 
     def input_latent(self, latent: Latent) -> Latent:
         """The function's uncertain input, in terms of only those latent variables that reach it."""
-        size = latent.basis.shape[-1]
-        noisy = range(size - self.stage.noisy_size, size)
-        rows, columns = [*self.stage.input_rows, *noisy], [*range(self.stage.width), *noisy]
+        stage, (size, count) = self.stage, (each - self.stage.noisy_size for each in latent.basis.shape[-2:])
+        rows = [*stage.input_rows, *range(size, size + stage.noisy_size)]
+        columns = [*range(stage.width_at(count if count < size else None)), *range(count, count + stage.noisy_size)]
         cov = None if latent.cov is None else take_rows(take_rows(latent.cov, columns).mT, columns)
         return Latent(take_rows(take_rows(latent.basis, rows).mT, columns).mT, cov)
 
@@ -146,6 +147,13 @@ def _restated(out: Linearisation, there: Site, site: Site, space: Space) -> Line
     """For the input at `site`, a linearisation that was made `there` and has the Jacobian as its gain."""
     shift = out.gain @ space.minus(site.mean, there.mean)[..., None]
     return out._replace(mean=out.mean + shift[..., 0], gain=out.gain @ site.basis)
+
+
+def _folded(columns: Tensor, count: int) -> Tensor:
+    """At most `count` of the `columns` (B, n, ·). Column i of any further ones is added to column i mod `count`."""
+    if columns.shape[-1] <= count:
+        return columns
+    return pad(columns, (0, -columns.shape[-1] % count)).unflatten(-1, (-1, count)).sum(-2)
 
 
 def _judged_noise(noise: Tensor, z: Tensor | None) -> Tensor:

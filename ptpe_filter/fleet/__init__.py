@@ -64,8 +64,8 @@ def run_logs(
         force: Run finished logs again.
         progress: Whether to draw a progress bar. By default, only on a terminal.
         options: The command's: `dt`, `smooth`, `lag`, `method`, `device`, `gate`, `components`, `iterations`,
-            `readings`, `separator`, `decimal`, `encoding`, `header_line`, `missing`, `day_first`, `time_format`,
-            `time_unit` and `hold_inputs`.
+            `rank`, `readings`, `separator`, `decimal`, `encoding`, `header_line`, `missing`, `day_first`,
+            `time_format`, `time_unit` and `hold_inputs`.
 
     Returns:
         For each log in turn: `log`, `out`, `status` ("done", "skipped" or "failed"), `rows`, `log_likelihood`, `notes`

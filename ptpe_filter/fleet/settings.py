@@ -27,6 +27,7 @@ class Settings:
     gate: float | None = None
     components: int | None = None
     iterations: int | None = None
+    rank: int | None = None
     readings: bool = False
     format: Format = field(default_factory=Format)
 
@@ -59,7 +60,7 @@ class Settings:
     @property
     def estimator(self) -> dict[str, Any]:
         """The keywords that choose the filter, for `filter`, `smooth`, `KalmanFilter` and their kin."""
-        given = {name: getattr(self, name) for name in ("method", "gate", "components", "iterations")}
+        given = {name: getattr(self, name) for name in ("method", "gate", "components", "iterations", "rank")}
         return {name: value for name, value in given.items() if value is not None}
 
 

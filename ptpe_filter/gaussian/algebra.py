@@ -1,4 +1,4 @@
-"""Predict, innovate and correct a Gaussian of either form, given a linearised stage."""
+"""Predict, innovate and correct a Gaussian of any form, given a linearised stage."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from ..linalg.tolerances import half_digits
 from ..moments.base import Linearisation
 from ..nests import map_tensors
 from .joint import Joint, Latent, Readout
+from .reduced import MOST_DROPPED, AnyGaussian, ReducedGaussian
 from .space import Space
-from .square_root import Gaussian
 
 
 class Linearised(NamedTuple):
@@ -65,15 +65,15 @@ class Innovation(NamedTuple):
     freedom: Tensor  # (B,): how many readings had any variance
     log_likelihood: Tensor  # (B,)
     slope: Tensor  # (B, N, m): of the state against `white`
-    unmoved: Gaussian  # the posterior, had the reading been as predicted
+    unmoved: AnyGaussian  # the posterior, had the reading been as predicted
 
 
-def predict(belief: Gaussian, stage: Linearised) -> Gaussian:
+def predict(belief: AnyGaussian, stage: Linearised) -> AnyGaussian:
     """The belief in which the stage's outputs have replaced the first states and the hidden ones."""
     return _finished(belief.predicted(_joint(belief, stage, measures=False)))
 
 
-def innovate(belief: Gaussian, stage: Linearised, z: Tensor, space: Space) -> Innovation:
+def innovate(belief: AnyGaussian, stage: Linearised, z: Tensor, space: Space) -> Innovation:
     """Compare the readings `z` (B, m), which lie in `space` and are NaN where missing, with the stage's outputs.
 
     A reading without variance adds nothing if it agrees with its prediction to half the digits. Otherwise it is
@@ -95,32 +95,55 @@ def innovate(belief: Gaussian, stage: Linearised, z: Tensor, space: Space) -> In
     return Innovation(white[..., 0], nis, used.sum(-1), -0.5 * nis - log_scale, regression.slope, unmoved)
 
 
-def correct(innovation: Innovation) -> Gaussian:
+def correct(innovation: Innovation) -> AnyGaussian:
     """The posterior: its mean moves along the slope, by the whitened innovation."""
     belief = innovation.unmoved
     move = linalg.product(innovation.slope, innovation.white[..., None])[..., 0]
     return _finished(belief._replace(mean=belief.mean + move))
 
 
-def _finished(belief: Gaussian) -> Gaussian:
+@torch.no_grad()
+def drops_much(before: ReducedGaussian, stage: Linearised, after: AnyGaussian, slope: Tensor | None = None) -> Tensor:
+    """For each track, whether a stage has left much of the hidden variance out of the reduced Gaussian `after` it.
+
+    What a reading explains, by the state's `slope` (B, N, m) against it, is not dropped.
+    """
+    assert isinstance(after, ReducedGaussian)
+    rows, out = before.hidden, stage.out
+    replaced = stage.hidden or range(rows.stop, rows.stop)
+    parts = before.factor[:, rows.start : replaced.start], before.factor[:, replaced.stop : rows.stop]
+    total = _sum_of_squares(*parts, out.gain[:, stage.size :])
+    if out.residual is not None:
+        total = total + linalg.diagonal(out.residual)[:, stage.size :].sum(-1)
+    kept = _sum_of_squares(after.factor[:, rows], *([] if slope is None else [slope[:, rows]]))
+    return kept < (1 - MOST_DROPPED) * total
+
+
+def _sum_of_squares(*matrices: Tensor) -> Tensor:
+    return (torch.cat([matrix.flatten(1) for matrix in matrices], 1) ** 2).sum(1)
+
+
+def _finished(belief: AnyGaussian) -> AnyGaussian:
     """Constrained, and contiguous: rounding depends on the layout, and a run that is resumed must round the same."""
     return map_tensors(belief.constrained(), Tensor.contiguous)
 
 
-def _joint(belief: Gaussian, stage: Linearised, *, measures: bool) -> Joint:
+def _joint(belief: AnyGaussian, stage: Linearised, *, measures: bool) -> Joint:
     """Its rows are picked from the stage's outputs and the old state."""
     out, size = stage.out, belief.size
     outputs = out.mean.shape[-1]
     state = list(range(outputs, outputs + size))
     state[stage.hidden.start : stage.hidden.stop] = range(stage.size, outputs)
     order = [*range(stage.size), *state[0 if measures else stage.size :]]
+    placement = take_rows(pad(linalg.identity(outputs, out.mean[:1]), (0, 0, 0, size)), order)
     return Joint(
         mean=take_rows(torch.cat([out.mean, belief.mean], 1), order),
         slopes=take_rows(torch.cat([out.gain, stage.latent.basis[:, :size]], 1), order),
         latent_cov=stage.latent.cov,
-        placement=take_rows(pad(linalg.identity(outputs, out.mean), (0, 0, 0, size)), order),
+        placement=placement.expand(len(out.mean), -1, -1),
         noise=stage.noise,
         residual=out.residual,
+        hidden=stage.hidden,
     )
 
 

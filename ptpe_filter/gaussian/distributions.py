@@ -7,13 +7,14 @@ from ..arrays import flatten_batch
 from ..nests import map_tensors
 from .covariance import CovGaussian
 from .mixtures import Mixture
+from .reduced import AnyGaussian, ReducedGaussian
 from .space import Space
 from .square_root import Gaussian, SqrtGaussian
 
-Distribution = Gaussian | Mixture
+Distribution = AnyGaussian | Mixture
 
 
-def as_gaussian(belief: Distribution) -> Gaussian:
+def as_gaussian(belief: Distribution) -> AnyGaussian:
     """One with the same moments."""
     return belief.collapsed() if isinstance(belief, Mixture) else belief
 
@@ -40,11 +41,20 @@ def flattened(belief: Distribution, batch: tuple[int, ...]) -> Distribution:
     return map_tensors(belief, lambda x: flatten_batch(x, batch, x.ndim - axes))
 
 
-def pack(gaussian: Gaussian) -> Tensor:
-    """(..., N + 1, N): the mean, and then the factor or the covariance. The C core and files hold Gaussians so."""
+def pack(gaussian: AnyGaussian) -> Tensor:
+    """(..., N + 1, N): the mean, and then the factor or the covariance. The C core and files hold Gaussians so.
+
+    A reduced Gaussian gives (..., r + 1, N): the mean, and then the columns of its factor.
+    """
+    if isinstance(gaussian, ReducedGaussian):
+        return torch.cat([gaussian.mean.unsqueeze(-2), gaussian.factor.mT], -2)
     spread = gaussian.chol if isinstance(gaussian, SqrtGaussian) else gaussian.cov
     return torch.cat([gaussian.mean.unsqueeze(-2), spread], -2)
 
 
 def unpack(packed: Tensor, form: type[SqrtGaussian] | type[CovGaussian], space: Space) -> Gaussian:
     return form(packed.select(-2, 0), packed.narrow(-2, 1, packed.shape[-1]), space)
+
+
+def unpack_reduced(packed: Tensor, space: Space) -> ReducedGaussian:
+    return ReducedGaussian(packed[..., 0, :], packed[..., 1:, :].mT, space)

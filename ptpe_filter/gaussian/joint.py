@@ -10,8 +10,8 @@ from .. import linalg
 class Latent(NamedTuple):
     """x = mean + basis ξ, where ξ has zero mean and the covariance `cov`. Without that, ξ is white."""
 
-    basis: Tensor  # (B, N, N): the lower-triangular factor if ξ is white, and otherwise the identity
-    cov: Tensor | None = None  # (B, N, N)
+    basis: Tensor  # (B, N, r): the factor if ξ is white, and otherwise the identity. Without a rank, r is N.
+    cov: Tensor | None = None  # (B, r, r)
 
     def extended(self, cov: Tensor) -> "Latent":
         """With more variables, which are independent of these and have the covariance `cov` (B, q, q)."""
@@ -33,6 +33,7 @@ class Joint(NamedTuple):
     placement: Tensor  # (B, rows, o): a 1 where a row is an output
     noise: Tensor  # (B, m, m)
     residual: Tensor | None  # (B, o, o)
+    hidden: range = range(0)  # the rows of the state that the function's hidden outputs replace
 
 
 class Readout(NamedTuple):

@@ -30,7 +30,7 @@ class _Settings(NamedTuple):
     """The arguments of `fit` of the same names, checked."""
 
     learn: str | Sequence[str]
-    options: Options  # the method and the gate
+    options: Options  # the method, the gate and the rank
     optimiser: str
     epochs: int | None
     learning_rate: float | None
@@ -48,6 +48,7 @@ def fit(
     dt: ArrayLike = None,
     method: str | Method = "ptpe",
     gate: float | None = None,
+    rank: int | None = None,
     optimiser: str = "auto",
     epochs: int | None = None,
     learning_rate: float | None = None,
@@ -70,6 +71,7 @@ def fit(
         method: As for `filter`.
         gate: Leave out the readings that `filter` rejects at this probability, such as 0.999. The first fit counts
             every possible reading, and each later one those that the last model lets through, until those settle.
+        rank: As for `filter`.
         optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes Adam for more than
             100 weights or if `learning_rate` is given, scoring for up to 100 unknowns on the native engine, and
             otherwise L-BFGS.
@@ -87,7 +89,7 @@ def fit(
     Raises:
         FilterError: If the filter fails on the model as it is given, or finds a reading impossible and has no `gate`.
     """
-    options = Options(resolve_method(method), gate=gate)
+    options = Options(resolve_method(method), gate=gate, rank=rank)
     if optimiser not in ("auto", "scoring", "lbfgs", "adam"):
         raise ValueError(f"optimiser must be 'auto', 'scoring', 'lbfgs' or 'adam', got {optimiser!r}")
     if learning_rate is not None:
@@ -101,7 +103,7 @@ def fit(
     settings = _Settings(learn, options, optimiser, epochs, learning_rate, window, seed, progress)
 
     with torch.inference_mode(False), torch.no_grad():
-        problem = _pose(model, z, u, dt)
+        problem = _pose(model, z, u, dt, rank)
         search, converged = _maximise(model, problem, settings, None)
         fits = 1
         while gate and (rejected := _new_rejections(search, gate)):
@@ -111,19 +113,19 @@ def fit(
                 break
             search, converged = _maximise(model, problem.recompiled(definition_of(model)), settings, rejected)
             fits += 1
-        search.likelihood.warn_of_long_steps(search.improvement)
+        search.likelihood.warn_of_steps(search.improvement)
     if not converged and epochs is None:
         warn(f"fit was still improving after {search.epochs} epochs: call it again, or set epochs", RuntimeWarning)
     return np.array(search.history)
 
 
-def _pose(model: StateSpaceModel, z: ArrayLike, u: ArrayLike, dt: ArrayLike) -> Problem:
+def _pose(model: StateSpaceModel, z: ArrayLike, u: ArrayLike, dt: ArrayLike, rank: int | None) -> Problem:
     """The problem that `filter` would run, in the highest precision that the device of `z` has."""
     definition = definition_of(model)
     device = kind_of_readings(definition, z).device
     kind = Kind(False, torch.float32 if device.type == "mps" else torch.float64, device)
     u, dt = map_tensors((u, dt), torch.clone)  # autograd cannot save a tensor that was made in inference mode
-    problem = pose(definition, kind, z, u, dt)
+    problem = pose(definition, kind, z, u, dt, rank=rank)
     if all(log.isnan().all() for log in problem.readings.z.values()):
         raise ValueError("z holds no readings to fit")
     return problem
@@ -156,7 +158,7 @@ def _maximise(
     optimiser = settings.optimiser
     if optimiser == "auto":
         optimiser = "adam" if settings.learning_rate else _default_optimiser(unknowns, problem, settings.options)
-    likelihood, by_adam = Likelihood(problem, unknowns, settings.options.method, settings.window), optimiser == "adam"
+    likelihood, by_adam = Likelihood(problem, unknowns, settings.options, settings.window), optimiser == "adam"
     if optimiser == "scoring":
         likelihood.plan_for_differences()
     else:

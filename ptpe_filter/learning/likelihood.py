@@ -18,13 +18,13 @@ from ..arrays import flatten_batch
 from ..errors import FilterError, require_memory
 from ..filters.job import Report, Result
 from ..filters.options import Options
-from ..filters.sequences import try_problem, warn_if_too_long
+from ..filters.sequences import try_problem, warn_if_rank_too_low, warn_if_too_long
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack
+from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack, unpack_reduced
+from ..gaussian.reduced import ReducedGaussian
 from ..model.problem import Problem
 from ..model.readings import Readings, Stretch
 from ..model.stage import Stage
-from ..moments.methods import Method
 from ..nests import map_tensors, zip_tensors
 from .unknowns import Unknowns, Values
 
@@ -49,9 +49,11 @@ class Likelihood:
         blocks: The whole log, earliest first, once it is planned.
     """
 
-    def __init__(self, problem: Problem, unknowns: Unknowns, method: Method, window: int) -> None:
-        self._problem, self.unknowns, self._options, self._window = problem, unknowns, Options(method), window
+    def __init__(self, problem: Problem, unknowns: Unknowns, options: Options, window: int) -> None:
+        """Of the `options`, the method and the rank count."""
+        self._problem, self.unknowns, self._window = problem, unknowns, window
         self.readings, self._space = problem.readings, problem.start.space
+        self._options = Options(options.method, rank=options.rank_for(self._space.size, problem.start.size))
         self.left_out: Marks = {}
         self.blocks: list[Block] = []
         self._last_cut: tuple[Readings, Block, Readings] | None = None
@@ -119,10 +121,13 @@ class Likelihood:
                 raise self._impossible_reading(self._move_to(vector), block, start)
             yield start, result
 
-    def warn_of_long_steps(self, vector: Tensor | None) -> None:
-        """Of the first that needs more substeps."""
-        for block, _, result in self._sweep(vector, self.readings, self._options) if self.stages[0].substeps else ():
-            if warn_if_too_long(self._problem.select(block), result):
+    def warn_of_steps(self, vector: Tensor | None) -> None:
+        """Of the first that needs more substeps, or a higher rank."""
+        if not (self.stages[0].substeps or self._options.rank):
+            return
+        for block, _, result in self._sweep(vector, self.readings, self._options):
+            problem = self._problem.select(block)
+            if warn_if_too_long(problem, result) or warn_if_rank_too_low(problem, self._options, result):
                 return
 
     def _sweep(
@@ -160,7 +165,7 @@ class Likelihood:
     def _prior(self, values: Values, block: Block) -> Distribution:
         """N(x0, P0) and the initial hidden state, which may be among the weights."""
         prior = CovGaussian(self._rows(values["x0"], block, 1), self._rows(values["P0"], block, 2), self._space)
-        return self._problem.compiled.whole_state(prior, "x0")
+        return self._problem.compiled.whole_state(prior, "x0", self._options.rank)
 
     def _filter(
         self,
@@ -211,7 +216,8 @@ class Likelihood:
         cause = f"the log-likelihood is not finite: {name} is outside what Q, R and P0 allow"
         return self.readings.error(cause, block[row].begin + step, block[row].track)
 
-    # Gradients. Beliefs are packed here, as a mean and a covariance, so that one tensor holds the gradient of each.
+    # Gradients. Beliefs are packed here, as a mean and a covariance or reduced factor, so that one tensor holds the
+    # gradient of each.
 
     def gradient(self, vector: Tensor, forward: Pass) -> Tensor:
         """The gradient of the whole log-likelihood, from the last block back to the first."""
@@ -247,7 +253,7 @@ class Likelihood:
             handed = torch.zeros_like(starts, requires_grad=True)  # collects the gradient against each start
             options = replace(self._options, differentiable=True)
             result = self._filter(values, windows, self._unpacked(starts + handed), options)
-            outputs = result.log_likelihood, _packed(result.final)
+            outputs = result.log_likelihood, self._packed(result.final)
 
             rows_by_track = defaultdict(list)
             for row, window in enumerate(windows):
@@ -277,7 +283,7 @@ class Likelihood:
         """A block's windows, earliest first, and the packed belief before each. Only the first ones keep a graph."""
         # Without hidden state, one run gives every belief.
         whole = self._filter(values, block, start, self._options) if start.size == self._space.size else None
-        begin, rows, starts = block[0].begin, list(range(len(block))), [_packed(start)]
+        begin, rows, starts = block[0].begin, list(range(len(block))), [self._packed(start)]
         windows: list[Stretch] = []
         for time in range(begin, max(stretch.end for stretch in block), self._window):
             end = time + self._window
@@ -291,16 +297,16 @@ class Likelihood:
             else:
                 before = self._unpacked(starts[-1][going_on])
                 starts.append(
-                    _packed(self._filter(values, [current[i] for i in going_on], before, self._options).final)
+                    self._packed(self._filter(values, [current[i] for i in going_on], before, self._options).final)
                 )
         return windows, torch.cat(starts)
 
     def _unpacked(self, packed: Tensor) -> Distribution:
-        return unpack(packed, CovGaussian, self._space)
+        return unpack_reduced(packed, self._space) if self._options.rank else unpack(packed, CovGaussian, self._space)
 
-
-def _packed(belief: Distribution) -> Tensor:
-    return pack(CovGaussian.of(as_gaussian(belief)))
+    def _packed(self, belief: Distribution) -> Tensor:
+        gaussian, rank = as_gaussian(belief), self._options.rank
+        return pack(ReducedGaussian.of(gaussian, rank) if rank else CovGaussian.of(gaussian))
 
 
 def _is_impossible(report: Report) -> Tensor | None:

@@ -14,6 +14,7 @@ from ..capture.signature import Signature, is_required
 from ..dynamics import Continuous, Recurrent, substep_of
 from ..errors import warn
 from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.reduced import ReducedGaussian
 from ..gaussian.space import Space
 from ..nests import leaves_of
 from .captures import Captured, Captures
@@ -151,14 +152,21 @@ class CompiledModel:
                 parts += [part.to(mean).flatten() for part in given] or [mean.new_zeros(len(rows))]
         return side_by_side(parts, mean.new_empty(0))
 
-    def whole_state(self, belief: Distribution, name: str) -> Distribution:
-        """A belief over the model's own states gains the initial hidden states. A whole one stays as it is."""
+    def whole_state(self, belief: Distribution, name: str, rank: int | None = None) -> Distribution:
+        """A belief over the model's own states gains the initial hidden states. A whole one stays as it is.
+
+        For a filter with a `rank`, the hidden states get no rows and columns of zeros in a covariance.
+        """
         own = self.definition.size
         if belief.size not in (own, self.size):
             raise ValueError(
                 f"{name} has {belief.size} values, and the model has {own} states and {self.size - own} hidden ones"
             )
-        return belief if belief.size == self.size else belief.with_known(self.initial_hidden(as_gaussian(belief).mean))
+        if belief.size == self.size:
+            return belief
+        if rank is not None and rank < self.size:
+            belief = ReducedGaussian.of(as_gaussian(belief), own)
+        return belief.with_known(self.initial_hidden(as_gaussian(belief).mean))
 
     # Inputs
 

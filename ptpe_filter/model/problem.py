@@ -68,6 +68,7 @@ def pose(
     start: Belief | None = None,
     Q: ArrayLike = None,
     R: ArrayLike = None,
+    rank: int | None = None,
 ) -> Problem:
     """Check the arguments of `filter`, and capture the model for them. Tensors get the type and device of `kind`."""
     sensors = {definition.sensors[name]: given for name, given in definition.by_sensor(z, R).items()}
@@ -79,7 +80,7 @@ def pose(
     if first.ndim < 3 and inputs.dt is not None and inputs.dt.shape == (steps, 1, 1):
         inputs = inputs._replace(dt=inputs.dt[:, 0])  # a column beside one track's rows
     noises = {definition.dynamics: Q} | {equation: noise for equation, (_, noise) in sensors.items()}
-    return _assemble(definition, kind, steps, lengths, inputs, start, noises, logs)
+    return _assemble(definition, kind, steps, lengths, inputs, start, noises, logs, rank)
 
 
 def pose_unread(
@@ -91,6 +92,7 @@ def pose_unread(
     *,
     Q: ArrayLike = None,
     R: ArrayLike = None,
+    rank: int | None = None,
 ) -> Problem:
     """A problem in which every reading is missing. It has the type of `start`, or else of x0.
 
@@ -112,7 +114,7 @@ def pose_unread(
     inputs = _inputs(u, dt, kind, steps, None)
     sensors = definition.by_sensor(definition.presented(dict.fromkeys(definition.sensors)), R)
     noises = {definition.dynamics: Q} | {definition.sensors[name]: noise for name, (_, noise) in sensors.items()}
-    return _assemble(definition, kind, int(steps), None, inputs, start, noises, {})
+    return _assemble(definition, kind, int(steps), None, inputs, start, noises, {}, rank)
 
 
 def _assemble(
@@ -124,6 +126,7 @@ def _assemble(
     start: Belief | None,
     noises: Mapping[Equation, ArrayLike],
     logs: Mapping[Equation, Tensor],
+    rank: int | None,
 ) -> Problem:
     """`noises` has an entry for each equation that runs: what takes the place of its noise, or None."""
     belief = starting_belief(definition, start, kind)
@@ -153,7 +156,7 @@ def _assemble(
     covs, input_cov = map_tensors((covs, input_cov), lambda matrices: flat(matrices, 2))
     counts = None if lengths is None else tuple(flatten_batch(torch.tensor(lengths, device="cpu"), batch, 0).tolist())
     readings = Readings(kind, batch, steps, counts, inputs, z, covs, input_cov)
-    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, "start"), batch))
+    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, "start", rank), batch))
 
 
 def _is_column(dt: Tensor, steps: int) -> bool:

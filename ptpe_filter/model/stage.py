@@ -94,6 +94,15 @@ class Stage:
         """How many of the first columns of a lower-triangular factor reach those rows."""
         return self.hidden.stop if self.hidden else self.state_size
 
+    def width_at(self, rank: int | None) -> int:
+        """As `width`, for a belief that may be reduced to a `rank`. Every column of that reaches a hidden state."""
+        return rank if rank and self.hidden else self.width
+
+    @property
+    def may_drop(self) -> bool:
+        """Whether it has to compress a reduced belief. A sensor without a hidden state adds nothing to its rank."""
+        return not self.measures or bool(self.hidden)
+
     @property
     def noisy_size(self) -> int:
         """How many entries at the front of the known input are uncertain."""

@@ -34,7 +34,9 @@ class Function(Structure):
 
 
 class Filter(Structure):
-    _fields_ = _fields((c_void_p, "angles bounds"), (c_int32, "state_size size iterations components"))
+    _fields_ = _fields(
+        (c_void_p, "angles bounds seeds"), (c_int32, "state_size size iterations components rank hidden_size")
+    )
 
 
 class Stage(Structure):

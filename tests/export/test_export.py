@@ -68,6 +68,10 @@ def replace_in(path, pattern, text):
         ("sensors", "clang", {"components": 3, "gate": 0.99, "name": "belief"}),
         ("pendulum", "gcc", {"components": 2, "dtype": "float"}),
         ("switched", "clang", {"components": 2, "iterations": 2}),
+        ("recurrent", "gcc", {"rank": 5, "gate": 0.99}),
+        ("recurrent", "clang", {"rank": 2, "method": "ukf"}),
+        ("sensors", "clang", {"rank": 4, "dtype": "float"}),
+        ("matrices", "gcc", {"rank": 4}),
     ],
 )
 def test_a_saved_model_exports_and_agrees_with_python(name, compiler, options, tmp_path):
@@ -102,12 +106,20 @@ def test_the_default_build_is_the_same_core_with_no_warning_and_no_heap(tmp_path
 @pytest.mark.parametrize("dtype", ["float", "double"])
 @pytest.mark.parametrize(
     "options",
-    [{"method": pf.PTPE(check=False)}, {}, {"iterations": 2}, {"components": 2}, {"iterations": 2, "components": 2}],
+    [
+        {"method": pf.PTPE(check=False)},
+        {},
+        {"iterations": 2},
+        {"components": 2},
+        {"iterations": 2, "components": 2},
+        {"rank": 4},
+    ],
 )
 def test_it_runs_on_a_cortex_m4_within_the_stated_memory(dtype, options, tmp_path):
     gcc = "arm-none-eabi-gcc"
     need(gcc)
-    needs = pf.export_c(zoo.case("units").model, tmp_path, dtype=dtype, gate=0.99, **options)
+    case = zoo.case("recurrent" if "rank" in options else "units")
+    needs = pf.export_c(case.model, tmp_path, dtype=dtype, gate=0.99, u=case.u, **options)
     assert "warning" not in run("make", "cortex-m4", folder=tmp_path)
     alone = ["-nostartfiles", "--specs=nosys.specs", "-Wl,-e,kalman_init", "kalman_m4.o", "-lm", "-o", "alone.elf"]
     run(gcc, *M4, *alone, folder=tmp_path)
@@ -159,7 +171,7 @@ class Exported:
                 assert_allclose(found, expected, rtol=1e-10, atol=1e-13)
 
 
-@pytest.fixture(scope="module", params=[{}, {"iterations": 2, "components": 2}])
+@pytest.fixture(scope="module", params=[{}, {"iterations": 2, "components": 2}, {"rank": 3}])
 def built(request, tmp_path_factory):
     """Gives a function that makes the filter in C and in Python."""
 
@@ -224,6 +236,18 @@ def test_a_call_that_fails_changes_nothing(built):
     assert c("update", [0.4, 0.1]) == OK  # with the u of the last predict that succeeded
     kf.update([0.4, 0.1])
     c.assert_equals(kf)
+
+
+@pytest.mark.parametrize(("rank", "is_too_low"), [(2, True), (5, False)])
+def test_it_tells_whether_the_rank_was_too_low(rank, is_too_low, tmp_path):
+    def delay_line(x, hidden):
+        return 0.5 * hidden[..., 2:], torch.cat([x, hidden[..., :2]], -1)
+
+    needs = pf.export_c(zoo.model(pf.Recurrent(delay_line, hidden=[0.0] * 4), np.eye(2), Q=1), tmp_path, rank=rank)
+    run("gcc", "-shared", "-fPIC", "kalman.c", "-lm", "-o", "kalman.so", folder=tmp_path)
+    c = Exported(ctypes.CDLL(str(tmp_path / "kalman.so")), needs.ram)
+    assert (c("init"), c("rank_was_too_low"), c("predict"), c("update", [np.nan, np.nan])) == (OK, 0, OK, OK)
+    assert c("rank_was_too_low") == is_too_low
 
 
 def test_the_check_covers_the_innovation_and_passes_an_impossible_reading(tmp_path):
@@ -301,6 +325,8 @@ def test_the_model_is_untouched(tmp_path):
         ({}, {"gate": 3}, "gate must be"),
         ({}, {"iterations": 0}, "iterations must be"),
         ({}, {"components": 65}, "components must be"),
+        ({}, {"rank": 1}, "rank must be at least 2"),
+        ({}, {"rank": 2, "components": 2}, "rank cannot be combined with components"),
         ({}, {"z": np.zeros((5, 3))}, r"z must have shape \(..., T, 2\)"),
         ({}, {"z": np.zeros((2, 5, 2))}, "z must be one track"),
         ({"x0": np.zeros((3, 2))}, {}, "x0 has leading axes"),

@@ -15,8 +15,9 @@ from ...filters.online import Checkpoint, SavedStep
 from ...filters.options import Options
 from ...filters.stepper import Call
 from ...gaussian.covariance import CovGaussian
-from ...gaussian.distributions import Distribution, pack, unpack
+from ...gaussian.distributions import Distribution, pack, unpack, unpack_reduced
 from ...gaussian.mixtures import Mixture
+from ...gaussian.reduced import ReducedGaussian
 from ...gaussian.square_root import SqrtGaussian
 from ...model.inputs import Inputs
 from ...model.state_space import StateSpaceModel, definition_of
@@ -44,6 +45,7 @@ class FilterWriter:
             gate=options.gate and float(options.gate),
             iterations=int(options.iterations),
             components=int(options.components),
+            rank=options.rank and int(options.rank),
             lag=int(checkpoint.lag),
             differentiable=bool(options.differentiable),
             belief=self._belief(checkpoint.belief, "belief"),
@@ -61,7 +63,8 @@ class FilterWriter:
     def _belief(self, belief: Distribution, key: str) -> schema.Belief:
         weights, gaussian = (belief.weights, belief.components) if isinstance(belief, Mixture) else (None, belief)
         packed = self._tensors.put(f"filter.{key}", pack(gaussian))
-        return schema.Belief(packed, isinstance(gaussian, SqrtGaussian), self._put(f"{key}.weights", weights))
+        factored, reduced = not isinstance(gaussian, CovGaussian), isinstance(gaussian, ReducedGaussian)
+        return schema.Belief(packed, factored, self._put(f"{key}.weights", weights), reduced)
 
     def _report(self, report: Report, key: str) -> schema.Report:
         return schema.Report(
@@ -129,14 +132,28 @@ class FilterReader:
         weights = None if saved.weights is None else self._weights(saved.weights)
         packed = require_finite(self._tensors.real(saved.packed).to(self._kind.dtype), "a belief")
         size = states if packed.shape[-1:] == (states,) else self._whole_size
-        shape = (*(self._batch if weights is None else weights.shape), size + 1, size)
+        rank = self._options.rank_for(states, size)
+        require(saved.reduced == (rank is not None), "a belief must be reduced exactly if the rank is below its size")
+        shape = (*(self._batch if weights is None else weights.shape), (rank or size) + 1, size)
         require(
             packed.shape == shape, f"the belief {saved.packed!r} must have shape {shape}, got {tuple(packed.shape)}"
         )
+        if rank:
+            return self._reduced(packed)
         gaussian = unpack(packed, SqrtGaussian if saved.factored else CovGaussian, self._definition.space)
         if isinstance(gaussian, SqrtGaussian):
             require(not gaussian.chol.triu(1).any(), "a factor must be lower triangular")
         return gaussian if weights is None else Mixture(weights, gaussian)
+
+    def _reduced(self, packed: Tensor) -> ReducedGaussian:
+        belief, states = unpack_reduced(packed, self._definition.space), self._definition.size
+        is_empty = belief.factor[..., :states, :states].diagonal(0, -2, -1) == 0
+        require(
+            not belief.factor[..., :states, :].triu(1).any()
+            and not (belief.factor[..., :states] * is_empty[..., None, :]).any(),
+            "a reduced factor must start with a lower triangle, and have a zero column at each zero pivot",
+        )
+        return belief
 
     def _weights(self, key: schema.Name) -> Tensor:
         weights, count = self._tensors.real(key).to(self._kind.dtype), self._saved.components
@@ -186,7 +203,9 @@ class FilterReader:
 
     def _link(self, saved: schema.Link) -> Link:
         packed = require_finite(self._tensors.real(saved.joint).to(self._kind.dtype), "a link")
-        shapes = [(*self._batch, 2 * size + 1, 2 * size) for size in (self._whole_size, self._definition.size)]
+        states = self._definition.size
+        sizes = self._options.rank_for(states, self._whole_size) or self._whole_size, states
+        shapes = [(*self._batch, 2 * size + 1, 2 * size) for size in sizes]
         require(
             packed.shape in shapes, f"the link {saved.joint!r} must have shape {shapes[0]}, got {tuple(packed.shape)}"
         )
@@ -212,6 +231,7 @@ def _restored_options(saved: schema.Filter) -> Options:
         gate=saved.gate,
         iterations=saved.iterations,
         components=saved.components,
+        rank=saved.rank,
         readings=True,
         differentiable=saved.differentiable,
     )

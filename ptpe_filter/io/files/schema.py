@@ -124,6 +124,7 @@ class Belief(Record):
     packed: Name  # (..., N + 1, N): the mean, and then the covariance or its factor
     factored: bool
     weights: Name | None = None
+    reduced: bool = False  # then `packed` is (..., rank + 1, N): the mean, and the columns of a factor
 
 
 class Call(Record):
@@ -170,6 +171,7 @@ class Filter(Record):
     gate: float | None = None
     iterations: int = 1
     components: int = 1
+    rank: int | None = None
     lag: int = 0
     differentiable: bool = False
     u: Name | None = None

@@ -7,7 +7,11 @@
  * PTPE_WITH_MIXTURES    0 leaves mixtures out, likewise
  * PTPE_WITH_CHECK       0 leaves the self-check out, likewise
  * PTPE_WITH_SUBSTEPS    0 leaves continuous dynamics out, likewise
+ * PTPE_WITH_RANK        0 leaves Gaussians of low rank out, likewise
  */
+#ifndef PTPE_WITH_RANK
+#define PTPE_WITH_RANK 1
+#endif
 #ifndef PTPE_WITH_SUBSTEPS
 #define PTPE_WITH_SUBSTEPS 1
 #endif
@@ -52,6 +56,8 @@
 /* Beliefs, and one step of each kind of filter */
 #include "gaussian.h"
 
+#include "reduced_gaussian.h"
+
 #include "bounds.h"
 
 #include "step_length.h"
@@ -59,6 +65,12 @@
 #include "substeps.h"
 
 #include "step.h"
+
+#include "directions.h"
+
+#include "reduced_step.h"
+
+#include "advance.h"
 
 #include "iterated.h"
 

@@ -2,8 +2,9 @@
 
 INLINE int is_mixture(const ptpe_filter *filter) { return PTPE_WITH_MIXTURES && filter->components > 1; }
 
-/* For Gaussians of `size` variables: the filter's own size, or twice that. */
+/* For Gaussians of `size` variables: the filter's own size, or that of augmented ones. */
 INLINE ptrdiff_t belief_length(const ptpe_filter *filter, int size) {
+    if (is_reduced(filter)) return reduced_length(filter, size);
     return is_mixture(filter) ? most_components(filter) * component_length(filter, size) : gaussian_length(size);
 }
 
@@ -54,7 +55,7 @@ static void write_state(const ptpe_filter *filter, const real *belief, real *sum
     const int n = filter->state_size, size = filter->size;
     if (!is_mixture(filter)) {
         if (mean) copy_reals(mean, belief, n);
-        if (cov) write_cov(cov, belief + size, size, n);
+        if (cov) write_own_cov(filter, cov, belief, size);
         return;
     }
     real *spare = summaries + most_components(filter) * summary_length(n);
@@ -80,5 +81,6 @@ static void assign_moments(const ptpe_filter *filter, void *gaussian, const void
     arena a = {(char *)work, 0};
     const factoring w = carve_factoring(&a, n, n, n);
     if (mean) copy_reals((real *)gaussian, (const real *)mean, n);
-    if (cov) replace_leading_cov(&w, (real *)gaussian, filter->size, (const real *)cov, n);
+    const int size = filter->size, row = is_reduced(filter) ? 1 : size, column = is_reduced(filter) ? size : 1;
+    if (cov) replace_leading_cov(&w, (real *)gaussian + size, row, column, size, (const real *)cov, n);
 }

@@ -62,20 +62,24 @@ static void pool_gaussians(const ptpe_filter *filter, const factoring *w, real *
 }
 
 /* Give the first n variables the covariance `cov`, and keep the distribution of the others given those. With the
- * factor [A 0; B C], the others' slope against them is B A^+, so B becomes B A^+ A_new. */
-static void replace_leading_cov(const factoring *w, real *gaussian, int size, const real *cov, int n) {
+ * factor [A 0; B C], the others' slope against them is B A^+, so B becomes B A^+ A_new. The factor's rows are
+ * `down` apart, and its columns `across`. */
+static void replace_leading_cov(const factoring *w, real *factor, ptrdiff_t down, ptrdiff_t across, int size,
+                                const real *cov, int n) {
+    real *slopes = w->space.weights;
     load_symmetric(w, cov, n);
     factor_lower(w, n);
     for (int i = n; i < size; i++) {
-        real *row = FACTOR_ROW(gaussian, size, i);
+        real *row = factor + i * down;
         for (int c = n - 1; c >= 0; c--) {
-            const real pivot = FACTOR_ROW(gaussian, size, c)[c];
-            for (int k = c + 1; k < n; k++) row[c] -= row[k] * FACTOR_ROW(gaussian, size, k)[c];
-            row[c] = pivot != 0 ? row[c] / pivot : 0;
+            const real *column = factor + c * across, pivot = column[c * down];
+            real rest = row[c * across];
+            for (int k = c + 1; k < n; k++) rest -= slopes[k] * column[k * down];
+            slopes[c] = pivot != 0 ? rest / pivot : 0;
         }
-        for (int c = 0; c < n; c++) row[c] = w->root[c] ? dot(row + c, w->root[c] + c, n - c) : 0;
+        for (int c = 0; c < n; c++) row[c * across] = w->root[c] ? dot(slopes + c, w->root[c] + c, n - c) : 0;
     }
     for (int i = 0; i < n; i++) {
-        for (int c = 0; c <= i; c++) FACTOR_ROW(gaussian, size, i)[c] = w->root[c] ? w->root[c][i] : 0;
+        for (int c = 0; c <= i; c++) factor[i * down + c * across] = w->root[c] ? w->root[c][i] : 0;
     }
 }

@@ -73,7 +73,7 @@ static int advance_parts(mixer *x, iterated_step *u, real *parts, int *count, co
     const ptrdiff_t length = component_length(s->filter, s->size);
     real *report = (real *)data->report, passing = 0;
     ptpe_data own = *data;
-    own.report = x->report, s->gates = 0, report[PTPE_SAMPLED] = report[PTPE_TOO_LONG] = 0;
+    own.report = x->report, s->gates = 0, report[PTPE_SAMPLED] = report[PTPE_TOO_LONG] = report[PTPE_DROPS_MUCH] = 0;
     if (!s->stage->is_linear) *count = split_components(x, s, parts, *count, data);
     for (int k = 0; k < *count; k++) {
         real *part = parts + k * length, *prediction = x->predictions + k * summary_length(m * s->stage->measures);

@@ -57,7 +57,15 @@ enum ptpe_failure { PTPE_STOPPED = -1, PTPE_OK, PTPE_BAD_OUTPUT, PTPE_BAD_NOISE,
 
 /* A report is a row of numbers about one stage. From PTPE_PREDICTION on, where that is asked for, come the predicted
  * reading (size), the innovation (size) and the covariance of both (size, size). */
-enum ptpe_report { PTPE_LOG_LIKELIHOOD, PTPE_NIS, PTPE_REJECTED, PTPE_SAMPLED, PTPE_TOO_LONG, PTPE_PREDICTION };
+enum ptpe_report {
+    PTPE_LOG_LIKELIHOOD,
+    PTPE_NIS,
+    PTPE_REJECTED,
+    PTPE_SAMPLED,
+    PTPE_TOO_LONG,
+    PTPE_DROPS_MUCH,
+    PTPE_PREDICTION
+};
 
 /* Values live in one row of slots. Each operation's block starts on a vector boundary and is padded to one. */
 typedef struct {
@@ -102,13 +110,17 @@ typedef struct {
  *
  * A Gaussian is (size + 1, size): the mean, then the lower-triangular factor of the covariance. With one component, a
  * belief is one Gaussian. With more, it is 3 * components slots of a weight and a Gaussian; weight 0 marks a free one.
+ * With a rank, it is one Gaussian as reduced_gaussian.h lays it out.
  */
 typedef struct {
     const uint8_t *angles; /* for each of the model's own states, whether it is an angle, or NULL */
     const void *bounds;    /* (2, state_size), the lower and the upper ones, or NULL */
+    const void *seeds;     /* with a rank: (hidden_size, rank - state_size), from gaussian/directions.py */
     int32_t state_size;    /* the model's own states, which come first */
     int32_t size;          /* those and the hidden ones */
     int32_t iterations, components;
+    int32_t rank;        /* if not 0, the columns of a reduced factor */
+    int32_t hidden_size; /* with a rank. Where `size` counts more than those and x, the beliefs are augmented. */
 } ptpe_filter;
 
 /* A predict or an update: y = function(x, hidden state, noisy inputs) + noise. */

@@ -8,6 +8,7 @@ typedef struct {
     ptpe_job *job;
     int64_t length; /* of the track in progress */
     runner *runners;
+    arena *rooms; /* where each was carved */
     real *summaries;
 
     real *augmented; /* the rest serve the smoother */
@@ -29,14 +30,16 @@ static int64_t count_segments(const sequence *q, int64_t steps) {
 
 static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
     const ptpe_filter *filter = job->filter;
-    const int size = filter->size * (job->smooth ? 2 : 1);
+    const int size = filter->size + (job->smooth ? error_size(filter) : 0);
     q->job = (ptpe_job *)job, q->relinearises = 0;
     q->runners = (runner *)carve(a, sizeof(runner) * (size_t)job->feed_count);
+    q->rooms = (arena *)carve(a, sizeof(arena) * (size_t)job->feed_count);
     const size_t start = a->used;
     size_t end = start;
     for (int i = 0; i < job->feed_count; i++) { /* the stages take turns in the same space */
         runner measured;
         a->used = GAP ? end : start;
+        if (a->base) q->rooms[i] = *a;
         carve_runner(a->base ? q->runners + i : &measured, a, filter, job->feeds[i].stage, size);
         end = a->used > end ? a->used : end;
         q->relinearises |=
@@ -61,6 +64,16 @@ static size_t job_work(const ptpe_job *job) {
     sequence q;
     carve_sequence(&q, &a, job);
     return a.used;
+}
+
+/* The runner of a feed, ready for its turn. An integrator or a reduction lies in the space that the stages share, so
+ * that has to be carved again. */
+INLINE runner *runner_for(const sequence *q, int feed) {
+    runner *r = q->runners + feed;
+    const step *s = &r->gaussian.step;
+    arena room = q->rooms[feed];
+    if (has_substeps(s->stage) || is_reduced(s->filter)) carve_runner(r, &room, s->filter, s->stage, s->size);
+    return r;
 }
 
 /* The data of the job's current track. */
@@ -95,7 +108,8 @@ static int run_forward(const sequence *q, real *belief) {
         for (job->feed = 0; job->feed < job->feed_count; job->feed++) {
             const ptpe_feed *feed = job->feeds + job->feed;
             const ptpe_data data = data_at(job, feed, job->step, spare);
-            const int failure = is_stopped(job) ? PTPE_STOPPED : run_stage(q->runners + job->feed, state, &data, state);
+            if (is_stopped(job)) return PTPE_STOPPED;
+            const int failure = run_stage(runner_for(q, job->feed), state, &data, state);
             if (failure) return failure;
             total += (double)((const real *)data.report)[PTPE_LOG_LIKELIHOOD];
             if (q->relinearises) q->rejected[segment] = ((const real *)data.report)[PTPE_REJECTED] != 0;
@@ -152,7 +166,7 @@ static int run_trial(sequence *q) {
     for (int64_t t = 0; t < q->length; t++) {
         for (int i = 0; i < job->feed_count; i++, segment++) {
             const ptpe_data data = data_at(job, job->feeds + i, t, NULL);
-            step *s = &q->runners[i].gaussian.step;
+            step *s = &runner_for(q, i)->gaussian.step;
             if (is_stopped(job)) return PTPE_STOPPED;
             select_outputs(s, q->rejected[segment] ? NULL : (const real *)data.z);
             augment_belief(job->filter, q->augmented, q->belief);

@@ -26,15 +26,18 @@ typedef struct {
     int count;    /* how many are carried */
 } smoother;
 
+/* How many variables a belief gains when it is augmented. The smoother carries as many. */
+INLINE int error_size(const ptpe_filter *filter) { return is_reduced(filter) ? filter->rank : filter->size; }
+
 /* For one Gaussian: the `kept` variables, the offset, and the rows [M N]. For a mixture: the augmented components. */
 INLINE ptrdiff_t record_length(const smoother *b) {
-    const int size = b->filter->size;
+    const int size = error_size(b->filter);
     if (is_mixture(b->filter)) return b->filter->components * component_length(b->filter, 2 * size);
     return gaussian_length(b->kept) + (ptrdiff_t)size * (2 * size + 1);
 }
 
 static void carve_smoother(smoother *b, arena *a, const ptpe_filter *filter, int kept, int64_t segments) {
-    const int size = filter->size;
+    const int size = error_size(filter);
     const size_t components = (size_t)filter->components, augmented = (size_t)component_length(filter, 2 * size);
     b->filter = filter, b->kept = kept;
     b->records = carve_reals(a, (size_t)segments + 1, (size_t)record_length(b));
@@ -52,6 +55,10 @@ static void carve_smoother(smoother *b, arena *a, const ptpe_filter *filter, int
 
 static void augment_belief(const ptpe_filter *filter, real *augmented, const real *belief) {
     const int size = filter->size, wide = 2 * size;
+    if (is_reduced(filter)) {
+        augment_reduced(filter, augmented, belief);
+        return;
+    }
     clear_reals(augmented, belief_length(filter, wide));
     if (!is_mixture(filter)) {
         copy_corner(augmented, wide, belief, size, size + 1, size);
@@ -76,6 +83,10 @@ static void record_segment(const smoother *b, int64_t index, real *augmented, re
     const ptpe_filter *filter = b->filter;
     const int size = filter->size, wide = 2 * size;
     real *record = b->records + index * record_length(b);
+    if (is_reduced(filter)) {
+        split_augmented(filter, augmented, belief, record, record + gaussian_length(b->kept));
+        return;
+    }
     if (!is_mixture(filter)) {
         real *offset = record + gaussian_length(b->kept);
         write_marginal(record, augmented, wide, b->kept), write_marginal(belief, augmented, wide, size);
@@ -99,7 +110,7 @@ static void record_segment(const smoother *b, int64_t index, real *augmented, re
 
 /* Replace the Gaussian of xi by that of offset + M xi + N eta, where `rows` is [M N]. */
 static void regress_back(const smoother *b, real *gaussian, const real *offset, const real *rows) {
-    const int size = b->filter->size;
+    const int size = error_size(b->filter);
     const matrix columns = b->factoring.columns;
     real *mean = b->factoring.space.weights;
     for (int c = 0; c < size; c++) clear(ROW(b->slopes, c), size), clear(ROW(columns, size + c), size);
@@ -153,7 +164,7 @@ static void follow_back(const smoother *b, const real *record, real *gaussian, r
 /* Start at the last record, where smoothing changes nothing. */
 static void begin_backward(smoother *b, int64_t index) {
     const ptpe_filter *filter = b->filter;
-    const int size = filter->size;
+    const int size = error_size(filter);
     const real *record = b->records + index * record_length(b);
     if (!is_mixture(filter)) {
         clear_reals(b->carried, gaussian_length(size));
@@ -175,7 +186,7 @@ static void step_back(const smoother *b, int64_t index) {
     const real *record = b->records + index * record_length(b);
     if (!is_mixture(filter)) {
         const real *offset = record + gaussian_length(b->kept);
-        regress_back(b, b->carried, offset, offset + filter->size);
+        regress_back(b, b->carried, offset, offset + error_size(filter));
         return;
     }
     for (int k = 0; k < b->count; k++) {
@@ -186,7 +197,7 @@ static void step_back(const smoother *b, int64_t index) {
 
 /* The smoothed moments of the `kept` variables at record `index`, which is where the smoother must be. */
 static void write_smoothed(const smoother *b, int64_t index, real *moments) {
-    const int size = b->filter->size, n = b->kept;
+    const int size = error_size(b->filter), n = b->kept;
     const real *filtered = b->records + index * record_length(b);
     if (is_mixture(b->filter)) {
         mixture_moments(b->filter, b->carried, b->count, size, b->merger.summaries, moments, moments + n);

@@ -12,6 +12,7 @@ typedef struct {
     const ptpe_filter *filter;
     const ptpe_stage *stage;
     int size;   /* of the Gaussians that it takes, which may be augmented */
+    int rows;   /* of the joint, after the readings. Without a rank, they are the Gaussian's. */
     int hidden; /* how many hidden values the function's new ones replace */
     int gates;  /* whether it leaves out a reading that lies outside the gate */
 
@@ -34,15 +35,15 @@ typedef struct {
     real log_likelihood, nis;
     int freedom; /* how many readings had any variance */
     projection projection;
+    struct reduction *reduction; /* for a filter with a rank: see reduced_step.h */
 } step;
 
 INLINE int has_substeps(const ptpe_stage *stage) { return PTPE_WITH_SUBSTEPS && stage->substeps; }
 
-/* With `relinearises`, it can linearise about another Gaussian than the one that it advances. */
-static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size,
-                       int relinearises) {
+/* All but the joint. With `relinearises`, it can linearise about another Gaussian than the one that it advances. */
+static void carve_linearising(step *s, arena *a, const ptpe_filter *filter, const ptpe_stage *stage, int size,
+                              int relinearises) {
     const ptpe_function *f = &stage->function;
-    const int outputs = f->output_size, rows = size + stage->measures * stage->size;
     const int with_jacobian = relinearises || has_substeps(stage);
     const int small = larger(stage->size, with_jacobian ? f->input_size : stage->noisy_size);
     s->filter = filter, s->stage = stage, s->size = size, s->hidden = stage->hidden_size, s->gates = 1;
@@ -55,11 +56,15 @@ static void carve_step(step *s, arena *a, const ptpe_filter *filter, const ptpe_
     }
     s->noise_values = carve_matrix(a, 1, stage->noise.slots);
     s->small = carve_factoring(a, small, small, small);
-    s->joint = carve_factoring(a, stage->measures ? 0 : size, rows, size + stage->noisy_size + stage->size + outputs);
-    s->omega_root = carve_matrix(a, s->l.has_omega ? outputs : 0, outputs);
+    s->projection = carve_projection(a, filter, size);
+}
+
+/* For `s->rows` rows after the readings. */
+static void carve_joint(step *s, arena *a, int cov_size, int columns) {
+    const int rows = s->rows + s->stage->measures * s->stage->size;
+    s->joint = carve_factoring(a, cov_size, rows, columns);
     s->centres = carve_reals(a, 1, (size_t)rows), s->floors = carve_reals(a, 1, (size_t)rows);
     s->terms = carve_reals(a, 1, (size_t)rows);
-    s->projection = carve_projection(a, filter, size);
 }
 
 /* For an update, `z` may be NULL: then every reading is missing. */
@@ -94,11 +99,22 @@ static void write_noisy_inputs(const step *s, matrix input, const ptpe_data *dat
     write_columns(from(input, 1 + first, own), &s->small, q);
 }
 
+/* As `write_input`, but for the noisy part of u, and from a Gaussian of low rank. */
+static void write_reduced_input(const step *s, matrix input, const real *gaussian) {
+    const ptpe_stage *stage = s->stage;
+    const int n = s->filter->state_size;
+    for (int c = 0; c <= stage->function.latent - stage->noisy_size; c++, gaussian += s->size) {
+        copy_reals(ROW(input, c), gaussian, n);
+        copy_reals(ROW(input, c) + n, gaussian + stage->hidden_start, stage->hidden_size);
+    }
+}
+
 /* Fill the function's input from a Gaussian: x and its hidden state, then the noisy part of u. */
 static void write_input(const step *s, matrix input, const real *gaussian, const ptpe_data *data) {
     const ptpe_function *f = &s->stage->function;
     for (int c = 0; c <= f->latent; c++) clear(ROW(input, c), f->input_size);
-    for (int i = 0; i < f->input_size - s->stage->noisy_size; i++) {
+    if (is_reduced(s->filter)) write_reduced_input(s, input, gaussian);
+    for (int i = 0; !is_reduced(s->filter) && i < f->input_size - s->stage->noisy_size; i++) {
         const int row = input_row(s, i);
         input.at[i] = gaussian[row];
         for (int c = 0; c <= row; c++) ROW(input, c + 1)[i] = FACTOR_ROW(gaussian, s->size, row)[c];
@@ -198,7 +214,7 @@ static void start_substeps(const step *s, const real *gaussian, const ptpe_data 
     if (about.at) {
         copy_corner(w->cov.at, w->cov.stride, about.at + about.size, about.size, n, n);
     } else {
-        write_cov(w->product.at, gaussian + s->size, s->size, n);
+        write_own_cov(s->filter, w->product.at, gaussian, s->size);
         copy_corner(w->cov.at, w->cov.stride, w->product.at, n, n, n);
     }
     for (int i = 0; i < q; i++) {
@@ -320,7 +336,7 @@ static int append_noise(const step *s, int count) {
     }
     const int rank = factor(s->small.columns, s->small.cov, s->used, &s->small.space);
     for (int c = 0; c < rank; c++) {
-        clear(ROW(s->joint.columns, count + c), s->readings + s->size);
+        clear(ROW(s->joint.columns, count + c), s->readings + s->rows);
         copy(ROW(s->joint.columns, count + c), ROW(s->small.columns, c), s->used);
     }
     return rank;
@@ -370,7 +386,7 @@ static void measure_terms(step *s, const real *gaussian, const ptpe_data *data) 
         const real rounding = LIBM(sqrt)(HALF_DIGITS) * input.at[i];
         real square = rounding * rounding;
         for (int c = 1; c <= f->latent; c++) square += ROW(input, c)[i] * ROW(input, c)[i], ROW(input, c)[i] = 0;
-        ROW(input, i + 1)[i] = LIBM(sqrt)(square);
+        ROW(input, 1 + i % f->latent)[i] = LIBM(sqrt)(square); /* with a rank, inputs share the columns */
     }
     linearise_unchecked(&s->l, exact_inputs(s, data), PTPE_LEVEL_NONLINEAR);
     for (int i = 0; i < s->readings; i++) {
@@ -382,7 +398,7 @@ static void measure_terms(step *s, const real *gaussian, const ptpe_data *data) 
 
 /* Where some reading is free of noise: for each row, the pivots that are only rounding error. */
 static void write_floors(step *s, const real *gaussian, const ptpe_data *data, int count) {
-    const int rows = s->readings + s->size;
+    const int rows = s->readings + s->rows;
     for (int c = 0; c < count; c++) s->joint.space.open[c] = ROW(s->joint.columns, c);
     row_squares(s->terms, s->joint.space.open, count, 0, rows);
     for (int i = 0; i < rows; i++) s->terms[i] = LIBM(sqrt)(s->terms[i]);
@@ -469,59 +485,4 @@ static int correct(const step *s, const real *gaussian, real *next) {
     }
     constrain_gaussian(&s->projection, next, size);
     return finite && all_finite(next, size) ? PTPE_OK : PTPE_OVERFLOW;
-}
-
-/* The three together */
-
-/* Fill in a report's innovation, once it has its predicted reading. */
-static void report_innovation(const ptpe_stage *stage, const real *z, real *report) {
-    real *z_mean = report + PTPE_PREDICTION, *innovation = z_mean + stage->size;
-    for (int i = 0; i < stage->size; i++) {
-        innovation[i] = z ? difference(stage->function.angles, i, z[i], z_mean[i]) : R(NAN);
-    }
-    wrap_angles(stage->function.angles, z_mean, stage->size);
-}
-
-static void report_prediction(const step *s, const ptpe_data *data) {
-    const int m = s->stage->size;
-    real *z_mean = (real *)data->report + PTPE_PREDICTION, *z_cov = z_mean + 2 * m;
-    for (int i = 0; i < m; i++) {
-        z_mean[i] = s->l.output.at[i];
-        for (int j = 0; j <= i; j++) {
-            z_cov[i * m + j] = z_cov[j * m + i] =
-                s->noise_is_valid ? output_cov(&s->l, i, j) + noise_at(s, i, j) : R(NAN);
-        }
-    }
-    report_innovation(s->stage, (const real *)data->z, (real *)data->report);
-}
-
-static int advance_gaussian(step *s, const real *gaussian, const ptpe_data *data, real *next) {
-    real *report = (real *)data->report;
-    select_outputs(s, (const real *)data->z);
-    if (!is_idle(s) || data->reports_prediction) linearise_stage(s, gaussian, data);
-    report[PTPE_SAMPLED] = R(!is_idle(s) && s->l.sampled > 0);
-    report[PTPE_TOO_LONG] = R(has_substeps(s->stage) && is_too_long(&s->integrator->check, s->integrator->cov));
-    if (data->reports_prediction) report_prediction(s, data);
-    int failure = innovate(s, gaussian, data);
-    if (failure) return failure;
-    const int outside = s->stage->gate && s->nis > ((const real *)s->stage->gate)[s->freedom];
-    report[PTPE_NIS] = s->readings ? s->nis : R(NAN), report[PTPE_REJECTED] = R(outside);
-    if (outside && s->gates) {
-        select_outputs(s, NULL);
-        if (!is_idle(s)) linearise_stage(s, gaussian, data);
-        failure = innovate(s, gaussian, data);
-    }
-    report[PTPE_LOG_LIKELIHOOD] = s->log_likelihood;
-    return failure ? failure : correct(s, gaussian, next);
-}
-
-/* The stage again, for the outputs that are selected, linearised about the moments `about` if they are given. */
-static int advance_about(step *s, const real *gaussian, const ptpe_data *data, leading_moments about, real *next) {
-    if (!is_idle(s)) {
-        if (has_substeps(s->stage)) linearise_substeps(s, gaussian, data, about);
-        else if (about.at && !s->stage->is_linear) linearise_stage_about(s, gaussian, data, about);
-        else linearise_stage(s, gaussian, data), find_noise(s, about.at ? about.at : gaussian, data);
-    }
-    const int failure = innovate(s, gaussian, data);
-    return failure ? failure : correct(s, gaussian, next);
 }

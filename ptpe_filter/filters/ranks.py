@@ -1,0 +1,24 @@
+"""What to tell users of the rank that their model needs."""
+
+from ..errors import warn
+from ..gaussian.reduced import MOST_DROPPED
+
+TOO_LOW = "rank=[0-9]+ is too low"  # how the warning begins
+
+_LARGE_HIDDEN_SIZE = 64  # from here on, the algebra of the whole covariance costs far more than the network
+_SPARE_COLUMNS = 12  # at least, beyond those of the model's own states
+
+
+def suggested_rank(states: int, hidden: int) -> int | None:
+    """For that many own and hidden states, if a rank would save much time. It fills whole vectors."""
+    rank = -(-(states + max(_SPARE_COLUMNS, states)) // 8) * 8
+    return rank if hidden >= _LARGE_HIDDEN_SIZE and 2 * rank <= states + hidden else None
+
+
+def warn_too_low(rank: int | None, place: str) -> None:
+    """`place` names the step and the track, as `errors.place_of` does."""
+    warn(
+        f"rank={rank} is too low{place}: it drops over {MOST_DROPPED:.0%} of the hidden state's variance in one step, "
+        "so the filter may be overconfident. Raise it until the results stop changing",
+        RuntimeWarning,
+    )

@@ -1,0 +1,42 @@
+/* The hidden directions whose variance a reduced Gaussian keeps. gaussian/directions.py explains them. */
+
+#define RESIDUAL_NUGGET R(1e-5)
+
+/* Add the squares of `count` rows to `squares` (size). */
+static void add_squares(real *squares, matrix rows, int count, int size) {
+    EACH_VECTOR(i, size) {
+        vec sum = load(squares + i);
+        for (int c = 0; c < count; c++) sum += load(ROW(rows, c) + i) * load(ROW(rows, c) + i);
+        store(squares + i, sum);
+    }
+}
+
+static real sum_of(const real *values, int count) {
+    vec sums = ZERO;
+    EACH_VECTOR(i, count) sums += only(load(values + i), count - i);
+    return lane_sum(sums);
+}
+
+/* Fill `directions` (hidden_size, rank - state_size) from the first `columns` of a factor of the hidden state, whose
+ * variances add up to `total`. */
+static void write_directions(const ptpe_filter *filter, matrix directions, matrix columns, real total) {
+    const int count = filter->rank - filter->state_size;
+    const real scale = total > NEGLIGIBLE ? 1 / LIBM(sqrt)(total) : 0, *seed = (const real *)filter->seeds;
+    for (int i = 0; i < filter->hidden_size; i++, seed += count) {
+        real *row = ROW(directions, i);
+        for (int j = 0; j < count; j++) row[j] = seed[j] + scale * ROW(columns, j)[i];
+        for (int j = count; j < padded(count); j++) row[j] = 0;
+    }
+}
+
+/* For each direction, a variance to add to its own. Omega's part of the hidden `variances` is `residual_variances`. */
+static void write_nuggets(const ptpe_filter *filter, real *nuggets, matrix directions, const real *variances,
+                          const real *residual_variances) {
+    const int count = filter->rank - filter->state_size;
+    clear(nuggets, count);
+    for (int i = 0; i < filter->hidden_size; i++) {
+        const real each = EXACTNESS * EXACTNESS * variances[i] + RESIDUAL_NUGGET * residual_variances[i];
+        const real *row = ROW(directions, i);
+        EACH_VECTOR(j, count) store(nuggets + j, load(nuggets + j) + each * load(row + j) * load(row + j));
+    }
+}
