@@ -314,7 +314,8 @@ class Recorder(TorchDispatchMode):
 
 @functools.cache
 def _is_composite(func: Any) -> bool:
-    return bool(func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+    """The operation's own method also counts the compiler's Python kernels. Calling one of those in C++ crashes."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
 
 
 def _is_validating() -> bool:

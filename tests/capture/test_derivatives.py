@@ -1,5 +1,6 @@
 """Functions that take derivatives themselves, as Hamiltonian and Lagrangian networks do, are captured."""
 
+import importlib
 from functools import partial
 
 import numpy as np
@@ -178,3 +179,10 @@ def test_a_derivative_without_a_rule_falls_back():
     f = partial(gradient, lambda x: torch.fft.fft(x).abs() ** 2)
     with pytest.warns(pf.FallbackWarning, match="fft"):
         close(pf.propagate(f, X, 0.1).mean, 4 * X)
+
+
+def test_an_operation_that_only_the_compiler_takes_apart_does_not_crash():
+    importlib.import_module("torch._decomp")  # as the first step of an optimiser does
+    with pytest.warns(pf.FallbackWarning, match="upsample"):
+        out = pf.propagate(lambda x: nn.functional.interpolate(x[:, None], scale_factor=2)[:, 0], X, 0.1)
+    close(out.mean, X.repeat(2))
