@@ -188,6 +188,9 @@ class Recorder(TorchDispatchMode):
         try:
             with eager_execution(self.autograd), observed_by(self), guard, self:
                 yield
+        except Exception as error:
+            guard.note_failure(error)
+            raise
         finally:
             guard.restore_gradients()
             if guard.stopped_by:  # even if the function caught it
@@ -367,20 +370,36 @@ def _refuse_batch_statistics(training: bool, running_mean: Tensor | None) -> Non
 
 
 class _PythonGuard(TorchFunctionMode):
-    """Sees what never reaches the dispatcher: some ways out of a tensor, and the use of autograd."""
+    """Sees what never reaches the dispatcher: some ways out of a tensor, and the use of autograd.
+
+    Asking for gradients is not yet a use: many functions never take one, and autograd would take their layers apart.
+    It becomes one as soon as the function looks at the graph that it asked for, or fails, perhaps for the lack of it.
+    """
 
     _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"})
     _SIZES = (Tensor.__len__, Tensor.size, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
+    _GRAPH = tuple(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "grad", "is_leaf"))
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self._lacks_graph = False  # whether the function has asked for gradients in a run below autograd
         self.stopped_by: Exception | None = None
         self._gradients: dict[Tensor, Tensor | None] = {}  # that weights had before the function called `backward`
 
     def _stop(self, reason: Exception) -> NoReturn:
         self.stopped_by = self.stopped_by or reason
         raise reason
+
+    def note_failure(self, error: Exception) -> None:
+        if self._lacks_graph and not isinstance(error, NotAFunction | HiddenShapeError):
+            self.stopped_by = self.stopped_by or NeedsAutograd("it asks for gradients")
+
+    def _stop_at_autograd(self, func: object, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        if func in (*BACKWARD, torch.autograd.grad, torch._make_dual) or (self._lacks_graph and func in self._GRAPH):
+            self._stop(NeedsAutograd("it takes derivatives"))
+        if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+            self._lacks_graph |= all((*args[1:], *kwargs.values()))
 
     def _set_gradients_aside(self) -> None:
         for weight in self._recorder.tape.leaves.values():
@@ -392,9 +411,16 @@ class _PythonGuard(TorchFunctionMode):
             weight.grad = gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if not self._recorder.autograd and _starts_derivative(func, args, kwargs):
-            self._stop(NeedsAutograd("it takes derivatives"))
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception as error:  # the function may catch it
+            self.note_failure(error)
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if not self._recorder.autograd:
+            self._stop_at_autograd(func, args, kwargs)
         if name == "__array__" and self._recorder.stops_at_numpy:
             self._stop(NeedsNumPy("NumPy reads a tensor"))
         if func in self._SIZES:
@@ -415,12 +441,6 @@ class _PythonGuard(TorchFunctionMode):
                 like = args[0] if name == "new_tensor" else parts[0]
                 return _stack(data, like).to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
         return func(*args, **kwargs)
-
-
-def _starts_derivative(func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
-        return all((*args[1:], *kwargs.values()))
-    return func in (*BACKWARD, torch.autograd.grad, torch._make_dual)
 
 
 def _stack(data: Any, like: Tensor) -> Tensor:

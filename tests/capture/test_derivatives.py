@@ -1,6 +1,7 @@
 """Functions that take derivatives themselves, as Hamiltonian and Lagrangian networks do, are captured."""
 
 import importlib
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -73,7 +74,23 @@ def forgiving(energy, x):
         return torch.zeros_like(x)
 
 
+def by_a_hook(energy, x):
+    found = [torch.zeros_like(x)]
+    with torch.enable_grad(), suppress(RuntimeError):
+        z = x.clone().requires_grad_() * 1
+        z.register_hook(found.append)
+        energy(z).sum().backward()
+    return found[-1]
+
+
+def if_it_has_a_graph(energy, x):
+    y = energy(x := x.clone().requires_grad_()).sum()
+    return torch.zeros_like(x) if y.grad_fn is None else torch.autograd.grad(y, x)[0]
+
+
 GRADIENTS = {
+    "hook": by_a_hook,
+    "if it has a graph": if_it_has_a_graph,
     "grad": gradient,
     "backward": by_backward,
     "flag": by_setting_the_flag,
@@ -186,3 +203,12 @@ def test_an_operation_that_only_the_compiler_takes_apart_does_not_crash():
     with pytest.warns(pf.FallbackWarning, match="upsample"):
         out = pf.propagate(lambda x: nn.functional.interpolate(x[:, None], scale_factor=2)[:, 0], X, 0.1)
     close(out.mean, X.repeat(2))
+
+
+@pytest.mark.parametrize(
+    "layer", [partial(nn.Conv1d, 2, 3, 1), partial(nn.BatchNorm1d, 2), partial(nn.LSTM, 1, 3, batch_first=True)]
+)
+def test_asking_for_gradients_without_taking_any_changes_nothing(layer):
+    net = layer().eval()
+    plain, asking = (captured(lambda x, on=on: net(x.requires_grad_(on)[..., None]), 2) for on in (False, True))
+    assert asking.program == plain.program and asking.is_unchanged()
