@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from . import functions as fn
-from . import tables
 from .builder import Builder, Constant, Operand, Value
+from .tables import Tabulated
 from .tape import Call, Ref, Unsupported
 
 Setting = float | bool | str  # of an activation, such as a leak
@@ -45,7 +45,7 @@ def _before(y: Value, unit: str, *params: float) -> Value | None:
 
 def _tabulated(slope: Callable[[Tensor], Tensor], x: Value) -> Value:
     """`slope(x)` as one unit."""
-    return tables.tabulate(Call("a slope", slope, (Ref(0, 0),), {}, ()), x, torch.device("cpu"))
+    return Tabulated(Call("a slope", slope, (Ref(0, 0),), {}, ()), torch.device("cpu")).as_unit(x)
 
 
 def _smooth_slope(backward: Callable[..., Tensor], x: Value, **settings: Setting) -> Value:

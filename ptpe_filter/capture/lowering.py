@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
-from . import dtypes, tables
+from . import dtypes
 from .builder import Builder, Constant, Value
 from .choices import where
 from .lookups import READS
@@ -25,6 +25,7 @@ from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
 from .rewrites import rewritten
 from .rules import FACTORIES, FIXED_ARGUMENTS, RULES
 from .selections import MISUSE, Mask, Selection, drops_leading_ones, require_alignment
+from .tables import Tabulated, Watch
 from .tape import Call, Ref, Tape, Unsupported
 
 
@@ -256,7 +257,10 @@ class _Lowering:
         return Value(self.builder, function(*values[: len(call.args)], **keywords))
 
     def tabulate(self, call: Call) -> Value:
-        return tables.tabulate(call, self.builder.value(self.operand(leaves_of(call.args, Ref)[0])), self.device)
+        table = Tabulated(call, self.device)
+        if table.is_registered:
+            self.guards.append(self.journal.derive(Watch(table), self.journal.add_leaf(table.probes())))
+        return table.as_unit(self.builder.value(self.operand(leaves_of(call.args, Ref)[0])))
 
     def finish(self) -> Lowered:
         if self.unwritten or any(ref.storage in self.selections for ref in self.tape.outputs):
@@ -271,7 +275,7 @@ class _Lowering:
                 hosted.append(self.hosted[int(op.params[0])])
                 op, size = replace(op, params=(float(size),)), size + op.size
             ops.append(op)
-        recipes = [Recipe.pruned(self.journal.calls, self.tape.leaves, r) for r in (constants, self.guards, hosted)]
+        recipes = [Recipe.pruned(self.journal.calls, self.journal.leaves, r) for r in (constants, self.guards, hosted)]
         guard_values = [self.journal.values[ref.slot] for ref in self.guards]
         return Lowered(Program(tuple(ops), program.output, size), recipes[0], recipes[1], guard_values, recipes[2])
 

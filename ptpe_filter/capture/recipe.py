@@ -70,6 +70,7 @@ class Journal:
     def __init__(self, leaves: Mapping[int, Tensor], written: frozenset[int], like: Tensor) -> None:
         self.calls: list[Call] = []
         self.values = starting_values(leaves, written, like)
+        self.leaves = dict(leaves)
         self._derived = 1
 
     def add(self, call: Call) -> None:
@@ -78,7 +79,16 @@ class Journal:
 
     def derive(self, function: Callable[..., Tensor], *args: Any) -> Ref:
         """A new tensor, `function(*args)`. Refs among `args` stand for their tensors."""
-        self._derived += 1
-        ref = Ref(-self._derived, -self._derived)
+        ref = self._new_ref()
         self.add(Call("derived", function, args, {}, (ref,)))
         return ref
+
+    def add_leaf(self, tensor: Tensor) -> Ref:
+        """A leaf beside the tape's. What is derived from one counts as able to change."""
+        ref = self._new_ref()
+        self.leaves[ref.slot] = self.values[ref.slot] = tensor
+        return ref
+
+    def _new_ref(self) -> Ref:
+        self._derived += 1
+        return Ref(-self._derived, -self._derived)

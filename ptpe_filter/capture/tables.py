@@ -1,6 +1,7 @@
 """Make a table of an elementwise function that has no closed form, so that both engines can evaluate it."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from .tape import Call, Ref, Unsupported
 _EFFORT = Effort(exact_edges=True, finest=0.0, most_misfits=4096, most_endless=256, root_levels=14)
 _DOMAIN_PROBES = (2, 16, 128)  # for each doubling of |z|, each tried only if none before lies in the domain
 _JUMP_WIDTH, _LEAST_JUMP = 1e-14, 1e-6  # relative. No smooth function of a table changes that much in that little.
+_PROBE_PLACE = 0.37  # within a piece that runs from −1 to 1
 
 
 class Tabulated:
@@ -34,6 +36,12 @@ class Tabulated:
         is_limited = self._ends != (-DOUBLINGS[-1], DOUBLINGS[-1])
         return TableKind.DOMAIN if is_limited and self._ends == tuple(self.edges[[0, -1]]) else TableKind.REACH
 
+    @property
+    def weights(self) -> list[Tensor]:
+        """Those of the registered module, if it is one."""
+        owner = self._call.kwargs.get("owner")
+        return [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else []
+
     def _on_tensor(self, z: ndarray) -> Tensor:
         column = torch.tensor(z.reshape(-1, 1), device=self._device)
         with warnings.catch_warnings():
@@ -45,7 +53,7 @@ class Tabulated:
             raise Unsupported(f"{self._name} is not the same function for every element")
         return result.reshape(z.shape).to(column)
 
-    def _on_array(self, z: ndarray) -> ndarray:
+    def values_at(self, z: ndarray) -> ndarray:
         with torch.no_grad():
             return self._on_tensor(z).numpy(force=True)
 
@@ -54,7 +62,7 @@ class Tabulated:
         for density in _DOMAIN_PROBES:
             ladder = DOUBLINGS[-1] * 2.0 ** -(np.arange(2 * len(DOUBLINGS) * density) / density)
             z = np.concatenate([-ladder, ladder[::-1]])
-            if (inside := ~np.isnan(self._on_array(z))).any():
+            if (inside := ~np.isnan(self.values_at(z))).any():
                 break
         else:
             raise Unsupported(f"{self._name} is nowhere a number")
@@ -68,11 +76,11 @@ class Tabulated:
     def _last_inside(self, inside: float, outside: float) -> float:
         for _ in range(64):  # halvings, down to the spacing of floats
             middle = (inside + outside) / 2
-            inside, outside = (inside, middle) if np.isnan(self._on_array(np.array([middle]))) else (middle, outside)
+            inside, outside = (inside, middle) if np.isnan(self.values_at(np.array([middle]))) else (middle, outside)
         return inside
 
     def _choose_edges(self) -> ndarray:
-        edges = choose_edges(self._on_array, *self._ends, np.empty(0), _EFFORT)
+        edges = choose_edges(self.values_at, *self._ends, np.empty(0), _EFFORT)
         if edges is None:
             raise Unsupported(f"{self._name} has a pole or rounding noise between -8 and 8, or in its domain")
         if self._ends != tuple(edges[[0, -1]]) and self._jumps_at(edges[np.abs(edges) > 1][1:-1]):
@@ -80,14 +88,12 @@ class Tabulated:
         return edges
 
     def _jumps_at(self, edges: ndarray) -> bool:
-        before, after = self._on_array(np.outer([1 - _JUMP_WIDTH, 1 + _JUMP_WIDTH], edges))
+        before, after = self.values_at(np.outer([1 - _JUMP_WIDTH, 1 + _JUMP_WIDTH], edges))
         return bool((np.abs(after - before) > _LEAST_JUMP * (np.abs(after) + np.abs(before) + 1)).any())
 
     def __call__(self, like: Tensor) -> Tensor:
         """The edges, chosen again if the weights of the function's module have moved its detail."""
-        owner = self._call.kwargs.get("owner")
-        has_weights = isinstance(owner, nn.Module) and any(True for _ in (*owner.parameters(), *owner.buffers()))
-        if has_weights and not still_fit(self._on_array, self.edges):
+        if self.weights and not still_fit(self.values_at, self.edges):
             try:
                 self.edges = self._choose_edges()
             except Unsupported as reason:
@@ -100,10 +106,32 @@ class Tabulated:
         first = values[:, :1]
         return ((values - first) @ values.new_tensor(TO_COEFFICIENTS) + nn.functional.pad(first, (DEGREE, 0))).to(edges)
 
+    def probes(self) -> Tensor:
+        """A place in each piece. It is off centre, where a symmetric change would not show."""
+        return torch.from_numpy(points_in(self.edges[:-1], self.edges[1:], np.array([_PROBE_PLACE])))
 
-def tabulate(call: Call, x: Value, device: torch.device) -> Value:
-    """`call`, whose only tensor is `x`, as one unit."""
-    table = Tabulated(call, device)
-    edges = Constant(x.builder, x.builder.journal.derive(table, LIKE))
-    params = [] if table.kind == TableKind.REACH else [table.kind]
-    return x.unit("table", *params, constants=[edges, edges.map(table.coefficients)])
+    def as_unit(self, x: Value) -> Value:
+        """The function of `x`."""
+        edges = Constant(x.builder, x.builder.journal.derive(self, LIKE))
+        params = [] if self.kind == TableKind.REACH else [self.kind]
+        return x.unit("table", *params, constants=[edges, edges.map(self.coefficients)])
+
+
+class Watch:
+    """A guard on a registered function, whose arrays, attributes and closure no tape shows."""
+
+    def __init__(self, table: Tabulated) -> None:
+        self._table = table
+        self._weights: list[Tensor] = []
+        self._values: ndarray | None = None
+
+    def __call__(self, probes: Tensor) -> Tensor:
+        """Whether it still gives the same values. New weights of its module excuse it, since the table follows them."""
+        values, weights = self._table.values_at(probes.numpy()), self._table.weights
+        if self._values is None or not _are_equal(weights, self._weights):
+            self._weights, self._values = [weight.detach().clone() for weight in weights], values
+        return torch.tensor(np.array_equal(values, self._values, equal_nan=True), device="cpu")
+
+
+def _are_equal(new: Sequence[Tensor], old: Sequence[Tensor]) -> bool:
+    return len(new) == len(old) and all(torch.equal(a, b.to(a.device)) for a, b in zip(new, old, strict=True))

@@ -11,7 +11,8 @@ import ptpe_filter as pf
 from ptpe_filter.capture import probing
 from ptpe_filter.capture.calling import Target
 from ptpe_filter.capture.function import Function
-from tests.support.oracles import Stepping, mlp
+from tests.support.captures import model_of
+from tests.support.oracles import Stepping, close, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -231,3 +232,50 @@ def test_an_ordinary_function_is_not_recorded_again(make, monkeypatch):
     assert function.is_unchanged()
     with torch.inference_mode():
         assert function.is_unchanged()
+
+
+def registered_array():
+    knots, heights = np.linspace(-2, 2, 9), np.linspace(-1, 1, 9) ** 3
+    return pf.elementwise(lambda z: np.interp(z, knots, heights)), lambda: heights.put(5, 0.5)
+
+
+def registered_tensor():
+    gain = torch.tensor(1.0)
+    return pf.elementwise(lambda z: (gain * z).tanh()), lambda: gain.mul_(2)
+
+
+def registered_attribute():
+    class Bend(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.height = 1.0, nn.Parameter(torch.ones(()))
+
+        def forward(self, z):
+            return self.height * (self.gain * z).tanh()
+
+    unit = pf.elementwise(Bend())
+    return unit, lambda: setattr(unit, "gain", 2.0)
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+@pytest.mark.parametrize("make", [registered_array, registered_tensor, registered_attribute])
+def test_a_change_inside_a_registered_function_is_seen(make, engine):
+    def track(model):
+        return pf.filter(model, np.zeros((3, 1)), engine=engine).mean
+
+    unit, change = make()
+    model = model_of(lambda x: unit(x), 2)
+    before = track(model)
+    change()
+    expected = track(model_of(lambda x: unit(x), 2))
+    assert np.abs(expected - before).max() > 0.01
+    close(track(model), expected)
+
+
+def test_new_weights_of_a_registered_module_need_no_new_capture():
+    unit, change = registered_attribute()
+    function = captured(unit)
+    unit.height.data.mul_(2)
+    assert function.is_unchanged()
+    change()
+    assert not function.is_unchanged()
