@@ -128,6 +128,11 @@ def join(parts: Sequence[Operand], dim: int) -> Value:
     return Value(builder, torch.cat([builder.value(part).ids for part in parts], dim))
 
 
+def cancelling_sum(a: Value, b: Value) -> Value:
+    """a + b, for units whose residuals cancel. An elementwise sum would pass them on to a unit as independent."""
+    return linear(join([a[..., None], b[..., None]], -1), a.builder.literal([[1.0, 1.0]]))[..., 0]
+
+
 def norm(x: Value, order: float | None = 2, dims: Any = None, keepdim: bool = False) -> Value:
     order = 2 if order is None else order
     if order == math.inf:

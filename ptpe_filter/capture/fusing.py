@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from ..program.chains import Chain, Chains, is_elementwise
 from ..program.ir import Level, Program
 from ..program.tables import TableKind
-from .builder import Builder, Constant, Operand, Value
+from .builder import Operand, Value
+from .copies import ProgramCopy
 from .equivalents import ClosedForm, Table, closed_form, table
 from .recipe import Journal
 from .tape import Ref
@@ -101,19 +101,12 @@ def _one_unit(unit: ClosedForm | Table, z: Value, unfused: Value) -> Value:
 def _rebuilt(
     program: Program, constants: Sequence[Ref], journal: Journal, chains: Chains, plan: _Plan
 ) -> tuple[Program, list[Ref]]:
-    builder = Builder(journal, program.ops[0].size)
-    ids = np.arange(len(chains.roots))  # of each old value, in the new Program
-
-    def now(values: ndarray) -> Value:
-        return Value(builder, torch.from_numpy(ids[values]))
-
-    for block, op in enumerate(program.ops[1:], 1):
-        inputs, own = [now(read) for read in chains.reads(op)], [Constant(builder, constants[i]) for i in op.constants]
-        out = inputs[0] if op.kind == "gather" else builder.emit(op.kind, [op.size], inputs, op.params, own, op.unit)
-        ids[chains.starts[block] : chains.starts[block + 1]] = out.ids.numpy()
+    copy = ProgramCopy(program, constants, journal)
+    for block in copy.blocks():
         for values, affine, unit in plan.fusions.get(block, ()):
-            ids[values] = _one_unit(unit, _through_affine(affine, now(chains.roots[values])), now(values)).ids.numpy()
-    return builder.finish(now(chains.ids(program.output)), program.known_size)
+            root = copy[chains.roots[values]]
+            copy[values] = _one_unit(unit, _through_affine(affine, root), copy[values])
+    return copy.finish()
 
 
 def _constants_within(program: Program, chains: Chains, plan: _Plan) -> set[int]:

@@ -123,9 +123,8 @@ def equal(a: Operand, b: Operand) -> Value:
     if _are_the_same(a, b):
         return fn.are_numbers(a)
     above, below = greater(a, b), greater(b, a)
-    # Of a Gaussian, the residuals of the two steps cancel. An elementwise sum would take them as independent.
     if builder.level(a) < Level.NONLINEAR and builder.level(b) < Level.NONLINEAR and builder.level(above):
-        differs = fn.linear(fn.join([above[..., None], below[..., None]], -1), builder.literal([[1.0, 1.0]]))[..., 0]
+        differs = fn.cancelling_sum(above, below)  # of a Gaussian
     else:
         differs = above + below
     return _truth(fn.are_numbers(a, b) - differs)

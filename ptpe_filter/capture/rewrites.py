@@ -11,12 +11,14 @@ from ..program.passes import cap_exponentials
 from . import stored
 from .fusing import fuse_chains
 from .recipe import Journal
+from .remainders import settle_remainders
 from .tables import Tabulated
 from .tape import Ref
 
 
 def rewritten(program: Program, constants: Sequence[Ref], journal: Journal) -> tuple[Program, list[Ref], list[Ref]]:
     """A Program of the same values, its constants, and the guards that must keep their values for it to stay right."""
+    program, constants = settle_remainders(program, constants, journal)
     program, signed = cap_exponentials(program, lambda i: journal.values[constants[i].slot].cpu().numpy())
     guards = [journal.derive(torch.lt, constants[i], 0) for i in sorted(signed)]
     if program.linear or _holds_stored_program(journal):

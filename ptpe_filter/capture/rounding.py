@@ -6,6 +6,9 @@ from collections.abc import Callable
 from . import functions as fn
 from .builder import Bounds, Operand, Value, builder_of
 
+# A "wrap" of what is never negative, so that it has no jump at zero. `settle_remainders` replaces it.
+WRAP_OF_SIZE = "wrap of size"
+
 
 def _side(x: Value) -> Value:
     """A known value: −1 where the mean of `x` is negative, and elsewhere 1."""
@@ -91,5 +94,5 @@ def signed_remainder(a: Operand, b: Operand) -> Value:
     """What truncated division leaves. By a number it is a shift with gain 1, like `%`, because it wraps angles."""
     if isinstance(b, int | float) and not a.builder.bounds(a):
         side = _side(a)
-        return (a * side).unit("wrap", abs(b)) * side
+        return (a * side).unit(WRAP_OF_SIZE, abs(b)) * side
     return a - divide(a, b, "trunc") * b

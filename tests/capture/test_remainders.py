@@ -1,0 +1,60 @@
+"""A remainder is a shift where it wraps an angle, and a sawtooth where its jump matters."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import ptpe_filter as pf
+from tests.support.captures import assert_exact, assert_lasts
+from tests.support.oracles import close, sampled
+
+TABLE = torch.sin(torch.arange(-100, 100, dtype=torch.float64) / 10)
+
+
+def wrap(angle):
+    return (angle + math.pi) % math.tau - math.pi
+
+
+def interpolate(x, remainder):
+    place = 10 * x + 100
+    return torch.lerp(TABLE[place.long()], TABLE[place.long() + 1], remainder(place, 1))
+
+
+CURVES = {
+    "interpolation": (lambda x: interpolate(x, torch.remainder), [3.03, 6.05], [0.01, 0.03]),
+    "interpolation by fmod": (lambda x: interpolate(x, torch.fmod), [3.03, 6.05], [0.01, 0.03]),
+    "product": (lambda x: wrap(x[..., :1]) * x[..., 1:], [3, 1], [0.09, 0.09]),
+    "unit": (lambda x: (0.1 * wrap(x)).tanh(), [3, -3.2], [0.09, 0.09]),
+    "triangle wave": (lambda x: (x % 2 - 1).abs(), [1.9, -0.1], [0.09, 0.09]),
+    "negative period": (lambda x: (x % -1) ** 2, [0.9, 0.05], [0.04, 0.04]),
+    "periods in a tensor": (lambda x: (x % torch.tensor([1, 0.5])) ** 2, [0.9, 0.05], [0.04, 0.04]),
+}
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_a_curve_sees_both_sides_of_the_jump(name):
+    fn, mean, var = CURVES[name]
+    true_mean, true_cov, _ = sampled(fn, np.array(mean), np.diag(var))
+    out, deviation = pf.propagate(fn, mean, var), np.sqrt(true_cov.diagonal())
+    close(out.mean / deviation, true_mean / deviation, 0, 0.2)
+    close(np.sqrt(out.cov.diagonal()), deviation, 0.2)
+    assert_exact(fn, 2)
+
+
+def test_fmod_has_no_jump_at_zero():
+    out = pf.propagate(lambda x: x.fmod(math.tau) ** 2, [0.05], 0.04)
+    close(out.mean, [0.05**2 + 0.04])
+    assert not out.sampled
+
+
+@pytest.mark.parametrize("after", [lambda angle: angle, torch.sin])
+def test_an_angle_carries_on_across_the_jump(after):
+    wrapped, plain = (pf.propagate(fn, [3.1], 0.09) for fn in (lambda x: after(wrap(x)), lambda x: after(x)))
+    close(wrapped.mean, plain.mean)
+    close(wrapped.cov, plain.cov)
+
+
+def test_both_kinds_are_saved(tmp_path):
+    assert_lasts(lambda x: x.fmod(3) + 0.1 * x.fmod(0.75) ** 2 + 0.1 * (x % 1).tanh(), 2, tmp_path / "model")
