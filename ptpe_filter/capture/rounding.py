@@ -6,8 +6,9 @@ from collections.abc import Callable
 from . import functions as fn
 from .builder import Bounds, Operand, Value, builder_of
 
-# A "wrap" of what is never negative, so that it has no jump at zero. `settle_remainders` replaces it.
-WRAP_OF_SIZE = "wrap of size"
+# Units that `settle_remainders` replaces, by "wrap" or by a sawtooth.
+REMAINDER = "remainder"
+REMAINDER_OF_SIZE = "remainder of size"  # of what is never negative, so that it has no jump at zero
 
 
 def _side(x: Value) -> Value:
@@ -91,8 +92,8 @@ def remainder(a: Operand, b: Operand) -> Value:
 
 
 def signed_remainder(a: Operand, b: Operand) -> Value:
-    """What truncated division leaves. By a number it is a shift with gain 1, like `%`, because it wraps angles."""
+    """What truncated division leaves. By a number it may wrap an angle, like `%`."""
     if isinstance(b, int | float) and not a.builder.bounds(a):
         side = _side(a)
-        return (a * side).unit(WRAP_OF_SIZE, abs(b)) * side
+        return (a * side).unit(REMAINDER_OF_SIZE, abs(b)) * side
     return a - divide(a, b, "trunc") * b

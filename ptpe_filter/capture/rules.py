@@ -13,6 +13,7 @@ from . import attention, derivatives, jumps, layers, systems
 from . import functions as fn
 from .builder import Constant, Operand, Value
 from .moves import MOVES
+from .rounding import REMAINDER
 from .tape import Unsupported
 
 # Operations that use only the shape of their first argument.
@@ -49,7 +50,7 @@ def _power(base: Operand, exponent: Operand) -> Value:
 def _remainder(x: Operand, period: Operand) -> Value:
     if not isinstance(x, Value) or isinstance(period, Value):
         raise Unsupported("a remainder by a divisor that depends on the input")
-    return (x / period).unit("wrap", 1) * period if isinstance(period, Constant) else x.unit("wrap", period)
+    return (x / period).unit(REMAINDER, 1) * period if isinstance(period, Constant) else x.unit(REMAINDER, period)
 
 
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:

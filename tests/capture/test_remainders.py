@@ -29,6 +29,9 @@ CURVES = {
     "unit": (lambda x: (0.1 * wrap(x)).tanh(), [3, -3.2], [0.09, 0.09]),
     "triangle wave": (lambda x: (x % 2 - 1).abs(), [1.9, -0.1], [0.09, 0.09]),
     "negative period": (lambda x: (x % -1) ** 2, [0.9, 0.05], [0.04, 0.04]),
+    "sine of part of a turn": (lambda x: (x % 1).sin(), [0.98, 0.05], [0.01, 0.01]),
+    "half angle": (lambda x: (wrap(x) / 2).sin(), [3, -3.2], [0.09, 0.09]),
+    "sine of a map": (lambda x: (wrap(x) @ x.new_tensor([[1], [0.5]])).sin(), [0, 3.1], [0.01, 0.09]),
     "periods in a tensor": (lambda x: (x % torch.tensor([1, 0.5])) ** 2, [0.9, 0.05], [0.04, 0.04]),
 }
 
@@ -54,6 +57,28 @@ def test_an_angle_carries_on_across_the_jump(after):
     wrapped, plain = (pf.propagate(fn, [3.1], 0.09) for fn in (lambda x: after(wrap(x)), lambda x: after(x)))
     close(wrapped.mean, plain.mean)
     close(wrapped.cov, plain.cov)
+
+
+WHOLE_TURNS = {
+    "harmonic": lambda x, remainder: (3 * remainder(x, math.tau) + 1).cos(),
+    "degrees": lambda x, remainder: remainder(x.rad2deg(), 360).deg2rad().sin(),
+    "phase": lambda x, remainder: (math.tau * remainder(x / math.tau, 1)).sin(),
+    "shared": lambda x, remainder: (remainder(x, math.tau) * x.new_tensor([1, 2])).sin(),
+}
+
+
+@pytest.mark.parametrize("remainder", [torch.remainder, torch.fmod])
+@pytest.mark.parametrize("name", WHOLE_TURNS)
+def test_a_sine_is_blind_to_whole_turns(name, remainder):
+    fn, method = WHOLE_TURNS[name], pf.PTPE(check=False)
+    wrapped = pf.propagate(lambda x: fn(x, remainder), [6.2], 0.09, method=method)
+    plain = pf.propagate(lambda x: fn(x, lambda a, _: a), [6.2], 0.09, method=method)
+    close(wrapped.mean, plain.mean)
+    close(wrapped.cov, plain.cov)
+
+
+def test_a_saved_shift_stays_one(tmp_path):
+    assert_lasts(lambda x: x + (x + 0.6).fmod(math.tau).sin() + wrap(x + 2).sin().abs(), 2, tmp_path / "model")
 
 
 def test_both_kinds_are_saved(tmp_path):
