@@ -85,8 +85,9 @@ class Continuous(nn.Module):
         return type(self).forward is Continuous.forward
 
     def _slope(self, x: Tensor, u: Tensor | None) -> Any:
-        if u is None and is_required(self.derivative_signature.u):
-            raise ValueError("the derivative needs u")
+        if u is None and (taker := self.derivative_signature.u) and is_required(taker):
+            advice = f" for its parameter {taker.name!r}. It is given no time: make that a state, or pass it as u"
+            raise ValueError("the derivative needs u" + (advice if taker.name in ("t", "time") else ""))
         given = {"u": u} if u is not None and self.derivative_signature.u else {}
         out = self.derivative_signature.call(self.net, x * 1, given)  # a copy, of a tensor or an array
         parts, shape = output_parts(out, x.ndim > 1), tuple(x.shape)

@@ -10,7 +10,7 @@ from ..program.pointwise import evaluate
 from .calling import Target
 from .dataflow import without_unused_calls
 from .lowering import Lowered, lower
-from .memory import warn_of_lost_memory
+from .memory import warn_of_lost_memory, warn_of_unused_memory
 from .owners import Snapshot, snapshot
 from .probing import Prober, agree, nearby
 from .redundancy import without_redundancy
@@ -67,7 +67,9 @@ class Function:
 
     def warn_if_forgetful(self) -> None:
         """For a model's f or h: warn of a recurrent layer whose hidden state nothing carries to the next step."""
-        if self._tape and not self.target.recurrent:
+        if self._tape and self.target.recurrent:
+            warn_of_unused_memory(self.name, self._tape, len(self.target.hidden_shapes))
+        elif self._tape:
             warn_of_lost_memory(self.name, self._tape)
 
     def _locate(self) -> list[int]:

@@ -16,6 +16,34 @@ def warn_of_lost_memory(name: str, tape: Tape) -> None:
         )
 
 
+def warn_of_unused_memory(name: str, tape: Tape, parts: int) -> None:
+    """For a Recurrent function with a hidden state of this many `parts`: warn of a layer that bypasses that state."""
+    if not any(map(_is_recurrent, tape.calls)):
+        return
+    if call := _lone_step(tape):
+        fault = "a recurrent layer is not given the hidden state"
+    elif call := _unreturned_step(tape, parts):
+        fault = "the hidden state that it returns is not the new one of its recurrent layer"
+    else:
+        return
+    warn(
+        f"{name} forgets at every step: {fault} ({call.where}). Write `y, hidden = layer(x, hidden)`. "
+        "If that is intended, silence this with warnings.filterwarnings('ignore', '.* forgets at every')"
+    )
+
+
+def _unreturned_step(tape: Tape, parts: int) -> Call | None:
+    """A layer that starts from the given hidden state alone, and leaves no trace in the returned one."""
+    calls, returned = without_unused_calls(tape).calls, storages_of(tape.outputs[len(tape.outputs) - parts :])
+    steps = list(filter(_is_recurrent, calls))
+    fresh = [tape.inputs[0], *(ref for call in steps for ref in call.outputs)]
+    given = reached_from(tape.inputs[1 : 1 + parts], calls) - reached_from(fresh, calls)
+    for call in steps:
+        if _hidden(call) & given and not reached_from(call.outputs, calls) & returned:
+            return call
+    return None
+
+
 def _lone_step(tape: Tape) -> Call | None:
     if not any(map(_is_recurrent, tape.calls)):
         return None

@@ -380,6 +380,23 @@ def test_a_recurrent_layer_that_forgets_is_reported(body, forgets):
         assert re.match(r"f forgets at every step.*test_capture.py, line \d+.*pf.Recurrent", str(warning.message))
 
 
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        (lambda cell, x, hidden: (cell(x),) * 2, "is not given the hidden state"),
+        (lambda cell, x, hidden: (cell(x, hidden), hidden), "is not the new one"),
+        (lambda cell, x, hidden: (x, cell(x, hidden).detach()), None),
+        (lambda cell, x, hidden: (cell(x, cell(hidden)), x), None),  # unrolled over a window of two
+    ],
+)
+def test_a_layer_that_bypasses_the_hidden_state_is_reported(body, fault):
+    cell = nn.GRUCell(3, 3)
+    f = pf.Recurrent(lambda x, hidden: body(cell, x, hidden), hidden=torch.zeros(1, 3))
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        stepped(online(f))
+    assert [fault in str(warning.message) for warning in seen] == [True] * bool(fault)
+
+
 def test_a_model_that_forgets_warns_once_and_as_it_advises():
     net = Stepping(3, 4)
     model = online(pf.Recurrent(net)).model
