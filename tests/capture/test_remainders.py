@@ -32,6 +32,10 @@ CURVES = {
     "sine of part of a turn": (lambda x: (x % 1).sin(), [0.98, 0.05], [0.01, 0.01]),
     "half angle": (lambda x: (wrap(x) / 2).sin(), [3, -3.2], [0.09, 0.09]),
     "sine of a map": (lambda x: (wrap(x) @ x.new_tensor([[1], [0.5]])).sin(), [0, 3.1], [0.01, 0.09]),
+    "quantiser": (lambda x: x - x % 0.5, [1.95, 0.1], [0.01, 1]),
+    "quantiser by fmod": (lambda x: x - x.fmod(0.5), [-1.95, 0.1], [0.01, 1]),
+    "rounded curve": (lambda x: x.exp() + 0.25 - (x.exp() + 0.25) % torch.tensor(0.5), [0.2, 1], [0.01, 0.09]),
+    "staircase as a term": (lambda x: x.flip(-1) + 3 * (x - x % 1), [1.95, 0.1], [0.01, 0.01]),
     "periods in a tensor": (lambda x: (x % torch.tensor([1, 0.5])) ** 2, [0.9, 0.05], [0.04, 0.04]),
 }
 
@@ -57,6 +61,20 @@ def test_an_angle_carries_on_across_the_jump(after):
     wrapped, plain = (pf.propagate(fn, [3.1], 0.09) for fn in (lambda x: after(wrap(x)), lambda x: after(x)))
     close(wrapped.mean, plain.mean)
     close(wrapped.cov, plain.cov)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda x: wrap(x[:1]) + x[1:],
+        lambda x: wrap(wrap(x[:1]) + x[1:]),
+        lambda x: torch.where(x[1:] > -1, wrap(x[:1] + x[1:]), x[:1] + x[1:]),
+    ],
+)
+def test_a_turned_angle_is_no_staircase(turn):
+    out = pf.propagate(turn, [3.1, 0], [0.09, 0.01])
+    close(out.mean, [3.1])
+    close(out.cov, [[0.1]])
 
 
 WHOLE_TURNS = {
