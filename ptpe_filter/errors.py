@@ -11,7 +11,7 @@ from types import FrameType
 import numpy as np
 import torch
 
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__, np.__file__))
 
 
 class FallbackWarning(UserWarning):
@@ -59,7 +59,7 @@ def require_integer(name: str, value: object, low: int, high: int) -> None:
 
 
 def user_frame() -> tuple[FrameType, int]:
-    """The innermost frame outside this package and PyTorch, and how far above the caller it is."""
+    """The innermost frame outside this package, PyTorch and NumPy, and how far above the caller it is."""
     frame, depth = sys._getframe(1), 0  # noqa: SLF001
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, depth = frame.f_back, depth + 1

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
-from . import dtypes
+from . import dtypes, systems
 from .builder import Builder, Constant, Value
 from .choices import where
 from .lookups import READS
@@ -211,7 +211,7 @@ class _Lowering:
         if rule is None and name not in MOVES:
             if call.has_tag(torch.Tag.pointwise) and len(leaves_of((call.args, call.kwargs), Ref)) == 1:
                 return self.tabulate(call)
-            raise Unsupported(f"the operation {name} has no closed form here")
+            raise Unsupported(f"the operation {name} has no closed form here{systems.advice_on(name)}")
         arguments = {key: given for key, given in call.named_arguments().items() if key != "out"}
         if rule is None:
             return self.move(call, arguments, MOVES[name])

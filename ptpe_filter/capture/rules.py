@@ -1,5 +1,6 @@
 """How each ATen operation becomes part of a Program. A rule takes the operation's arguments in ATen's order."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -27,13 +28,21 @@ def _unit(name: str, *params: float) -> Callable[..., Value]:
     return lambda x, *_: x.unit(name, *params)
 
 
+def _varying_power(base: Operand, exponent: Value) -> Value:
+    if not isinstance(base, Value | Constant):
+        if base <= 0:
+            raise Unsupported(f"{base} to a power that depends on the input")
+        return (exponent * math.log(base)).unit("exp")
+    logarithm = base.map(torch.log) if isinstance(base, Constant) else fn.log(base)
+    # Zero to a positive power is zero, where the logarithm would make the slope NaN.
+    base = exponent.builder.value(base)
+    is_zero = fn.are_numbers(base) - fn.is_positive_at_mean(base) - fn.is_positive_at_mean(-base)
+    return fn.mask((exponent * logarithm).unit("exp"), 1 - is_zero * fn.is_positive_at_mean(exponent))
+
+
 def _power(base: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Value):
-        if isinstance(base, Value):
-            return (exponent * fn.log(base)).unit("exp")
-        if not isinstance(base, Constant) and base <= 0:
-            raise Unsupported(f"{base} to a power that depends on the input")
-        return (exponent * (base.map(torch.log) if isinstance(base, Constant) else math.log(base))).unit("exp")
+        return _varying_power(base, exponent)
     if not isinstance(exponent, Tensor):
         return base**exponent
     if exponent.requires_grad:
@@ -99,6 +108,21 @@ def _cumsum(x: Value, dim: int, *_: Any) -> Value:
     return fn.linear(x.map(Tensor.movedim, dim, -1), ones).map(Tensor.movedim, -1, dim)
 
 
+def _cumprod(x: Value, dim: int, *_: Any) -> Value:
+    factors = x.map(Tensor.movedim, dim, 0)
+    products = itertools.accumulate((factors[i : i + 1] for i in range(factors.shape[0])), operator.mul)
+    return fn.join(list(products), 0).map(Tensor.movedim, 0, dim)
+
+
+def _distances(a: Operand, b: Operand, order: float, *_: Any) -> Value:
+    return fn.norm(a.map(Tensor.unsqueeze, -2) - b.map(Tensor.unsqueeze, -3), order, -1)
+
+
+def _bilinear(a: Operand, b: Operand, weight: Operand, bias: Operand) -> Value:
+    pairs = a.map(Tensor.unsqueeze, -1) * b.map(Tensor.unsqueeze, -2)
+    return fn.linear(pairs.map(Tensor.flatten, -2), weight.map(Tensor.flatten, 1), bias)
+
+
 def _with_zeros(move: Callable[..., Tensor]) -> Callable[..., Value]:
     """A move that fills the other places with zeros."""
     return lambda x, *args: x.map(lambda ids: torch.where((out := move(ids + 1, *args)) > 0, out - 1, _zero(x)))
@@ -150,6 +174,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "mean": lambda x, dims=None, keepdim=False, _=None: fn.average(x, _dims(dims), keepdim),
     "prod": lambda x, dims=None, keepdim=False, _=None: fn.tournament(operator.mul, x, _dims(dims), keepdim),
     "cumsum": _cumsum,
+    "cumprod": _cumprod,
+    "trace": lambda x: fn.total(x.map(Tensor.diagonal), 0),
+    "bilinear": _bilinear,
+    **dict.fromkeys(("cdist", "_cdist_forward"), _distances),
+    "pairwise_distance": lambda a, b, order, eps, keepdim: fn.norm(a - b + eps, order, -1, keepdim),
     "var": fn.variance,
     "var_mean": lambda x, dims, *rest: [fn.variance(x, dims, *rest), fn.average(x, dims, rest[-1])],
     "std": lambda *args: fn.variance(*args) ** 0.5,

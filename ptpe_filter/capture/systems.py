@@ -151,6 +151,12 @@ def _with_status(result: Value, matrix: Operand) -> list[Value]:
     return [result, 1 - logic.is_finite(fn.total(by_matrix, -1))]
 
 
+def advice_on(operation: str) -> str:
+    """What to add to the reason why it falls back. Lagrangian networks often take `pinv` of a regular mass matrix."""
+    has_substitute = operation in ("linalg_pinv", "linalg_lstsq", "linalg_lu_factor_ex")
+    return ", though torch.linalg.solve and inv have one for an invertible matrix" * has_substitute
+
+
 RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "linalg_solve": _solve,
     "linalg_solve_ex": lambda matrix, b, left, _: _with_status(_solve(matrix, b, left), matrix),

@@ -141,3 +141,8 @@ def test_they_are_not_recorded_again(fn, monkeypatch):
     function = captured(fn, 3)
     monkeypatch.delattr(probing, "Recorder")
     assert function.is_unchanged()
+
+
+def test_a_fallback_inside_numpy_names_the_users_line():
+    with pytest.warns(pf.FallbackWarning, match="test_constants.py, line"):
+        pf.propagate(lambda x: x / np.linalg.norm(x), [1, 2], 0.01)

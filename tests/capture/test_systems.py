@@ -96,3 +96,8 @@ def test_a_matrix_of_known_inputs_gives_a_linear_function(engine):
 def test_a_large_matrix_falls_back(fn, limit):
     with pytest.warns(pf.FallbackWarning, match=f"has 13 rows, and the limit here is {limit}"):
         pf.propagate(fn, np.ones(13), 0.01)
+
+
+def test_a_pseudo_inverse_is_pointed_to_solve():
+    with pytest.warns(pf.FallbackWarning, match="linalg_pinv has no closed form here, though torch.linalg.solve"):
+        pf.propagate(lambda x: linalg.pinv(x.diag_embed()), np.ones(2), 0.01)

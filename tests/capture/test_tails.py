@@ -149,3 +149,14 @@ def test_the_moments_of_a_maximum_do_not_jump_where_one_side_starts_to_dwarf_the
     means = np.stack([np.linspace(0.01, 0.2, 4001), np.full(4001, -1.2)], -1)
     out = pf.propagate(lambda x: torch.maximum(x[:1] ** 3 + x[:1], x[1:] ** 3).tanh(), means, 0.1, engine=engine)
     assert np.abs(np.diff(out.mean[:, 0])).max() < 2e-4
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_zero_to_an_uncertain_power_is_zero(engine):
+    def powers(x):
+        return torch.cat([x[:1].abs() ** x[1:], torch.tensor([0.0, 2.0]) ** x[1:]])
+
+    for method, var in (("ekf", 0.01), ("ptpe", [0, 1e-14])):
+        out = pf.propagate(powers, [0, 2], var, method=method, engine=engine)
+        close(out.mean, [0, 0, 4])
+        close(out.jacobian, [[0, 0], [0, 0], [0, 4 * math.log(2)]])
