@@ -1,18 +1,17 @@
-"""Make each remainder a shift with gain 1, the unit "wrap", or a sawtooth with true moments where its jump matters."""
+"""Make each remainder or atan2 a shift with gain 1, or give it the true moments of its jump where that matters."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..program.ir import Op, Program, Span
 from . import functions as fn
 from .builder import Value
 from .copies import ProgramCopy
 from .recipe import Journal
-from .rounding import REMAINDER, REMAINDER_OF_SIZE
+from .rounding import CUT, REMAINDER, REMAINDER_OF_SIZE, across_cut
 from .seams import jump_matters
 from .tape import Ref
 
-_UNSETTLED = (REMAINDER, REMAINDER_OF_SIZE)
+_UNSETTLED = (REMAINDER, REMAINDER_OF_SIZE, CUT)
 
 
 def _sawtooth(op: Op, z: Value) -> Value:
@@ -23,17 +22,23 @@ def _sawtooth(op: Op, z: Value) -> Value:
     return z - turns * period
 
 
+def _settled(op: Op, inputs: Sequence[Value], matters: bool) -> Value:
+    if op.unit == CUT:
+        angle, y, x = inputs
+        return angle + across_cut(y, x) if matters else angle
+    return _sawtooth(op, inputs[0]) if matters else inputs[0].unit("wrap", *op.params)
+
+
 def settle_remainders(program: Program, constants: Sequence[Ref], journal: Journal) -> tuple[Program, Sequence[Ref]]:
-    """A Program of the same values in which each remainder is a "wrap" or a sawtooth, and its constants."""
-    if not (blocks := [block for block, op in enumerate(program.ops) if op.unit in _UNSETTLED]):
+    """A Program of the same values without the units that stand for remainders, and its constants."""
+    if not any(op.unit in _UNSETTLED for op in program.ops):
         return program, constants
     numbers = [journal.values[ref.slot].detach().cpu() for ref in constants]
     numbers = [each.double() if each.is_floating_point() else each for each in numbers]
-    if sawteeth := {block for block in blocks if program.ops[block].level and jump_matters(program, block, numbers)}:
-        copy = ProgramCopy(program, constants, journal)
-        for block in filter(sawteeth.__contains__, copy.blocks()):
-            op = program.ops[block]
-            copy[copy.numbers(Span(block, 0, op.size))] = _sawtooth(op, copy[copy.numbers(op.inputs[0])])
-        program, constants = copy.finish()
-    ops = (replace(op, unit="wrap") if op.unit in _UNSETTLED else op for op in program.ops)
-    return replace(program, ops=tuple(ops)), constants
+    copy = ProgramCopy(program, constants, journal)
+    for block in copy.blocks():
+        if (op := program.ops[block]).unit in _UNSETTLED:
+            inputs = [copy[copy.numbers(span)] for span in op.inputs]
+            matters = bool(op.level) and jump_matters(program, block, numbers)
+            copy[copy.numbers(Span(block, 0, op.size))] = _settled(op, inputs, matters)
+    return copy.finish()

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from . import functions as fn
 from .builder import Bounds, Operand, Value, builder_of
 
-# Units that `settle_remainders` replaces, by "wrap" or by a sawtooth.
+# Units that `settle_remainders` replaces, by what carries on across the jump or by what has its true moments.
 REMAINDER = "remainder"
 REMAINDER_OF_SIZE = "remainder of size"  # of what is never negative, so that it has no jump at zero
+CUT = "cut"  # of an angle and its y and x: that angle, which jumps from π to −π
 
 
 def _side(x: Value) -> Value:
@@ -89,6 +90,18 @@ def remainder(a: Operand, b: Operand) -> Value:
     """What floor division leaves, with the moments of a sawtooth."""
     out = a - divide(a, b, "floor") * b
     return out.builder.whole(out, 0, b - 1) if isinstance(b, int) and b > 0 and out.builder.bounds(a) else out
+
+
+def angle(y: Operand, x: Operand) -> Value:
+    """atan2, which is a remainder of whole turns."""
+    y, x = builder_of(y, x).broadcast(y, x)
+    return y.builder.emit("unit", y.shape, [fn.atan2(y, x), y, x], [math.tau], unit=CUT)
+
+
+def across_cut(y: Value, x: Value) -> Value:
+    """The turn that atan2 loses or gains on the other side of the negative x axis from the mean. It is 0 at a point."""
+    side = _side(y)
+    return fn.mask((y * -side).unit("step"), fn.is_positive_at_mean(-x)) * (side * -math.tau)
 
 
 def signed_remainder(a: Operand, b: Operand) -> Value:

@@ -14,7 +14,7 @@ from . import attention, derivatives, jumps, layers, systems
 from . import functions as fn
 from .builder import Constant, Operand, Value
 from .moves import MOVES
-from .rounding import REMAINDER
+from .rounding import REMAINDER, angle
 from .tape import Unsupported
 
 # Operations that use only the shape of their first argument.
@@ -216,7 +216,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "acos": lambda x: fn.atan2(_other_leg(x), x),
     "atanh": lambda x: (fn.log1p(x) - fn.log1p(-x)) / 2,
     "logit": lambda x, eps: fn.log(x := x if eps is None else fn.clamp(x, eps, 1 - eps)) - fn.log(1 - x),
-    "atan2": fn.atan2,
+    "atan2": angle,
     "hypot": lambda a, b: (a**2 + b**2) ** 0.5,
     "exp2": partial(_power, 2),
     "log": fn.log,

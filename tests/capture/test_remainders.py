@@ -36,6 +36,8 @@ CURVES = {
     "quantiser by fmod": (lambda x: x - x.fmod(0.5), [-1.95, 0.1], [0.01, 1]),
     "rounded curve": (lambda x: x.exp() + 0.25 - (x.exp() + 0.25) % torch.tensor(0.5), [0.2, 1], [0.01, 0.09]),
     "staircase as a term": (lambda x: x.flip(-1) + 3 * (x - x % 1), [1.95, 0.1], [0.01, 0.01]),
+    "size of a bearing": (lambda x: torch.atan2(x[..., 1:], x[..., :1]).abs(), [-5, 0.1], [0.25, 0.25]),
+    "saturated bearing": (lambda x: torch.atan2(x.sin(), x.cos()).clamp(-1, 1), [3.1, -3], [0.04, 0.04]),
     "periods in a tensor": (lambda x: (x % torch.tensor([1, 0.5])) ** 2, [0.9, 0.05], [0.04, 0.04]),
 }
 
@@ -93,6 +95,17 @@ def test_a_sine_is_blind_to_whole_turns(name, remainder):
     plain = pf.propagate(lambda x: fn(x, lambda a, _: a), [6.2], 0.09, method=method)
     close(wrapped.mean, plain.mean)
     close(wrapped.cov, plain.cov)
+
+
+def test_a_bearing_away_from_its_cut_keeps_its_closed_form():
+    def slip(x, angle):
+        return (3 * angle(x[1:], x[:1])).tanh()
+
+    out = pf.propagate(lambda x: slip(x, torch.atan2), [10, 0.1], 0.04)
+    plain = pf.propagate(lambda x: slip(x, lambda y, x: (y / x).atan()), [10, 0.1], 0.04)
+    close(out.mean, plain.mean, 1e-3)
+    close(out.cov, plain.cov, 1e-2)
+    assert not out.sampled
 
 
 def test_a_saved_shift_stays_one(tmp_path):
