@@ -12,6 +12,7 @@ from .pieces import DOUBLINGS, LEAST_REACH, Effort, choose_edges, polynomials
 
 _EFFORT = Effort(exact_edges=False, finest=2.0**-24, most_misfits=64, most_endless=40, root_levels=4)
 _MOST_PIECES = 256  # 25 kB in an export. Those nearest to zero are kept.
+_MOST_LANDMARKS = 2 * _MOST_PIECES  # of a long lookup, a table would keep little, and take minutes to find
 _LADDER = 2.0 ** np.arange(-24, 24.01, 0.125)
 _GRID = np.concatenate([-_LADDER[::-1], [0.0], _LADDER])
 _CLOSED_FORMS = ("sigmoid", "tanh", "softplus", "silu", "gelu", "mish", "gelu_tanh")
@@ -139,7 +140,9 @@ def _tame_reach(chain: Chain, sign: int) -> float:
 @functools.lru_cache(maxsize=256)
 @np.errstate(all="ignore")
 def table(chain: Chain) -> Table | None:
-    """None for a chain with a true pole, an edge of its domain or an explosion near zero."""
+    """None for a chain with a true pole, an edge of its domain or an explosion near zero, or too many bends."""
+    if len(_landmarks(chain)) > _MOST_LANDMARKS:
+        return None
     low, high = _tame_reach(chain, -1), _tame_reach(chain, 1)
     if min(-low, high) < LEAST_REACH or not _ignores_bearings(chain) or _has_near_pole(chain):
         return None
