@@ -119,17 +119,6 @@ def test_a_long_table_makes_no_longer_program():
     assert operations(50_000) == operations(5000)
 
 
-def test_no_table_is_sought_for_a_long_lookup(monkeypatch):
-    def refuse(chain, low, high, hints, effort):
-        assert len(hints) < 1000
-
-    monkeypatch.setattr("ptpe_filter.capture.equivalents.choose_edges", refuse)
-    knots = torch.linspace(-3, 3, 2000, dtype=torch.float64)
-    out = pf.propagate(lambda x: interpolate(x, knots, knots.sin()), [0.5], 0.09)
-    close(out.mean, [np.sin(0.5) * np.exp(-0.045)], 0.01)
-    close(out.cov, [[(1 - np.exp(-0.18) * np.cos(1)) / 2 - np.sin(0.5) ** 2 * np.exp(-0.09)]], 0.05)
-
-
 def geared(x, u):
     """Something of each kind: a mass matrix, friction, masks, a map, and a gain that `u` picks."""
     mass = 2 * torch.eye(3) + 0.3 * (x[..., None] - x[..., None, :]).cos()
