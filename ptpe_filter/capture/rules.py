@@ -1,5 +1,6 @@
 """How each ATen operation becomes part of a Program. A rule takes the operation's arguments in ATen's order."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from . import attention, derivatives, jumps, layers, systems
 from . import functions as fn
 from .builder import Constant, Operand, Value
 from .moves import MOVES
+from .rounding import REMAINDER, angle
 from .tape import Unsupported
 
 # Operations that use only the shape of their first argument.
@@ -26,13 +28,21 @@ def _unit(name: str, *params: float) -> Callable[..., Value]:
     return lambda x, *_: x.unit(name, *params)
 
 
+def _varying_power(base: Operand, exponent: Value) -> Value:
+    if not isinstance(base, Value | Constant):
+        if base <= 0:
+            raise Unsupported(f"{base} to a power that depends on the input")
+        return (exponent * math.log(base)).unit("exp")
+    logarithm = base.map(torch.log) if isinstance(base, Constant) else fn.log(base)
+    # Zero to a positive power is zero, where the logarithm would make the slope NaN.
+    base = exponent.builder.value(base)
+    is_zero = fn.are_numbers(base) - fn.is_positive_at_mean(base) - fn.is_positive_at_mean(-base)
+    return fn.mask((exponent * logarithm).unit("exp"), 1 - is_zero * fn.is_positive_at_mean(exponent))
+
+
 def _power(base: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Value):
-        if isinstance(base, Value):
-            return (exponent * fn.log(base)).unit("exp")
-        if not isinstance(base, Constant) and base <= 0:
-            raise Unsupported(f"{base} to a power that depends on the input")
-        return (exponent * (base.map(torch.log) if isinstance(base, Constant) else math.log(base))).unit("exp")
+        return _varying_power(base, exponent)
     if not isinstance(exponent, Tensor):
         return base**exponent
     if exponent.requires_grad:
@@ -49,7 +59,7 @@ def _power(base: Operand, exponent: Operand) -> Value:
 def _remainder(x: Operand, period: Operand) -> Value:
     if not isinstance(x, Value) or isinstance(period, Value):
         raise Unsupported("a remainder by a divisor that depends on the input")
-    return (x / period).unit("wrap", 1) * period if isinstance(period, Constant) else x.unit("wrap", period)
+    return (x / period).unit(REMAINDER, 1) * period if isinstance(period, Constant) else x.unit(REMAINDER, period)
 
 
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
@@ -96,6 +106,21 @@ def _cross(a: Operand, b: Operand, dim: int) -> Value:
 def _cumsum(x: Value, dim: int, *_: Any) -> Value:
     ones = x.builder.literal(torch.ones(x.shape[dim], x.shape[dim]).tril())
     return fn.linear(x.map(Tensor.movedim, dim, -1), ones).map(Tensor.movedim, -1, dim)
+
+
+def _cumprod(x: Value, dim: int, *_: Any) -> Value:
+    factors = x.map(Tensor.movedim, dim, 0)
+    products = itertools.accumulate((factors[i : i + 1] for i in range(factors.shape[0])), operator.mul)
+    return fn.join(list(products), 0).map(Tensor.movedim, 0, dim)
+
+
+def _distances(a: Operand, b: Operand, order: float, *_: Any) -> Value:
+    return fn.norm(a.map(Tensor.unsqueeze, -2) - b.map(Tensor.unsqueeze, -3), order, -1)
+
+
+def _bilinear(a: Operand, b: Operand, weight: Operand, bias: Operand) -> Value:
+    pairs = a.map(Tensor.unsqueeze, -1) * b.map(Tensor.unsqueeze, -2)
+    return fn.linear(pairs.map(Tensor.flatten, -2), weight.map(Tensor.flatten, 1), bias)
 
 
 def _with_zeros(move: Callable[..., Tensor]) -> Callable[..., Value]:
@@ -149,6 +174,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "mean": lambda x, dims=None, keepdim=False, _=None: fn.average(x, _dims(dims), keepdim),
     "prod": lambda x, dims=None, keepdim=False, _=None: fn.tournament(operator.mul, x, _dims(dims), keepdim),
     "cumsum": _cumsum,
+    "cumprod": _cumprod,
+    "trace": lambda x: fn.total(x.map(Tensor.diagonal), 0),
+    "bilinear": _bilinear,
+    **dict.fromkeys(("cdist", "_cdist_forward"), _distances),
+    "pairwise_distance": lambda a, b, order, eps, keepdim: fn.norm(a - b + eps, order, -1, keepdim),
     "var": fn.variance,
     "var_mean": lambda x, dims, *rest: [fn.variance(x, dims, *rest), fn.average(x, dims, rest[-1])],
     "std": lambda *args: fn.variance(*args) ** 0.5,
@@ -186,7 +216,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "acos": lambda x: fn.atan2(_other_leg(x), x),
     "atanh": lambda x: (fn.log1p(x) - fn.log1p(-x)) / 2,
     "logit": lambda x, eps: fn.log(x := x if eps is None else fn.clamp(x, eps, 1 - eps)) - fn.log(1 - x),
-    "atan2": fn.atan2,
+    "atan2": angle,
     "hypot": lambda a, b: (a**2 + b**2) ** 0.5,
     "exp2": partial(_power, 2),
     "log": fn.log,
