@@ -101,7 +101,7 @@ class Verdict:
     """
 
     def __init__(self, mean: Tensor, var: Tensor, noise: Tensor) -> None:
-        self._own, self._var = noise.shape[-1], var
+        self._own, self._mean, self._var = noise.shape[-1], mean, var
         hidden = var[:, self._own :]
         faint = (_FAINT * hidden.sum(-1, keepdim=True) / max(1, hidden.shape[-1])).nan_to_num(0, 0).expand_as(hidden)
         noise = torch.cat([noise, faint], -1)
@@ -129,7 +129,7 @@ class Verdict:
     def _worst_share(self, part: Tensor, var: Tensor) -> Tensor:
         """That any output's `part` has of its variance, with what that is allowed on top."""
         whole = var + self._allowed
-        finite = (part + whole + self._var).isfinite()
+        finite = (part + var + self._var + self._mean).isfinite()
         shares = (torch.where(finite, part, 0) / torch.where(finite, whole, 1)).masked_fill(~finite, math.inf)
         own, hidden = torch.where(self.judged, shares, 0).tensor_split([self._own], -1)
         return torch.maximum(own.amax(-1), hidden.mean(-1)) if hidden.shape[-1] else own.amax(-1)

@@ -18,9 +18,9 @@ INLINE int is_judged(const linearisation *l, int o) { return l->noise[o] != R(IN
 static real worst_share(const linearisation *l, real *parts, const real *variances) {
     const int m = l->sweep.f->output_size, own = l->sweep.f->own_size;
     EACH_VECTOR(i, m) {
-        const vec part = load(parts + i), mean = load(l->output.at + i), noise = load(l->noise + i);
-        const vec total = load(variances + i) + choose(noise > 0, noise, ZERO) + ROUNDING_VARIANCE(mean);
-        store(parts + i, choose(0 * (part + total) == 0, part / total, splat(R(INFINITY))));
+        const vec part = load(parts + i), var = load(variances + i), mean = load(l->output.at + i);
+        const vec total = var + choose(load(l->noise + i) > 0, load(l->noise + i), ZERO) + ROUNDING_VARIANCE(mean);
+        store(parts + i, choose(0 * (part + var + mean) == 0, part / total, splat(R(INFINITY))));
     }
     real worst = 0;
     for (int o = 0; o < own; o++) worst = is_judged(l, o) ? greater(worst, parts[o]) : worst;
