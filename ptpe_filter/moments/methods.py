@@ -20,8 +20,9 @@ class PTPE:
             variance.
         check: Measure the closed form's error at each step, and take the moments from quasi-random points where it is
             large. Results then say that they were `sampled`. Without it, every step takes the same time.
-        shortcuts: Let the native engine linearise a large network in float32, at the steps of a float64 filter where
-            the noise hides the difference. Turn it off to take finite differences of a filter's results.
+        shortcuts: Let the native engine linearise a large network in float32, and leave out the correlations of its
+            highest orders, at the steps of a float64 filter where the noise hides the difference. Turn it off to take
+            finite differences of a filter's results.
     """
 
     order: int = 3

@@ -19,7 +19,15 @@ class Layout:
     """The operations, with one array each of numbers and indices, and the plan for the residual."""
 
     def __init__(
-        self, program: Program, constants: Sequence[Tensor], kernel: Kernel, lowest: Level, latent: int, order: int
+        self,
+        program: Program,
+        constants: Sequence[Tensor],
+        kernel: Kernel,
+        *,
+        lowest: Level,
+        latent: int,
+        order: int,
+        shortcuts: bool,
     ) -> None:
         """Dense maps keep their transposes where slopes go back to values of level `lowest` or above."""
         self.program, self.kernel, self.lowest, self.slots = program, kernel, lowest, Slots(program, kernel)
@@ -30,12 +38,14 @@ class Layout:
         self._count = 0
         self._indices = [np.empty(0, np.int32)]
         self.ops = (structs.Op * len(program.ops))(*(self._op(*each) for each in enumerate(program.ops)))
-        self.way = residual_plan.cheapest_way(program, self.slots, latent, order) if order else "pairs"
-        self._cells = residual_plan.PackedCells(program, self.slots) if self.way == "cells" else None
-        self._monomials = self._monomial_factors = -1
-        if self.way == "monomials":
-            factors, half_ways = residual_plan.monomials(self.slots, latent, order)
-            self._monomials, self._monomial_factors = self._keep(half_ways), self._keep_indices(factors)
+        plan = residual_plan.Plan("pairs", 0)
+        if order:
+            plan = residual_plan.cheapest_plan(program, self.slots, latent, order, shortcuts=shortcuts)
+        self._cells = residual_plan.PackedCells(program, self.slots) if plan.way == "cells" else None
+        self._monomial_degree, self._monomial_ways, self._monomial_factors = plan.monomial_degree, 0, 0
+        if plan.monomial_degree:
+            factors, half_ways = residual_plan.monomials(latent, plan.monomial_degree)
+            self._monomial_ways, self._monomial_factors = self._keep(half_ways), self._keep_indices(factors)
         if max(self._count, self.slots.count) > _MOST_SLOTS:
             raise ValueError(f"the native engine holds at most {_MOST_SLOTS:,} weights, and this has {self._count:,}")
         self.indices, self.constants = np.concatenate(self._indices), self._joined_numbers()
@@ -65,7 +75,8 @@ class Layout:
             order=self._order,
             has_branches=program.has_branches,
             may_jump=program.may_jump,
-            monomials=self._monomials,
+            monomial_degree=self._monomial_degree,
+            monomial_ways=self._monomial_ways,
             monomial_factors=self._monomial_factors,
             latent=self._latent,
         )

@@ -72,8 +72,8 @@ class PackedFunction:
         is_checked = isinstance(lineariser, CheckedLineariser)
         arrays = points and points.offsets, check.probes(latent) if is_checked else None, periods
 
-        def pack(kernel: Kernel) -> _Packed:
-            layout = Layout(program, constants, kernel, lowest, latent, order)
+        def pack(kernel: Kernel, *, shortcuts: bool) -> _Packed:
+            layout = Layout(program, constants, kernel, lowest=lowest, latent=latent, order=order, shortcuts=shortcuts)
             own = [None if array is None else np.ascontiguousarray(array, kernel.numpy_type) for array in arrays]
             struct = layout.struct()
             struct.angles, struct.own_size = address(self.angles), function.own_size
@@ -84,11 +84,11 @@ class PackedFunction:
                 struct.point_weight, struct.point_centre = points.weight, points.centre
             return _Packed(struct, layout, own)
 
-        self.struct, self.layout, self.arrays = pack(kernel)
+        self.struct, self.layout, self.arrays = pack(kernel, shortcuts=False)
         self.twin = None
         takes_shortcuts = isinstance(method, PTPE) and method.shortcuts and not jacobian and _suits_float(program)
         if takes_shortcuts and (twin_kernel := kernel.float_twin()):
-            self.twin = pack(twin_kernel)
+            self.twin = pack(twin_kernel, shortcuts=True)
             self.struct.twin, self.struct.twin_kernel = ctypes.addressof(self.twin.struct), twin_kernel.address
 
 

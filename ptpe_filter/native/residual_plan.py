@@ -23,22 +23,28 @@ _SPARSE_SHARE = 4  # T counts as sparse if at most one entry in this many is not
 _FEWEST_SPARSE_OUTPUTS = 8
 
 
-def cheapest_way(program: Program, slots: Slots, latent: int, order: int) -> Way:
+class Plan(NamedTuple):
+    way: Way
+    monomial_degree: int  # up to which monomials are the cheapest, or 0. A shortcut may leave out the orders above.
+
+
+def cheapest_plan(program: Program, slots: Slots, latent: int, order: int, *, shortcuts: bool) -> Plan:
     """For PTPE of this `order`, on an input of `latent` columns."""
     lanes, outputs, units, sources = slots.kernel.lanes, program.output.size, slots.unit_sources, slots.sources
-    top, against_slopes = _top_degree(slots, order), 3 if _may_be_sparse(program) else outputs
+    top, against_slopes = order + 2 if units else 2, 3 if _may_be_sparse(program) else outputs
     costs: dict[Way, float] = {
         "pairs": (sources**2 * (latent + against_slopes + 4) + units**2 * 2 * (top - 2)) / (2 * lanes)
     }
-    if top <= _HIGHEST_MONOMIAL:
-        costs["monomials"] = sum(
-            math.comb(latent + degree - 1, degree)
-            * ((sources if degree == 2 else units) / lanes * (1.5 + 1.25 * outputs) + outputs * (4 + outputs / lanes))
-            for degree in range(2, top + 1)
-        )
     if lanes > 1 and not program.has_branches and (taps := taps_of(program)):
         costs["cells"] = _cost_of_cells(taps, slots.kernel, latent, top, against_slopes)
-    return min(costs, key=costs.__getitem__)
+    way = min(costs, key=costs.__getitem__)
+    by_degree = itertools.accumulate(
+        math.comb(latent + degree - 1, degree)
+        * ((sources if degree == 2 else units) / lanes * (1.5 + 1.25 * outputs) + outputs * (4 + outputs / lanes))
+        for degree in range(2, min(top, _HIGHEST_MONOMIAL) + 1)
+    )
+    degree = max((degree for degree, cost in enumerate(by_degree, 2) if cost < costs[way]), default=0)
+    return Plan("monomials", top) if degree == top else Plan(way, degree if shortcuts and way == "pairs" else 0)
 
 
 def _cost_of_cells(taps: Sequence[Tap], kernel: Kernel, latent: int, top: int, against_slopes: int) -> float:
@@ -50,10 +56,6 @@ def _cost_of_cells(taps: Sequence[Tap], kernel: Kernel, latent: int, top: int, a
     block_pairs, variable_pairs, term_pairs = (np.array([blocks, variables, terms]) ** 2 + per_tap @ counts**2) / 2
     each_vector = variable_pairs * latent + term_pairs * (top + 1) + block_pairs * against_slopes
     return float(size / kernel.lanes * (size * each_vector + 4 * variables * latent) + 100 * block_pairs)
-
-
-def _top_degree(slots: Slots, order: int) -> int:
-    return order + 2 if slots.unit_sources else 2
 
 
 def _block_size(kernel: Kernel) -> int:
@@ -83,12 +85,8 @@ class Monomials(NamedTuple):
     half_ways: np.ndarray  # (count,): half the ways to order its variables
 
 
-def monomials(slots: Slots, latent: int, order: int) -> Monomials:
-    return _monomials(latent, _top_degree(slots, order))
-
-
 @functools.lru_cache(maxsize=16)
-def _monomials(latent: int, top: int) -> Monomials:
+def monomials(latent: int, top: int) -> Monomials:
     listed = [
         each for degree in range(top) for each in itertools.combinations_with_replacement(range(latent), degree + 1)
     ]

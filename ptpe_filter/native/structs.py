@@ -42,7 +42,7 @@ class Function(Structure):
         (c_int32, "op_count slots input_size known_size output output_size own_size"),
         (c_int32, "unit_sources sources taps first_tapped sparse_limit"),
         (c_int32, "order point_count has_branches may_jump trusts_tables"),
-        (c_int32, "latent monomials monomial_factors"),
+        (c_int32, "latent monomial_degree monomial_ways monomial_factors"),
     )
 
 

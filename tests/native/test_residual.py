@@ -51,11 +51,21 @@ def model_of(f):
     return pf.StateSpaceModel(f, [[1.0, 0]], Q=0.01, R=0.5, x0=[0.5, -1], P0=4)
 
 
+def insist_on(way, monkeypatch):
+    monkeypatch.setattr(residual_plan, "cheapest_plan", lambda *_, **__: residual_plan.Plan(way, 0))
+
+
 @pytest.fixture
 def ways(monkeypatch):
     """Those that the core is given, in order."""
-    chosen, choose = [], residual_plan.cheapest_way
-    monkeypatch.setattr(residual_plan, "cheapest_way", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    chosen, choose = [], residual_plan.cheapest_plan
+
+    def recorded(*given, **options):
+        plan = choose(*given, **options)
+        chosen.append(plan.way)
+        return plan
+
+    monkeypatch.setattr(residual_plan, "cheapest_plan", recorded)
     return chosen
 
 
@@ -67,16 +77,14 @@ def test_cells_give_what_pairs_of_sources_do(monkeypatch, name, width, order):
     expected = pf.filter(model, z, u, method=method, engine="torch")
     for build in core.kernels():
         monkeypatch.setenv("PTPE_FILTER_BUILD", build)
-        monkeypatch.setattr(
-            residual_plan, "cheapest_way", lambda *_, way="pairs" if build == "scalar" else "cells": way
-        )
+        insist_on("pairs" if build == "scalar" else "cells", monkeypatch)
         track = pf.filter(model, z, u, method=method, engine="native")
         same_track(track, expected, 1e-5, 1e-6)
         close(track.final.cov, expected.final.cov, 1e-5, 1e-6)
 
 
 def test_the_self_check_sees_the_same_through_cells(monkeypatch):
-    monkeypatch.setattr(residual_plan, "cheapest_way", lambda *_: "cells")
+    insist_on("cells", monkeypatch)
     net, spreads = Gated(2, 11), np.geomspace(0.05, 20, 40)[:, None, None]
     mean, cov = np.random.randn(40, 2), spreads**2 * random_cov(2)
     native, reference = (pf.Transform(net, engine=engine)(mean, cov) for engine in ("native", "torch"))

@@ -98,6 +98,8 @@
 #if IS_TWIN
 #include "rounding.h"
 
+#include "high_orders.h"
+
 #include "twin.h"
 #endif
 

@@ -179,13 +179,6 @@ static void read_linearisation(const linearisation *l, const real *given) {
     copy_corner(l->omega.at, l->omega.stride, given + rows * m, m, m, m);
 }
 
-/* After a forward sweep. */
-static void find_omega(const linearisation *l, int with_jacobian) {
-    sweep_backward(&l->sweep, with_jacobian);
-    if (l->sweep.f->has_branches) keep_finite_sources(&l->sweep);
-    residual_covariance(l->omega, &l->sweep, &l->residual);
-}
-
 /* By the method alone, without any self-check. */
 static void linearise_unchecked(linearisation *l, const real *known, int with_jacobian) {
     sweep *s = &l->sweep;
@@ -197,8 +190,9 @@ static void linearise_unchecked(linearisation *l, const real *known, int with_ja
     } else {
         if (l->has_omega) clear_padding(s);
         sweep_forward(s);
-        if (l->has_omega) find_omega(l, with_jacobian);
-        else if (with_jacobian) sweep_backward(s, 1);
+        if (l->has_omega || with_jacobian) sweep_backward(s, with_jacobian);
+        if (l->has_omega && s->f->has_branches) keep_finite_sources(s);
+        if (l->has_omega) residual_covariance(l->omega, s, &l->residual);
     }
 }
 

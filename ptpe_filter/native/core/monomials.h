@@ -18,13 +18,13 @@ static int monomial_count(int variables, int degree) {
     return (int)count;
 }
 
-INLINE int top_degree(const ptpe_function *f) { return f->unit_sources ? f->order + 2 : 2; }
-INLINE int stored_count(const ptpe_function *f) { return monomial_count(f->latent + 1, (top_degree(f) + 1) / 2) - 1; }
+INLINE int stored_count(int variables, int top) { return monomial_count(variables + 1, (top + 1) / 2) - 1; }
 
 static monomial_space carve_monomial_space(arena *a, const ptpe_function *f) {
-    const int most = monomial_count(f->latent, top_degree(f));
+    const int most = monomial_count(f->latent, f->monomial_degree);
+    const int stored = stored_count(f->latent, f->monomial_degree);
     monomial_space w;
-    w.stored = carve_matrix(a, stored_count(f), f->sources), w.weighted = carve_matrix(a, f->output_size, f->sources);
+    w.stored = carve_matrix(a, stored, f->sources), w.weighted = carve_matrix(a, f->output_size, f->sources);
     w.sums = carve_matrix(a, most, f->output_size), w.scaled_sums = carve_matrix(a, most, f->output_size);
     return w;
 }
@@ -66,27 +66,28 @@ static void project(const monomial_space *w, const int32_t *factors, int count, 
     }
 }
 
-/* Half of T R T'. */
-static void sum_monomials(matrix half, const sweep *s, const monomial_space *w) {
+/* From the orders up to `top`, and the uncorrelated variances `lone`. */
+static void sum_monomials(matrix omega, const sweep *s, const monomial_space *w, const real *lone, int top) {
     const ptpe_function *f = s->f;
-    const int m = f->output_size, stored = stored_count(f);
+    const int m = f->output_size, r = s->latent, units = f->unit_sources;
     const int32_t *factors = f->indices + f->monomial_factors;
-    const real *ways = s->constants + f->monomials;
-    copy_matrix(w->stored, s->directions, s->latent, f->sources);
-    for (int p = 0; p < stored - s->latent; p++) {
-        const matrix left = from(w->stored, factors[2 * p], 0);
-        scale_rows(from(w->stored, s->latent + p, 0), left, ROW(w->stored, factors[2 * p + 1]), 1, f->unit_sources);
+    const real *ways = s->constants + f->monomial_ways;
+    const matrix stored = w->stored, sums = w->sums, scaled = w->scaled_sums;
+    copy_matrix(stored, s->directions, r, f->sources);
+    for (int p = 0, count = stored_count(r, top) - r; p < count; p++) {
+        const real *left = ROW(stored, factors[2 * p]), *right = ROW(stored, factors[2 * p + 1]);
+        EACH_VECTOR(i, units) store(ROW(stored, r + p) + i, load(left + i) * load(right + i));
     }
-    scale_rows(w->weighted, s->slopes, s->lone, m, f->sources);
-    dot_rows(half, s->slopes, w->weighted, m, f->sources, m);
-    EACH_VECTOR(i, m) scale_gains(from(half, 0, i), from(half, 0, i), splat(R(0.5)), m, LANES);
-    for (int degree = 2; degree <= top_degree(f); degree++) {
-        const int count = degree == 2 ? f->sources : f->unit_sources, rows = monomial_count(s->latent, degree);
-        const matrix sums = w->sums, scaled = w->scaled_sums;
+    scale_rows(w->weighted, s->slopes, lone, m, f->sources);
+    dot_rows(omega, s->slopes, w->weighted, m, f->sources, m);
+    EACH_VECTOR(i, m) scale_gains(from(omega, 0, i), from(omega, 0, i), splat(R(0.5)), m, LANES);
+    for (int degree = 2; degree <= top; degree++) {
+        const int count = degree == 2 ? f->sources : units, rows = monomial_count(r, degree);
         scale_rows(w->weighted, s->slopes, ROW(s->orders, degree - 2), m, count);
         project(w, factors, count, rows, m);
         EACH_VECTOR(i, m) for (int p = 0; p < rows; p++) store(ROW(scaled, p) + i, ways[p] * load(ROW(sums, p) + i));
-        multiply(half, transposed(sums), scaled, m, rows, m, 1);
+        multiply(omega, transposed(sums), scaled, m, rows, m, 1);
         ways += rows, factors += 2 * rows;
     }
+    add_transpose(omega, m); /* the halves make it exactly symmetric */
 }

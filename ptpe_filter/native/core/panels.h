@@ -1,5 +1,5 @@
-/* Half of T R T', as T U T' for U the upper half of the symmetric R, which is made a panel of columns at a time. It
- * costs the square of the number of taps. */
+/* T R T', as T U T' and its transpose. U is the upper half of the symmetric R, and is made a panel of columns at a
+ * time. It costs the square of the number of taps. */
 
 #define CHUNK 64 /* rows of R between products with a dense T */
 
@@ -99,10 +99,11 @@ static void sum_dense(matrix half, const sweep *s, const real *lone, const panel
 }
 
 /* `room` has a number for each tap. */
-static void sum_panels(matrix half, const sweep *s, const panel_space *p, real *room) {
+static void sum_panels(matrix omega, const sweep *s, const panel_space *p, real *room) {
     if (has_cells(s->f)) gather_blocks(s, &p->cells);
     else find_depths(s, p->depths);
     const real *lone = at_taps(s, s->lone, 1, room);
-    if (list_entries(s, p)) sum_sparse(half, s, lone, p);
-    else sum_dense(half, s, lone, p);
+    if (list_entries(s, p)) sum_sparse(omega, s, lone, p);
+    else sum_dense(omega, s, lone, p);
+    add_transpose(omega, s->f->output_size);
 }

@@ -128,7 +128,8 @@ typedef struct ptpe_function {
     int32_t may_jump;     /* whether it may have a jump that the closed form counts as one */
     int32_t trusts_tables; /* whether the closed form is exact while each stand-in table covers the belief */
     int32_t latent;    /* columns of the input's factor */
-    int32_t monomials, monomial_factors; /* where the constants and the indices describe them, or -1 for none */
+    int32_t monomial_degree; /* up to which it has monomials, or 0 */
+    int32_t monomial_ways, monomial_factors; /* where the constants and the indices describe those */
 } ptpe_function;
 
 /* The state, and the kind of filter.

@@ -18,14 +18,18 @@ typedef struct {
     real *room; /* a number for each tap */
 } residual_space;
 
+/* Whether there are monomials for every order. Products stop at order 2. */
+INLINE int is_by_monomials(const ptpe_function *f) {
+    return f->monomial_degree == (f->unit_sources ? f->order + 2 : 2);
+}
+
 static void carve_residual_space(residual_space *r, arena *a, const ptpe_function *f) {
-    r->room = carve_reals(a, has_cells(f), (size_t)f->taps);
-    if (f->monomials >= 0) r->monomials = carve_monomial_space(a, f);
-    else carve_panel_space(&r->panels, a, f);
+    r->room = carve_reals(a, (size_t)has_cells(f), (size_t)f->taps);
+    if (f->monomial_degree) r->monomials = carve_monomial_space(a, f);
+    if (!is_by_monomials(f)) carve_panel_space(&r->panels, a, f);
 }
 
 static void residual_covariance(matrix omega, const sweep *s, const residual_space *r) {
-    if (s->f->monomials >= 0) sum_monomials(omega, s, &r->monomials);
+    if (is_by_monomials(s->f)) sum_monomials(omega, s, &r->monomials, s->lone, s->f->monomial_degree);
     else sum_panels(omega, s, &r->panels, r->room);
-    add_transpose(omega, s->f->output_size);
 }

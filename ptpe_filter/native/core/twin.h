@@ -16,11 +16,18 @@ typedef struct {
     linearisation l;
     matrix errors;
     real *known;
+    order_space orders;
 } twin;
+
+/* Nothing says what a hidden state's errors may be, so its orders all count. */
+INLINE int may_leave_orders(const ptpe_function *f) {
+    return f->monomial_degree && f->unit_sources && f->own_size == f->output_size && !has_cells(f);
+}
 
 static void carve_twin(twin *t, arena *a, const ptpe_function *f) {
     carve_linearisation(&t->l, a, f, 0);
     t->errors = carve_matrix(a, ERROR_ROWS, f->slots), t->known = carve_reals(a, 1, (size_t)f->known_size);
+    if (may_leave_orders(f)) t->orders = carve_order_space(a, f);
 }
 
 static size_t errand_work(const ptpe_function *f) {
@@ -92,6 +99,18 @@ static void add_jitter(const twin *t) {
     }
 }
 
+static void find_twin_omega(const twin *t) {
+    const linearisation *l = &t->l;
+    const sweep *s = &l->sweep;
+    sweep_backward(s, 0);
+    const int order = may_leave_orders(s->f) ? highest_correlated(l, &t->orders) : s->top;
+    if (order < s->top && order <= s->f->monomial_degree) {
+        sum_monomials(l->omega, s, &l->residual.monomials, t->orders.lone, order);
+    } else {
+        residual_covariance(l->omega, s, &l->residual);
+    }
+}
+
 static int has_precise_omega(const linearisation *l) {
     int precise = 1;
     for (int o = 0; o < l->sweep.f->output_size; o++) {
@@ -116,7 +135,7 @@ static int run_errand(const ptpe_function *f, ptpe_errand *errand, void *work) {
     round_rows(l->input, errand->input, errand->stride, 1 + f->latent, f->input_size);
     clear_padding(&l->sweep), sweep_forward(&l->sweep);
     if (!is_precise(&t)) return 0;
-    find_omega(l, 0);
+    find_twin_omega(&t);
     if (!has_precise_omega(l)) return 0;
     check_closed_form(l, 0);
     add_jitter(&t);
