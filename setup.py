@@ -35,7 +35,6 @@ class BuildCore(build_ext):
                 "-fno-math-errno",
                 "-ffp-contract=fast",
                 "-fvisibility=hidden",
-                "-fno-builtin-memset",  # or short loops that clear a vector or two become calls
             ]
             if gnu
             else []

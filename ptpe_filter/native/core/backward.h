@@ -82,7 +82,7 @@ static void sweep_outputs(const sweep *s, const adjoints *w, int output) {
     const matrix to = from(s->slopes, output, 0);
     const ptpe_tap *tap = has_cells(f) ? f->cells->taps + f->cells->tap_count : NULL;
     for (int row = 0; row < w->rows; row++) {
-        memset(ROW(w->slopes, row) + w->first, 0, sizeof(real) * (size_t)(f->slots - w->first));
+        clear(ROW(w->slopes, row) + w->first, f->slots - w->first);
         ROW(w->slopes, row)[f->output + output + row] = 1;
     }
     for (const ptpe_op *op = f->ops + f->op_count - 1; op > f->ops && op->out >= w->first; op--) {

@@ -213,7 +213,9 @@ static int all_finite(const real *values, ptrdiff_t count) {
         for (ptrdiff_t i = 0; i < count; i++) finite &= 0 * values[i] == 0;
         return finite;
     }
-    mask faults = 0 * load(values + count - LANES) != 0;
-    for (ptrdiff_t i = 0; i + LANES < count; i += LANES) faults |= 0 * load(values + i) != 0;
-    return !lane_bits(faults);
+    vec even = 0 * load(values + count - LANES), odd = ZERO; /* these stay 0, or turn NaN */
+    ptrdiff_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) even += 0 * load(values + i), odd += 0 * load(values + i + LANES);
+    if (i + LANES < count) odd += 0 * load(values + i);
+    return !lane_bits(even + odd != 0);
 }

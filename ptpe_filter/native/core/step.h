@@ -117,7 +117,9 @@ static void write_input(const step *s, matrix input, const real *gaussian, const
     for (int i = 0; !is_reduced(s->filter) && i < f->input_size - s->stage->noisy_size; i++) {
         const int row = input_row(s, i);
         input.at[i] = gaussian[row];
-        for (int c = 0; c <= row; c++) ROW(input, c + 1)[i] = FACTOR_ROW(gaussian, s->size, row)[c];
+        const real *factor_row = FACTOR_ROW(gaussian, s->size, row);
+        real *to = ROW(input, 1) + i;
+        for (int c = 0; c <= row; c++, to += input.stride) *to = factor_row[c];
     }
     write_noisy_inputs(s, input, data, f->latent - s->stage->noisy_size);
 }

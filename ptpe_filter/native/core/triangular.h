@@ -133,7 +133,7 @@ INLINE void triangularise(real **root, matrix columns, int count, int rows, int 
 /* Write the first `count` columns of a triangularised factor, from row and column `start` on, into the lower triangle
  * of a plain square matrix. Gives whether they are finite. */
 static int write_lower_columns(real *lower, real *const *root, int start, int size, int count) {
-    int finite = 1;
+    vec faults = ZERO; /* this stays 0, or turns NaN */
     for (int c = 0; c < count; c++) {
         const real *column = root[start + c];
         real *to = lower + (ptrdiff_t)c * size + c;
@@ -142,9 +142,9 @@ static int write_lower_columns(real *lower, real *const *root, int start, int si
             continue;
         }
         for (int i = c; i < size; i++, to += size) *to = column[start + i];
-        finite &= all_finite(column + start + c, size - c);
+        for (int i = c; i < size; i += LANES) faults += only(0 * load(column + start + i), size - i);
     }
-    return finite;
+    return !lane_bits(faults != 0);
 }
 
 /* Likewise all of it, with zeros above the diagonal. */

@@ -177,13 +177,26 @@ INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE real greater(real a, real b) { return a < b ? b : a; } /* a, if b is NaN */
 
+/* A compiler would turn the next two loops into calls, which take longer than a few vectors do. */
+#if PTPE_VECTOR_BYTES
+#define STAY_A_LOOP __asm__ volatile("")
+#else
+#define STAY_A_LOOP
+#endif
+
 /* These two run on to the end of the last vector. */
 INLINE void clear(real *to, int count) {
-    for (int i = 0; i < count; i += LANES) store(to + i, ZERO);
+    EACH_VECTOR(i, count) {
+        store(to + i, ZERO);
+        STAY_A_LOOP;
+    }
 }
 
 INLINE void copy(real *to, const real *from, int count) {
-    for (int i = 0; i < count; i += LANES) store(to + i, load(from + i));
+    EACH_VECTOR(i, count) {
+        store(to + i, load(from + i));
+        STAY_A_LOOP;
+    }
 }
 
 /* Carving from a null base only measures. */
