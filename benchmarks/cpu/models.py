@@ -1,4 +1,4 @@
-"""The models that are timed, and how to time them. Their weights are random, which does not change the cost."""
+"""The models that are timed, and how to time them. Their weights are random."""
 
 import os
 import time
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from torch import nn
-from training import mlp
 
 import ptpe_filter as pf
 
@@ -15,9 +14,10 @@ Q, R, DECAY = 0.01, 0.09, 0.8
 
 
 class MLP(nn.Module):
-    def __init__(self, states=4, width=64):
+    def __init__(self, states=4, width=64, depth=2):
         super().__init__()
-        self.states, self.hidden, self.net = states, 0, mlp(states, width, states).double()
+        layers = [layer for size in [states] + [width] * (depth - 1) for layer in (nn.Linear(size, width), nn.Tanh())]
+        self.states, self.hidden, self.net = states, 0, nn.Sequential(*layers, nn.Linear(width, states)).double()
 
     def forward(self, x):
         return DECAY * x + self.net(x)

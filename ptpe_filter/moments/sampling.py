@@ -21,7 +21,7 @@ _POINTS_PER_VARIABLE = 8
 _MOST_OUTSIDE = 1 / 8  # the share of points outside the function's domain at which their moments count for nothing
 _STEEPEST = 10  # times an output's sampled deviation, up to which its gain at the mean is of use
 _SIGNIFICANT = 4  # standard errors, which no chance correlation reaches
-_RIDGE = 3e-4  # as a share of Ω. It is what float32 needs, so that both precisions give the same result.
+_RIDGE = 1e-4  # as a share of Ω. It is enough for float32, so that both precisions give the same result.
 
 
 def sample_method(latent: int) -> MonteCarlo:

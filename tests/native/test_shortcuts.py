@@ -96,3 +96,15 @@ def test_a_checkpoint_keeps_the_choice(tmp_path):
     kf = pf.load(tmp_path / "filter.safetensors")
     kf.predict(), kf.update(z[0])
     assert np.array_equal(kf.x, pf.filter(model, z[:1], method=EXACT).mean[0])
+
+
+@pytest.mark.parametrize("spread", np.geomspace(0.003, 0.5, 8))
+@pytest.mark.parametrize("is_aligned", [False, True])
+def test_high_orders_are_left_out_only_where_the_noise_hides_them(spread, is_aligned):
+    """With one direction and weights of one sign, the units' residuals add up in step, to far more than they do alone."""
+    net = mlp(6, 300, 6, gain=3)
+    if is_aligned:
+        net[0].weight.data[:], net[0].bias.data[:], net[2].weight.data[:] = 1, 0, 1 / 300
+    model = pf.StateSpaceModel(net, np.eye(6), Q=1e-3, R=1, x0=np.zeros(6), P0=spread**2)
+    quick, exact = (pf.filter(model, np.full((1, 6), np.nan), method=method).cov[0] for method in ("ptpe", EXACT))
+    assert np.linalg.norm(quick - exact, 2) < 0.025 * 1e-3

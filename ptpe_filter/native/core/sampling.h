@@ -7,7 +7,7 @@
 #define MOST_OUTSIDE R(0.125)
 #define STEEPEST R(10)
 #define SIGNIFICANT R(4)
-#define RIDGE R(3e-4)
+#define RIDGE R(1e-4)
 
 /* Fill `varying` with the variance of each output's slope against each latent variable. It is infinite if the closed
  * form is not finite. */
