@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .tape import edit_count
-
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _WATCHED = (Tensor, np.ndarray, nn.Module, float, int)
 
@@ -177,12 +175,18 @@ Snapshot = tuple[Callable[[], object], object, bytes]
 def snapshot(tensor: Tensor) -> Snapshot:
     """(probe, expected, content): `tensor` is unchanged while `probe() == expected` and `content` lies at that address.
 
-    Comparing the bytes also sees edits made through `.data` or NumPy, which PyTorch does not count.
+    Only the bytes show edits through `.data` or NumPy, or by a fused optimiser: PyTorch does not count those.
     """
     if not tensor.is_cpu or tensor.layout != torch.strided or not tensor.numel():
-        return functools.partial(edit_count, tensor), edit_count(tensor), b""
+        return functools.partial(_fetched, tensor), _fetched(tensor), b""
     address, size = tensor.data_ptr(), tensor.nbytes
     if not tensor.is_contiguous():
         last = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
         size = (last + 1) * tensor.element_size()
     return tensor.data_ptr, address, ctypes.string_at(address, size)
+
+
+def _fetched(tensor: Tensor) -> tuple[object, ...]:
+    """The values of a tensor whose memory cannot be read in place. From a GPU, they cost a wait for the device."""
+    values = tensor.detach().cpu().to_dense().contiguous()
+    return tensor.device, values.dtype, values.shape, ctypes.string_at(values.data_ptr(), values.nbytes)
