@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .errors import require_memory
+from .precision import full_precision
 
 ArrayLike = Any  # a tensor, a NumPy array, a number, or nested lists of them
 Array = Any  # a NumPy array or a tensor, following the data
@@ -197,8 +198,8 @@ def require_within(shape: Sequence[int], batch: Sequence[int], name: str) -> Non
 
 @contextmanager
 def gradients(wanted: bool) -> Iterator[None]:
-    """Keep a graph only if asked, and never let autocast lower the precision of a covariance."""
-    with torch.set_grad_enabled(wanted and torch.is_grad_enabled()), ExitStack() as modes:
+    """Keep a graph only if asked, and never let autocast or TF32 lower the precision of a covariance."""
+    with torch.set_grad_enabled(wanted and torch.is_grad_enabled()), full_precision(), ExitStack() as modes:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             modes.enter_context(torch.autocast(device, enabled=False))
         yield

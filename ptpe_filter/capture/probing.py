@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..nests import leaves_of, substitute
+from ..precision import full_precision
 from .calling import Autograd, Caller, ForgottenHiddenState, Target
 from .dataflow import python_reads_inputs
 from .owners import Owners
@@ -70,7 +71,7 @@ class Prober:
     def run(self, caller: Caller, *batches: Tensor, transcribe: bool = False) -> list[Run]:
         """Evaluate each batch of rows in turn, and restore whatever the function changed. Transcripts are optional."""
         self._mixed_dtypes = False
-        with torch.no_grad(), self.owners.preserved() as undo:
+        with torch.no_grad(), full_precision(), self.owners.preserved() as undo:
             return [self._run_once(caller, rows, undo, transcribe) for rows in batches]
 
     def _run_once(self, caller: Caller, rows: Tensor, undo: list[tuple[Tensor, Tensor]], transcribe: bool) -> Run:
@@ -97,7 +98,7 @@ class Prober:
             parts, hidden = caller.invoke(copies)
             return parts if hidden is None else parts + leaves_of(hidden, Tensor)
 
-        with self.owners.preserved():
+        with full_precision(), self.owners.preserved():
             return transcript.is_repeated_by(run, [tensor.clone() for tensor in inputs])
 
     def _candidates(self) -> Iterator[Caller]:
