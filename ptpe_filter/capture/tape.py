@@ -1,4 +1,4 @@
-"""Record the operations that a callable runs. This is the one file that uses PyTorch's private interfaces."""
+"""Record the operations that a callable runs. No other file of the capture uses PyTorch's private interfaces."""
 
 import functools
 import sys

@@ -24,6 +24,7 @@ class CudaRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
+        self._abandoned: list[torch.cuda.CUDAGraph] = []  # the allocator of pinned memory may still refer to these
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
@@ -56,10 +57,28 @@ class CudaRecorder:
             raise
 
     def _capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        graph = torch.cuda.CUDAGraph()
-        with self._aside(), torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            results = work()
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        with self._aside():
+            try:
+                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                    results = work()
+            except BaseException:
+                self._abandon(graph, pool)
+                raise
         return graph.replay, results
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        """Tell the allocator that a broken capture is over, where PyTorch has not: 2.11 raises before it does.
+
+        Otherwise `empty_cache` would free nothing from then on. No public function does this.
+        """
+        index = torch.cuda.current_device()
+        try:
+            torch._C._cuda_endAllocateToPool(index, pool)  # noqa: SLF001
+        except (RuntimeError, AttributeError):  # PyTorch has ended it, and the pool is the graph's to release
+            return
+        torch._C._cuda_releasePool(index, pool)  # noqa: SLF001
+        self._abandoned.append(graph)
 
 
 @functools.cache
