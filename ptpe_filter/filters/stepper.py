@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Array, ArrayLike, Kind, as_numpy, gradients, require_finite
+from ..arrays import Array, ArrayLike, Kind, as_numpy, as_tensor, gradients, require_finite
 from ..errors import filter_error, place_of
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian
@@ -71,10 +71,10 @@ class Estimate(NamedTuple):
 
     def whole_report(self) -> Report:
         """With the filter's leading axes."""
-        dtype, fields = self.engine.layout.kind.dtype, {field: self.reported(field) for field in Report._fields}
+        kind, fields = self.engine.layout.kind, {field: self.reported(field) for field in Report._fields}
         return Report(
             **{
-                name: torch.as_tensor(x, dtype=torch.bool if name in REPORT_FLAGS else dtype)
+                name: torch.as_tensor(x, dtype=torch.bool if name in REPORT_FLAGS else kind.dtype, device=kind.device)
                 for name, x in fields.items()
             }
         )
@@ -165,7 +165,7 @@ class Stepper:
         mean, cov = blind.reported("z_mean"), blind.reported("z_cov")
         # Only an update that has a reading splits a mixture's components, and raises where the prediction is invalid.
         if self.options.components > 1 or not math.isfinite((mean.sum() + cov.sum()).item()):
-            seeing = self.run(estimate, call._replace(z=torch.as_tensor(mean).detach().nan_to_num(0, 0, 0)))
+            seeing = self.run(estimate, call._replace(z=as_tensor(mean, "z").detach().nan_to_num(0, 0, 0)))
             return seeing.reported("z_mean"), seeing.reported("z_cov")
         return mean, cov
 
@@ -211,7 +211,8 @@ class Stepper:
 
     def _warn_if_too_long(self, stage: Stage, too_long: Array) -> None:
         if too_long.any() if self._batch else too_long:
-            warn_too_long(stage, place_of(None, int(torch.as_tensor(too_long).flatten().nonzero()[0]), self._batch))
+            first = int(as_tensor(too_long, "too_long").flatten().nonzero()[0])
+            warn_too_long(stage, place_of(None, first, self._batch))
             self._too_few_substeps = stage.substeps
 
     # The general route
