@@ -92,7 +92,7 @@ class Tabulated:
                 self.edges = self._choose_edges()
             except Unsupported as reason:
                 raise ValueError(f"with its new weights, {reason}") from None
-        return torch.tensor(self.edges).to(like)
+        return like.new_tensor(self.edges)
 
     def coefficients(self, edges: Tensor) -> Tensor:
         """On the latest edges and of their type, with gradients against the function's weights."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..arrays import as_tensor
 from ..errors import warn_fallback
 from ..filters.supplied import ArrayGaussian, ArrayLinearisation, Variances
 from ..moments.linearise import fallback_of
@@ -237,7 +238,7 @@ class Callback:
     def _by_differences(self, hooks: Hooks, mean: np.ndarray, basis: np.ndarray) -> ArrayLinearisation:
         """The value and the Jacobian at the mean."""
         eps = float(np.finfo(np.float32 if self._is_coarse() else np.float64).eps)
-        steps = difference_steps(torch.tensor(mean), torch.tensor(basis).square().sum(1), eps).numpy()
+        steps = difference_steps(as_tensor(mean, "x"), as_tensor(basis, "P").square().sum(1), eps).numpy()
         outputs, size = (
             self.values(np.vstack([mean, mean + np.diag(steps), mean - np.diag(steps)])),
             self.invocation.size,

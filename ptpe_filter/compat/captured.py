@@ -179,7 +179,7 @@ class CapturedCallback:
             return []
         if caller.target.recurrent or caller.numpy or caller.device.type != "cpu" or caller.dtype == torch.bfloat16:
             return []
-        parts = caller.split(torch.zeros(1, caller.target.size + len(self._given)))
+        parts = caller.split(torch.zeros(1, caller.target.size + len(self._given), device="cpu"))
         return [(tuple(part.shape), part.numpy().dtype) for part in parts]
 
     def _call_on_tensors(self, x: Array, hidden: object, *known: Array) -> Any:

@@ -150,5 +150,6 @@ def true_states(truth: ArrayLike, shape: Sequence[int]) -> Tensor:
     if states.shape[-2:] != shape[-2:] or states.ndim > len(shape) or not broadcasts:
         raise ValueError(f"truth must have shape {shape}, with NaN where unknown, got {tuple(given.shape)}")
     if lengths is not None:
-        states = states.masked_fill((torch.arange(shape[-2]) >= torch.tensor(lengths)[:, None])[..., None], math.nan)
+        ended = torch.arange(shape[-2], device=states.device) >= states.new_tensor(lengths)[:, None]
+        states = states.masked_fill(ended[..., None], math.nan)
     return flatten_batch(states, shape[:-2], 2)

@@ -144,7 +144,7 @@ def _errors(trial: Trial, fit: _Fit, free: Sequence[Noise]) -> dict[Noise, float
 def _covariance(derivatives: Derivatives) -> Tensor:
     """The covariance of the estimated log factors."""
     information = derivatives.information
-    return torch.linalg.pinv(information + _PRIOR * torch.eye(len(information)).to(information), 0, hermitian=True)
+    return torch.linalg.pinv(information + information.new_full((len(information),), _PRIOR).diag(), 0, hermitian=True)
 
 
 class _LogFactors:

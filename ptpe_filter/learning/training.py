@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +70,11 @@ def _column_names(states: ArrayLike) -> list[str] | None:
     names = list(getattr(first, "columns", ()))
     usable = all(isinstance(name, str) and name for name in names)
     return names if names and usable and len({*names, *(f"{name}_std" for name in names)}) == 2 * len(names) else None
+
+
+def _on_the_cpu() -> AbstractContextManager[object]:
+    """New tensors and layers go there, whatever the default device."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _thinned(indices: Tensor) -> Tensor:
@@ -185,7 +191,7 @@ def train(
     if state_names is None:
         state_names = _column_names(states)
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]), _on_the_cpu():
         torch.default_generator.manual_seed(seed)
         before, inputs, after, runs = _transitions(states, u)
         count, size = before.shape

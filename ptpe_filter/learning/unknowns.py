@@ -131,7 +131,7 @@ class Covariance:
         self.free = self.variances > 0
         self.deviations = 1 if self.form == "scalar" else int(self.free.sum())
         self.pairs = (self.free[..., None] & self.free[..., None, :]).tril(-1) & (self.form == "full")
-        unit, identity = torch.where(self.free, self.variances, 1).sqrt(), torch.eye(start.shape[-1]).to(start)
+        unit, identity = torch.where(self.free, self.variances, 1).sqrt(), start.new_ones(start.shape[-1]).diag()
         # Slightly inside the cone, so that a singular start has a factor and can leave the boundary.
         root = torch.linalg.cholesky(torch.lerp(start / unit[..., None] / unit[..., None, :], identity, 1e-3))
         slopes = (root / root.diagonal(0, -2, -1)[..., None])[self.pairs]
@@ -146,7 +146,7 @@ class Covariance:
         gains = torch.ones_like(self.variances).masked_scatter(self.free, gains)
         if self.form == "diagonal":
             return self.variances * gains
-        identity = torch.eye(self.shape[-1]).to(numbers).expand(self.shape)
+        identity = numbers.new_ones(self.shape[-1]).diag().expand(self.shape)
         root = nn.functional.normalize(identity.masked_scatter(self.pairs, numbers[self.deviations :]), dim=-1)
         return gram((self.variances.sqrt() * gains.sqrt())[..., None] * root)
 
@@ -199,7 +199,7 @@ class Unknowns:
         self.first_weight = sum(self._sizes)
         self.deviations: list[int] = []
         self.in_covariances = torch.zeros_like(self.origin, dtype=torch.bool)
-        for entries, part in zip(torch.arange(self.first_weight).split(self._sizes), parts, strict=False):
+        for entries, part in zip(torch.arange(self.first_weight, device="cpu").split(self._sizes), parts, strict=False):
             if isinstance(part, Covariance):
                 self.deviations += entries[: part.deviations].tolist()
                 self.in_covariances[entries] = True
