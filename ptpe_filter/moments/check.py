@@ -96,7 +96,8 @@ class Verdict:
     """Weighs the evidence against a closed form, whose outputs have the given `mean` and `var` (batch, m).
 
     `noise` (batch, m less hidden) is added to the first outputs. Any others are a hidden state, whose values mean
-    nothing singly. So they are judged by their average, in which saturated cells hardly count. An output that is not finite fails outright.
+    nothing singly. So they are judged by their average, in which saturated cells hardly count. An output that is not
+    finite fails outright.
     """
 
     def __init__(self, mean: Tensor, var: Tensor, noise: Tensor) -> None:

@@ -106,6 +106,55 @@ def test_the_online_filter_matches_the_cpu_and_sees_edited_weights(name):
         assert_matches(*(getattr(kf, field) for kf in filters))
 
 
+@pytest.mark.parametrize("edit", ["fused Adam", "data"])
+def test_edits_of_weights_on_the_card_reach_a_filter_of_numpy_readings(edit):
+    model, given = case("mlp")
+    kf, z = pf.KalmanFilter(model.to("cuda")), given["z"][2].numpy()
+    kf.predict()
+    before = pf.filter(model, z).mean
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.Adam(model.parameters(), 0.1, fused=True).step() if edit != "data" else weight.data.add_(1)
+    on_cpu = copy.deepcopy(model).to("cpu")
+    assert_close(pf.filter(model, z).mean, pf.filter(on_cpu, z).mean)
+    assert abs(pf.filter(model, z).mean - before).max() > 0.01
+    other = pf.KalmanFilter(on_cpu)
+    other.belief = kf.belief
+    kf.predict(), other.predict()
+    assert_close(kf.x, other.x)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_tf32_changes_neither_a_capture_nor_a_result(precision):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.conv, self.core = nn.Linear(3, 128), nn.Conv1d(16, 16, 3), nn.LSTM(96, 32, batch_first=True)
+
+        def forward(self, x, hidden):
+            y, hidden = self.core(self.conv(self.up(x).unflatten(-1, (16, 8))).flatten(1)[:, None], hidden)
+            return y[:, 0, :3], hidden
+
+    model, given = case("mlp")
+    model.f = pf.Recurrent(Wide())
+    truth = pf.filter(model, **given, method="ekf")
+    torch.set_float32_matmul_precision(precision)
+    try:
+        found = pf.filter(copy.deepcopy(model).to("cuda"), **moved(given, torch.float32), method="ekf")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_close(found.mean.cpu().double(), truth.mean, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ragged", "other units"])
+def test_the_card_as_the_default_device(name):
+    model, given = case(name)
+    truth = pf.smooth(copy.deepcopy(model), **given)
+    with torch.device("cuda"):
+        assert_close(pf.smooth(model, **given).mean, truth.mean, equal_nan=True)
+        assert_same_track(pf.smooth(model.to("cuda"), **moved(given)), truth)
+
+
 def test_a_function_that_cannot_be_captured_runs_by_sigma_points():
     model, given = case("mlp")
     model.f = lambda x: x / 2 if x[0] > 0 else x.sin()
@@ -181,6 +230,10 @@ def test_a_broken_recording_falls_back_and_leaves_the_device_usable():
             for _ in range(10):
                 x = step(x)
         assert x.item() == 1024 and torch.cuda.current_stream() == torch.cuda.default_stream()
-        assert torch.rand(3, device="cuda").max() < 1"""
+        assert torch.rand(3, device="cuda").max() < 1
+        torch.empty(2**28, device="cuda")
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < 2**30, "the allocator takes the recording for unfinished"
+    """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
