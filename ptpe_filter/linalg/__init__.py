@@ -1,11 +1,15 @@
 """Factors of covariances that may be singular or badly scaled. No rule here depends on the units of a variable."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..fusion.dispatch import fused
 from .tolerances import negligible, rounding, safe_pivot
+
+_LONG_ROW = 256
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
@@ -35,6 +39,12 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+@fused("linalg.gpu.COLUMN_DOTS")
+def column_dots(a: Tensor, b: Tensor) -> Tensor:
+    """The diagonal (batch, columns) of aᵀ b."""
+    return (a * b).sum(1)
+
+
 def gram(factor: Tensor) -> Tensor:
     return symmetric(product(factor, factor.mT))
 
@@ -44,6 +54,7 @@ def sandwich(rows: Tensor, cov: Tensor) -> Tensor:
     return symmetric(product(product(rows, cov), rows.mT))
 
 
+@fused("linalg.gpu.SYMMETRIC")
 def symmetric(matrix: Tensor) -> Tensor:
     return (matrix + matrix.mT) / 2
 
@@ -55,13 +66,20 @@ def masked(cov: Tensor, keep: Tensor) -> Tensor:
 
 def all_finite(*tensors: Tensor) -> Tensor:
     """For each entry of the first axis, whether every number is finite."""
-    return (torch.cat([tensor.detach().flatten(1) for tensor in tensors], 1) * 0).sum(1) == 0
+    flat = [tensor.detach().flatten(1) for tensor in tensors]
+    return (torch.cat([x if x.is_cpu else _largest_if_long(x) for x in flat], 1) * 0).sum(1) == 0
+
+
+def _largest_if_long(rows: Tensor) -> Tensor:
+    """It is finite where they all are. On a GPU this pass saves two copies, which is worth a launch for long rows."""
+    return torch.linalg.vector_norm(rows, math.inf, 1, keepdim=True) if rows.shape[1] > _LONG_ROW else rows
 
 
 def block_diagonal(a: Tensor, b: Tensor) -> Tensor:
     """Of two batches of matrices (batch, ·, ·), which need not be square."""
-    pad = torch.nn.functional.pad
-    return torch.cat([pad(a, (0, b.shape[-1])), pad(b, (a.shape[-1], 0)).expand(len(a), -1, -1)], -2)
+    whole = torch.nn.functional.pad(a, (0, b.shape[-1], 0, b.shape[-2])).to(torch.result_type(a, b))
+    whole[:, a.shape[-2] :, a.shape[-1] :] = b
+    return whole
 
 
 def _well_conditioned(cov: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 """Products, Cholesky factors and triangular solves for many small matrices, each in one launch."""
 
 import torch
@@ -10,32 +10,43 @@ from ..fusion.dispatch import Kernel
 
 _BLOCK = 256
 _LARGEST = 64  # rows of a matrix that is held in registers
+_HEIGHT = 4
+# Of the products that the kernel takes: the inner size, and the work for a track. Larger ones fill cuBLAS's tiles.
+_LONGEST, _MOST_MULTIPLICATIONS = 128, 2**16
 _STRIDES = ["a_track", "a_row", "a_column", "b_track", "b_row", "b_column"]
 
 
 @triton.jit(do_not_specialize=["tracks", *_STRIDES])
 def _product(
     a, b, out, tracks, a_track, a_row, a_column, b_track, b_row, b_column,
-    ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, INNER: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One thread for each entry of the result."""
-    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    track, row, column = entry // (ROWS * COLUMNS), entry // COLUMNS % ROWS, entry % COLUMNS
+    """One thread for HEIGHT entries of a column of the result, which share what it reads of `b`."""
+    BANDS: tl.constexpr = (ROWS + HEIGHT - 1) // HEIGHT
+    thread = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    track, row, column = thread // (BANDS * COLUMNS), thread // COLUMNS % BANDS * HEIGHT, thread % COLUMNS
     live = track < tracks
     left, right = a + track * a_track + row * a_row, b + track * b_track + column * b_column
-    total = tl.zeros([BLOCK], out.dtype.element_ty)
-    for _ in tl.static_range(INNER):
-        total += tl.load(left, live, 0) * tl.load(right, live, 0)
+    totals = ()
+    for _ in tl.static_range(HEIGHT):
+        totals += (tl.zeros([BLOCK], out.dtype.element_ty),)
+    for _step in tl.range(INNER, loop_unroll_factor=4):
+        shared, added, entry = tl.load(right, live, 0), (), left
+        for i in tl.static_range(HEIGHT):
+            added += (totals[i] + tl.load(entry, live & (row + i < ROWS), 0) * shared,)
+            entry += a_row
+        totals = added
         left += a_column
         right += b_row
-    tl.store(out + entry, total, live)
+    for i in tl.static_range(HEIGHT):
+        tl.store(out + (track * ROWS + row + i) * COLUMNS + column, totals[i], live & (row + i < ROWS))
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
     (tracks, rows, inner), columns = a.shape, b.shape[-1]
-    out = a.new_empty(tracks, rows, columns)
-    grid = (triton.cdiv(out.numel(), _BLOCK),)
-    _product[grid](a, b, out, tracks, *a.stride(), *b.stride(), rows, inner, columns, _BLOCK)
+    out, height = a.new_empty(tracks, rows, columns), min(rows, _HEIGHT) if columns >= _HEIGHT else 1
+    grid = (triton.cdiv(tracks * triton.cdiv(rows, height) * columns, _BLOCK),)
+    _product[grid](a, b, out, tracks, *a.stride(), *b.stride(), rows, inner, columns, height, _BLOCK)
     return out
 
 
@@ -44,7 +55,50 @@ def _pair_up(a: Tensor, b: Tensor) -> bool:
 
 
 def _product_fits(a: Tensor, b: Tensor) -> bool:
-    return _pair_up(a, b) and a.shape[2] <= 32 and a.shape[1] * a.shape[2] * b.shape[2] <= 8192
+    return _pair_up(a, b) and a.shape[2] <= _LONGEST and a.shape[1] * a.shape[2] * b.shape[2] <= _MOST_MULTIPLICATIONS
+
+
+@triton.jit(do_not_specialize=["tracks", *_STRIDES])
+def _column_dots(
+    a, b, out, tracks, a_track, a_row, a_column, b_track, b_row, b_column,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One thread for each column of each track."""
+    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    track, column = entry // COLUMNS, entry % COLUMNS
+    left, right = a + track * a_track + column * a_column, b + track * b_track + column * b_column
+    total = tl.zeros([BLOCK], out.dtype.element_ty)
+    for _ in tl.range(ROWS, loop_unroll_factor=4):
+        total += tl.load(left, track < tracks, 0) * tl.load(right, track < tracks, 0)
+        left += a_row
+        right += b_row
+    tl.store(out + entry, total, track < tracks)
+
+
+def _dot_columns(a: Tensor, b: Tensor) -> Tensor:
+    out = a.new_empty(len(a), a.shape[2])
+    _column_dots[(triton.cdiv(out.numel(), _BLOCK),)](a, b, out, len(a), *a.stride(), *b.stride(), *a.shape[1:], _BLOCK)
+    return out
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.ndim == 3 and a.shape == b.shape
+
+
+@triton.jit(do_not_specialize=["tracks", *_STRIDES[:3]])
+def _symmetric(a, out, tracks, a_track, a_row, a_column, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """One thread for each entry."""
+    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    track, row, column = entry // (SIZE * SIZE), entry // SIZE % SIZE, entry % SIZE
+    own = tl.load(a + track * a_track + row * a_row + column * a_column, track < tracks, 0)
+    mirrored = tl.load(a + track * a_track + column * a_row + row * a_column, track < tracks, 0)
+    tl.store(out + entry, (own + mirrored) * 0.5, track < tracks)
+
+
+def _symmetrise(matrix: Tensor) -> Tensor:
+    out = matrix.new_empty(matrix.shape)
+    _symmetric[(triton.cdiv(out.numel(), _BLOCK),)](matrix, out, len(out), *matrix.stride(), out.shape[1], _BLOCK)
+    return out
 
 
 @triton.jit(do_not_specialize=["tracks"])
@@ -133,5 +187,7 @@ def _solve_trial(noise: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 PRODUCT = Kernel(_multiply, _product_fits, lambda a, b: (a, b), with_gradients=False)
+COLUMN_DOTS = Kernel(_dot_columns, _are_alike, lambda a, b: (a, b), with_gradients=False)
+SYMMETRIC = Kernel(_symmetrise, lambda a: _are_alike(a, a.mT), lambda a: (a,), with_gradients=False)
 CHOLESKY = Kernel(_factorise, _cholesky_fits, _cholesky_trial, with_gradients=False)
 SOLVE_LOWER = Kernel(_solve, lambda a, b: _pair_up(a, b) and a.shape[1] <= _LARGEST, _solve_trial, with_gradients=False)

@@ -12,19 +12,19 @@ Every threshold is a ramp from 0 to 1, so that the weight of the points, and wit
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..linalg import product
 from ..linalg.tolerances import negligible, rounding
 from ..program.ir import Level, Program
 from ..program.stand_ins import blocks_while_tables_stand_in, is_stand_in
+from .cells import residuals_at
 from .methods import MonteCarlo
-from .residual import Source
-
-Reaching = Sequence[tuple[Source, Tensor]]  # each source, and the slope T of the outputs against it
+from .ptpe import Reaching
 
 # Each ramp's two ends.
 _NONLINEAR_SHARE = 0.1, 0.2  # of Ω in an output's variance, below which the closed form is trusted unseen
@@ -70,21 +70,14 @@ def probes(latent: int) -> np.ndarray:
 
 def residual_at(offsets: Tensor, reaching: Reaching) -> Tensor:
     """The orders from 2 on of g (batch, count, m), where ξ has the values `offsets` (..., count, r)."""
-    total = []
-    for source, slope in reaching:
-        t = offsets @ source.direction
-        var = (source.direction * (source.direction if source.dual is None else source.dual)).sum(1, keepdim=True)
-        before, term, residual = torch.ones_like(t), t, torch.zeros_like(t)
-        for k, a in enumerate(source.orders.unbind(1), 1):
-            before, term = term, (t * term - math.sqrt(k) * var * before) / math.sqrt(k + 1)
-            residual = torch.addcmul(residual, a[:, None], term)
-        total.append(residual @ slope.mT)
-    return functools.reduce(torch.add, total)
+    terms = (product(residuals_at(offsets, cells), slope.mT) for cells, slope in reaching.values())
+    return functools.reduce(torch.add, terms)
 
 
 def lone_variance(reaching: Reaching) -> Tensor:
     """The part (batch, m) of each output's variance that g leaves out."""
-    return functools.reduce(torch.add, ((slope.square() * source.lone[:, None]).sum(-1) for source, slope in reaching))
+    terms = (product(slope.square(), cells.lone[..., None])[..., 0] for cells, slope in reaching.values())
+    return functools.reduce(torch.add, terms)
 
 
 def rounding_variance(values: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from .base import Linearisation, Site, central_differences, in_chunks
 from .closed import SweepLineariser
 from .methods import Points, points_of
 from .points import jacobian_from, multiplications_at_a_point, numbers_at_a_point
+from .ptpe import Reaching
 
 
 class _Case(NamedTuple):
@@ -28,7 +29,7 @@ class _Case(NamedTuple):
 
     site: Site
     closed: Linearisation
-    reaching: check.Reaching
+    reaching: Reaching
     dropped_share: Tensor  # (batch,)
     is_exact: Tensor  # (batch,)
 
@@ -50,7 +51,7 @@ class CheckedLineariser(SweepLineariser):
         self._doubts: list[Tensor] | None = None
 
     def deferring(self, doubts: list[Tensor]) -> "CheckedLineariser":
-        """It probes every track, and always gives the closed form."""
+        """It gives every track the first probes, and always gives the closed form."""
         twin = copy.copy(self)
         vars(twin).update(constants=self.constants, periods=self.periods, _doubts=doubts)
         return twin
@@ -110,14 +111,14 @@ class CheckedLineariser(SweepLineariser):
 
     def _swept(self, site: Site, lowest: Level) -> _Case:
         sweep = self._sweep(site)
-        adjoints = sweep.adjoints(lowest)
-        gain = sweep.jacobian(adjoints) if lowest == Level.KNOWN else sweep.gain
-        closed = Linearisation(sweep.mean, gain, sweep.residual(adjoints))
+        adjoints = sweep.adjoints(lowest) if lowest == Level.KNOWN else sweep.tap_adjoints()
+        gain, reaching = sweep.jacobian(adjoints) if lowest == Level.KNOWN else sweep.gain, sweep.reaching(adjoints)
+        closed = Linearisation(sweep.mean, gain, sweep.residual_of(reaching))
         is_exact = site.mean.new_zeros(len(site.mean), dtype=torch.bool)
         if self.trusts_tables:
             tables = (block.mean for op, block in zip(self.program.ops, sweep.blocks, strict=True) if is_stand_in(op))
             is_exact = linalg.all_finite(*tables)
-        return _Case(site, closed, sweep.reaching(adjoints), sweep.dropped_share(), is_exact)
+        return _Case(site, closed, reaching, sweep.dropped_share(), is_exact)
 
     def _checked(self, case: _Case) -> Linearisation:
         if not case.reaching:  # its units only steer other operations, through their means
@@ -136,27 +137,30 @@ class CheckedLineariser(SweepLineariser):
     def _verdict(self, case: _Case) -> check.Verdict:
         site, (mean, gain, residual, _) = case.site, case.closed
         assert residual is not None
-        explained = (gain * (gain if site.latent_cov is None else gain @ site.latent_cov)).sum(-1)
+        dual = gain.mT if site.latent_cov is None else linalg.product(site.latent_cov, gain.mT)
+        explained = linalg.column_dots(gain.mT, dual)
         noise = mean.new_zeros(len(mean), self.function.own_size) if site.noise is None else site.noise
         return check.Verdict(mean, explained + linalg.diagonal(residual), noise)
 
     def _weight(self, case: _Case) -> Tensor:
         """Of the points (batch,), from 0 to 1."""
         assert case.closed.residual is not None
-        suspicions = self._verdict(case).suspicions(linalg.diagonal(case.closed.residual), case.dropped_share)
-        probes, weight = self._offsets_for(case.site)[0], torch.zeros_like(case.dropped_share)
-        for suspicion, offsets in zip(suspicions, probes.tensor_split([check.FIRST_PROBES]), strict=True):
-            suspicion = suspicion * ~case.is_exact
-            if self._doubts is not None:  # choosing tracks would wait for the device
-                suspicion = suspicion * self._doubt(case, offsets)
-            elif len(tracks := suspicion.nonzero()[:, 0]):
-                suspicion = suspicion.index_copy(
-                    0, tracks, suspicion[tracks] * self._doubt(_part(case, tracks), offsets)
-                )
-            weight = torch.maximum(weight, suspicion)
+        verdict = self._verdict(case)
+        suspicions = verdict.suspicions(linalg.diagonal(case.closed.residual), case.dropped_share)
+        first, further = (suspicion * ~case.is_exact for suspicion in suspicions)
+        first_probes, further_probes = self._offsets_for(case.site)[0].tensor_split([check.FIRST_PROBES])
+        if self._doubts is not None:
+            # Choosing tracks would wait for the device. Few need the further probes, so those count as doubted.
+            return torch.maximum(first * self._doubt(case, verdict, first_probes), further)
+        weight = torch.zeros_like(first)
+        for suspicion, offsets in ((first, first_probes), (further, further_probes)):
+            if len(tracks := suspicion.nonzero()[:, 0]):
+                part = _part(case, tracks)
+                doubt = self._doubt(part, self._verdict(part), offsets)
+                weight = torch.maximum(weight, suspicion.index_copy(0, tracks, suspicion[tracks] * doubt))
         return weight
 
-    def _doubt(self, case: _Case, offsets: Tensor) -> Tensor:
+    def _doubt(self, case: _Case, verdict: check.Verdict, offsets: Tensor) -> Tensor:
         """From 0 to 1 (batch,), by the probes at these white `offsets`."""
         site, closed = case.site, case.closed
         offsets = offsets if site.latent_cov is None else offsets @ linalg.cholesky(site.latent_cov).mT
@@ -169,7 +173,7 @@ class CheckedLineariser(SweepLineariser):
         ):  # Ω may hold the chance of a whole turn, which is no move
             assert closed.residual is not None
             unseen = unseen + torch.where(self.periods > 0, linalg.diagonal(closed.residual), 0)
-        return self._verdict(case).doubt(expected + misses, misses, unseen)
+        return verdict.doubt(expected + misses, misses, unseen)
 
     def _with_gradients(self, weight: Tensor, case: _Case) -> Tensor:
         """Only a partial weight has any, and only there is all that it comes from sure to be finite."""

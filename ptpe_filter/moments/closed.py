@@ -38,8 +38,7 @@ class SweepLineariser(Lineariser):
 
     def _linearise(self, site: Site) -> Linearisation:
         sweep = self._sweep(site)
-        adjoints = sweep.adjoints(Level.NONLINEAR) if sweep.sources else {}
-        return Linearisation(sweep.mean, sweep.gain, sweep.residual(adjoints))
+        return Linearisation(sweep.mean, sweep.gain, sweep.residual(sweep.tap_adjoints()))
 
     def _with_known_slopes(self, site: Site) -> Linearisation:
         sweep = self._sweep(site)

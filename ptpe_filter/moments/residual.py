@@ -1,7 +1,8 @@
 """The residual covariance Ω = T R Tᵀ, with R_ij = Σ_k a_k^i a_k^j ρ_ij^k over all pairs of units (Mehler's series).
 
-There are two ways to the same sum. Over pairs, it costs the square of the number of units. With ρ_ij^k expanded into
-monomials of a white latent it is linear in the units, but only a few latent variables are affordable.
+There are two ways to the same sum, and `cells.py` has a third for models with many outputs. Over pairs, it costs
+the square of the number of units. With ρ_ij^k expanded into monomials of a white latent it is linear in the units, but
+only a few latent variables are affordable.
 """
 
 import collections
@@ -33,6 +34,19 @@ class Source(NamedTuple):
     lone: Tensor  # (batch, size): variance that is correlated with nothing
 
 
+def tile_size(device: torch.device) -> int:
+    return _TILE.get(device.type, _DEVICE_TILE)
+
+
+def mehler_series(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Σ_k a_k b_k ρ^k from k = 2, by Horner's rule. The second axis of `left` and of `right` is k."""
+    a, b = left.unbind(1), right.unbind(1)
+    series = a[-1] * b[-1]
+    for k in range(len(a) - 2, -1, -1):
+        series = torch.addcmul(series * rho, a[k], b[k])
+    return series * rho * rho
+
+
 def residual_covariance(sources: Sequence[Source], slopes: Sequence[Tensor]) -> Tensor:
     """Ω (batch, m, m), from the slopes T (batch, m, size) of the output against each source."""
     each = ((s.direction, s.dual, s.orders, slope, s.lone) for s, slope in zip(sources, slopes, strict=True))
@@ -62,7 +76,7 @@ def contract(*parts: Tensor | None) -> Tensor:
     # Passes over memory for each unit. A metric rules monomials out: near a singular one, their terms cancel.
     cheaper = monomials * (3 + outputs / 8) < size * (2 * count + 1 + (latent + outputs) / 8)
     by_monomials = dual is None and cheaper and 0 < monomials * size <= _MOST_MONOMIALS
-    budget = _TILE.get(slope.device.type, _DEVICE_TILE)
+    budget = tile_size(slope.device)
     rows = monomials if by_monomials else min(size, max(1, budget // size))
     by_rows = (functools.partial(_sum_pairs, slice(i, i + rows)) for i in range(0, size, rows))
     terms: list[Callable[..., Tensor]] = [_sum_monomials] if by_monomials else list(by_rows)
@@ -75,11 +89,7 @@ def contract(*parts: Tensor | None) -> Tensor:
 def _sum_pairs(rows: slice, direction: Tensor, orders: Tensor, slope: Tensor, dual: Tensor | None = None) -> Tensor:
     """The part of T R Tᵀ that comes from some rows of R."""
     rho = direction[..., rows].mT @ (direction if dual is None else dual)
-    left, right = orders[:, :, rows, None].unbind(1), orders[:, :, None].unbind(1)
-    series = left[-1] * right[-1]
-    for k in range(len(left) - 2, -1, -1):
-        series = torch.addcmul(series * rho, left[k], right[k])
-    return slope[..., rows] @ ((series * rho * rho) @ slope.mT)
+    return slope[..., rows] @ (mehler_series(rho, orders[:, :, rows, None], orders[:, :, None]) @ slope.mT)
 
 
 def _sum_monomials(direction: Tensor, orders: Tensor, slope: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from ..linalg.tolerances import half_digits, rounding
 from ..nests import choose, map_tensors
 from ..program.periods import turns, wrapped
 from .base import Linearisation
-from .check import Reaching, rounding_variance
+from .check import rounding_variance
 from .methods import MonteCarlo, Points
 from .points import regression
+from .ptpe import Reaching
 
 _FEWEST_POINTS = 256
 _POINTS_PER_VARIABLE = 8
@@ -33,8 +34,8 @@ def slope_variance(reaching: Reaching, root: Tensor | None, finite: Tensor) -> T
     form has it, with its sources taken as independent: Σ_i T_i² d_i² Σ_k k a_k². `root` is the latent's factor.
     Where the closed form is not `finite` (batch,), the variance is infinite.
     """
-    total = []
-    for source, slope in choose(finite, reaching, map_tensors(reaching, torch.zeros_like)):
+    total, taps = [], choose(finite, reaching, map_tensors(reaching, torch.zeros_like)).values()
+    for source, slope in ((source, slope) for cells, slope in taps for source in cells.sources()):
         degrees = device_constant(tuple(range(2, 2 + source.orders.shape[1])), slope.dtype, slope.device)
         direction = source.direction if root is None else root.mT @ source.direction
         total.append((slope.square() * (degrees @ source.orders.square())[:, None]) @ direction.square().mT)

@@ -1,6 +1,5 @@
 """What a CUDA graph needs, checked without a GPU: the buffers of a replay, and steps that never involve the host."""
 
-import dataclasses
 import math
 
 import pytest
@@ -11,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ptpe_filter as pf
 from ptpe_filter import linalg
-from ptpe_filter.filters import graphs, torch_run, torch_smoother
+from ptpe_filter.filters import graphs, torch_smoother
 from ptpe_filter.filters.options import Options
-from ptpe_filter.filters.torch_stage import TorchStage
 from ptpe_filter.gaussian.covariance import CovGaussian
-from ptpe_filter.nests import leaves_of, substitute
+from ptpe_filter.nests import leaves_of
 from tests.support.device_cases import CASES, METHODS, STEPS, case
+from tests.support.traffic import run_on_meta
 
 CPU = torch.device("cpu")
 
@@ -162,31 +161,15 @@ def test_a_search_among_several_bounds_is_not_replayed(recorder, device_form):
     assert not recorder.recordings
 
 
-def operations_on_meta(monkeypatch, name, method, tracks):
+def operations_on_meta(name, method, tracks):
     """Of a second step, forward and back, on a device that holds no values: any attempt to read one raises."""
-
-    class Taken(Exception):
-        pass
-
-    def take(job):
-        raise Taken(job)
-
     model, given = case(name)
-    monkeypatch.setattr(torch_run, "run", take)
-    with pytest.raises(Taken) as taken:
-        pf.smooth(model, **given, method=method, engine="torch")
-    (job,) = taken.value.args
-    start, feeds = substitute(
-        (job.start, job.feeds), Tensor, lambda x: torch.empty(tracks, *x.shape[1:], dtype=x.dtype, device="meta")
-    )
-    kind = job.kind._replace(device=torch.device("meta"))
-    stages = [TorchStage(each.stage, job.options, kind.like) for each in job.stages]
-    run = torch_run._Run(dataclasses.replace(job, stages=stages, feeds=feeds, start=start, kind=kind, lengths=None))
+    run, feeds = run_on_meta(pf.smooth, model, given | {"method": method}, tracks)
     ended = torch.empty(tracks, dtype=torch.bool, device="meta")
 
     def there_and_back():
-        records = run.hopeful_step(run.start, substitute(feeds, Tensor, lambda x: x[:, 0]), ended)[0].records
-        for smoothed in torch_smoother.backwards(run.start, records, kind.device):
+        records = run.hopeful_step(run.start, feeds, ended)[0].records
+        for smoothed in torch_smoother.backwards(run.start, records, run.device):
             torch_smoother.reported(smoothed)
 
     there_and_back()  # the first may copy constants to the device
@@ -205,12 +188,12 @@ def operations_on_meta(monkeypatch, name, method, tracks):
     ids=str,
 )
 @torch.no_grad()
-def test_a_step_never_reads_from_or_copies_from_the_host(monkeypatch, device_form, name, method):
-    calls = operations_on_meta(monkeypatch, name, method, 3)
+def test_a_step_never_reads_from_or_copies_from_the_host(device_form, name, method):
+    calls = operations_on_meta(name, method, 3)
     assert {tensor.device.type for tensor in leaves_of(calls, Tensor)} == {"meta"}
 
 
 @torch.no_grad()
-def test_a_step_runs_the_same_operations_for_any_number_of_tracks(monkeypatch, device_form):
-    few, many = ([call[0] for call in operations_on_meta(monkeypatch, "mlp", "ptpe", n)] for n in (2, 4096))
+def test_a_step_runs_the_same_operations_for_any_number_of_tracks(device_form):
+    few, many = ([call[0] for call in operations_on_meta("mlp", "ptpe", n)] for n in (2, 4096))
     assert few == many

@@ -20,6 +20,7 @@ from ...arrays import device_constant
 from ...fusion.dispatch import Kernel
 from ...program.ir import Op
 from .. import units
+from .parts import are_short, part_of, read
 
 _BLOCK = 128
 _HIGHEST_ORDER = 8  # every order is unrolled
@@ -212,21 +213,21 @@ def _scale_tail(exact, residual, TOP: tl.constexpr, TINY: tl.constexpr):
 @triton.jit(do_not_specialize=["tracks"])
 def _through_units(
     means, extras, gains, duals,
-    new_means, new_extras, new_gains, slopes, directions, new_duals, all_orders, lones, table, tracks,
+    new_means, new_extras, new_gains, slopes, linears, deviations, inverses, all_orders, lones, table, tracks,
     SIZE: tl.constexpr, LATENT: tl.constexpr, NAME: tl.constexpr, TERMS: tl.constexpr, TOP: tl.constexpr,
     ROUNDING: tl.constexpr, TINY: tl.constexpr, MILLS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One thread for each unit of each track."""
+    """One thread for each unit of each track. The first four arguments are parts: see `parts.py`."""
     unit = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    track = unit // SIZE
-    live, first = track < tracks, unit + track * ((LATENT - 1) * SIZE)
-    mean = tl.load(means + unit, live, 0)
+    track, cell = unit // SIZE, unit % SIZE
+    live = track < tracks
+    mean = read(means, track, 0, cell, live)
     linear = tl.zeros_like(mean)
     for c in tl.range(LATENT, loop_unroll_factor=4):
-        entry = tl.load(gains + first + c * SIZE, live, 0)
-        linear += entry * (entry if duals is None else tl.load(duals + first + c * SIZE, live, 0))
+        entry = read(gains, track, c, cell, live)
+        linear += entry * (entry if duals is None else read(duals, track, c, cell, live))
     linear = _at_least_zero(linear)
-    extra = tl.zeros_like(mean) if extras is None else tl.load(extras + unit, live, 0)
+    extra = tl.zeros_like(mean) if extras is None else read(extras, track, 0, cell, live)
     var = linear + extra
     some = var > TINY**0.6
     root = tl.sqrt(tl.where(some, var, 1))
@@ -248,26 +249,23 @@ def _through_units(
     tl.store(new_means + unit, centre, live)
     tl.store(new_extras + unit, residual + extra * gain * gain, live)
     tl.store(slopes + unit, gain, live)
+    tl.store(linears + unit, linear, live)
+    tl.store(deviations + unit, s, live)
+    tl.store(inverses + unit, inverse, live)
     for c in tl.range(LATENT, loop_unroll_factor=4):
-        at = first + c * SIZE
-        entry = tl.load(gains + at, live, 0)
-        tl.store(new_gains + at, entry * gain, live)
-        tl.store(directions + at, entry * inverse, live)
-        if duals is not None:
-            tl.store(new_duals + at, tl.load(duals + at, live, 0) * inverse, live)
+        tl.store(new_gains + (track * LATENT + c) * SIZE + cell, read(gains, track, c, cell, live) * gain, live)
 
 
 def _launch(
     mean: Tensor, extra: Tensor | None, gain: Tensor, dual: Tensor | None, *, op: Op, order: int, constants: object
 ) -> tuple[Tensor | None, ...]:
     tracks, latent, size = gain.shape
-    shapes = (mean, mean, gain, mean, gain, dual)
-    results = [None if x is None else x.new_empty(x.shape) for x in shapes]
+    results = [x.new_empty(x.shape) for x in (mean, mean, gain, mean, mean, mean, mean)]
     results += [mean.new_empty(tracks, order + 1, size), mean.new_empty(tracks, size)]
     numbers = op.params if op.unit == "clamp" else units.MIXTURES[op.unit]
     terms = 1 + (op.params[1] < math.inf) if op.unit == "clamp" else len(numbers)
     _through_units[(triton.cdiv(mean.numel(), _BLOCK),)](
-        *(None if x is None else x.contiguous() for x in (mean, extra, gain, dual)),
+        *(None if x is None else part_of(x) for x in (mean, extra, gain, dual)),
         *results,
         device_constant(numbers, mean.dtype, mean.device),
         tracks,
@@ -279,7 +277,7 @@ def _launch(
 
 def _fits(*tensors: Tensor, op: Op, order: int, constants: Sequence[Tensor]) -> bool:
     known = op.unit == "clamp" or op.unit in units.MIXTURES
-    return known and order <= _HIGHEST_ORDER and math.prod(tensors[2].shape[1:]) < 2**31
+    return known and order <= _HIGHEST_ORDER and are_short(tensors)
 
 
 def _trial(

@@ -1,16 +1,12 @@
 """What these methods share: matrices carried through a Program's linear parts, which act only as operators."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...program.ir import PRODUCTS, Program, Span, apply_linear
-from ..ptpe import Sweep
-
-Rows = dict[int, Tensor]  # for some blocks, (batch, rows, size). The others' are zero.
+from ...program.ir import Program
+from ..ptpe import Rows, Sweep
 
 
 class PaperSweep(Sweep):
@@ -47,19 +43,6 @@ class PaperSweep(Sweep):
                 if self._last_use[span.block] == block:
                     rows.pop(span.block, None)
         return rows
-
-    def _through(self, block: int, rows: Rows) -> Tensor:
-        op = self.program.ops[block]
-        if op.kind == "unit" or op.kind in PRODUCTS:
-            pairs = zip(op.inputs, self.local_gains(block), strict=True)
-            terms = (span.of(rows[span.block]) * gain[:, None] for span, gain in pairs if span.block in rows)
-            return functools.reduce(torch.add, terms)
-        like = next(iter(rows.values()))
-        return apply_linear(op, [rows_of(span, rows, like) for span in op.inputs], self.constants, bias=False)
-
-
-def rows_of(span: Span, rows: Rows, like: Tensor) -> Tensor:
-    return span.of(rows[span.block]) if span.block in rows else like.new_zeros(*like.shape[:2], span.size)
 
 
 def source_sizes(program: Program) -> list[int]:

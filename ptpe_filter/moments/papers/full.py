@@ -18,9 +18,9 @@ from torch.nn.functional import pad
 from ...linalg import identity, sandwich
 from ...program.ir import Op, Program
 from ..methods import FullPTPE
-from ..ptpe import Block
+from ..ptpe import Block, Rows, rows_of
 from ..residual import Source
-from .base import PaperSweep, Rows, rows_of, source_sizes, widest
+from .base import PaperSweep, source_sizes, widest
 
 
 class FullSweep(PaperSweep):
@@ -38,6 +38,7 @@ class FullSweep(PaperSweep):
         self._cov = mean.new_zeros(len(mean), 0, 0)  # R
         self._rows: Rows = {}  # t, for the blocks that operations from `_at` on need
         self._at = 1
+        self._sources: list[Source] = []
         metric = identity(self._latent, mean) if metric is None else metric  # so that every source has a dual
         super().__init__(program, constants, method, mean, basis, metric, known)
 
@@ -65,15 +66,17 @@ class FullSweep(PaperSweep):
 
     def _source(self, rule: Callable[..., Block], *inputs: Block) -> Block:
         """Apply the plain `rule` with the wider latent, and add the new residuals to that."""
-        block, first, latent = len(self.blocks), len(self.sources), self._latent
+        block, latent = len(self.blocks), self._latent
         rows = self._carry(self._rows, self._at, block)
         pairs = zip(inputs, self.program.ops[block].inputs, strict=True)
         out = rule(*(Block(x.mean, torch.cat([self._gain_of(x), rows_of(s, rows, self._cov)], 1)) for x, s in pairs))
         assert out.gain is not None
         gain, carried = out.gain.tensor_split([latent], 1)
-        for index in range(first, len(self.sources)):
-            gain = gain + self._admit([source for _, source in self.sources[: index + 1]])
-        count, size = len(self.sources) - first, gain.shape[-1]
+        sources = self.residuals.pop(block).sources()
+        for source in sources:
+            self._sources.append(source)
+            gain = gain + self._admit(self._sources)
+        count, size = len(sources), gain.shape[-1]
         self._rows = {b: pad(t, (0, 0, 0, count * size)) for b, t in rows.items() if self._last_use[b] > block}
         self._rows[block], self._at = torch.cat([carried, *[identity(size, gain)] * count], 1), block + 1
         return Block(out.mean, gain)

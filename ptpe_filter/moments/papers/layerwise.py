@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from ...linalg import diagonal, safe_inverse_sqrt, safe_sqrt, symmetric
 from ...program.ir import Level, Op, Program, Span, apply_linear
 from ..methods import Layerwise
-from ..ptpe import Block
+from ..ptpe import Block, Rows, rows_of
 from ..units import expand, series, sum_of_squares
-from .base import PaperSweep, Rows, rows_of, source_sizes, widest
+from .base import PaperSweep, source_sizes, widest
 
 
 class _Layer(NamedTuple):

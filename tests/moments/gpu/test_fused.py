@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import os
 import subprocess
@@ -17,10 +18,12 @@ from ptpe_filter import linalg
 from ptpe_filter.filters.options import Options
 from ptpe_filter.fusion import dispatch
 from ptpe_filter.gaussian.covariance import CovGaussian
+from ptpe_filter.moments.cells import residuals_at, tap_covariance
 from ptpe_filter.moments.ptpe import through_units
 from ptpe_filter.moments.residual import contract
 from ptpe_filter.program.ir import Level, Op
 from ptpe_filter.program.pointwise import UNITS
+from tests.support.cells import PATTERNS, random_taps
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
@@ -85,7 +88,7 @@ def test_units_match_torch_from_no_variance_to_a_huge_one(launches, unit, dtype)
     found, truth = through_units(*given, **settings(unit)), plain(through_units, *given, **settings(unit))
     assert launches == {"moments.gpu.coefficients.THROUGH_UNITS": 2}
     # The scaled orders hold the root of a variance that is known only to rounding, so their squares are compared.
-    found, truth = ([*x[:6], x[6][:, :2], x[6] * x[6].abs(), x[7]] for x in (found, truth))
+    found, truth = ([*x[:7], x[7][:, :2], x[7] * x[7].abs(), x[8]] for x in (found, truth))
     tolerance = 40 * torch.finfo(dtype).eps * (1 + spreads**2)
     for ours, theirs in zip(found, truth, strict=True):
         assert ((ours - theirs).abs().flatten(1) <= tolerance * (1 + theirs.abs().flatten(1))).all()
@@ -110,7 +113,7 @@ def test_without_variance_a_unit_gives_its_own_value_to_every_digit(launches, un
     mean = torch.tensor([[-9, -0.4, -1e-4, -1e-20, 0, 1e-7, 0.01, 0.3, 20]], dtype=dtype, device=DEVICE)
     found = through_units(mean, None, mean.new_zeros(1, 2, 9), None, **settings(unit))
     assert_close(found[0], UNITS[unit[0]](mean.double())[0].to(dtype), rtol=300 * torch.finfo(dtype).eps, atol=0)
-    assert not found[6].any()
+    assert not found[7].any()
     assert launches
 
 
@@ -139,7 +142,7 @@ def test_contraction_matches_torch(launches, shape, metric, dtype):
     given = sources(*shape, dtype, metric)
     truth = plain(contract, *given)
     assert_close(contract(*given), truth, rtol=0, atol=50 * torch.finfo(dtype).eps * float(truth.abs().max()))
-    assert launches == {"moments.gpu.pairs.CONTRACT": 2}
+    assert launches["moments.gpu.pairs.CONTRACT"] == 2
 
 
 @pytest.mark.parametrize(
@@ -150,6 +153,27 @@ def test_contraction_of_several_sources_and_blocks_of_columns(shapes):
     assert_close(
         dispatch.load("moments.gpu.pairs.CONTRACT").launch(*given), plain(contract, *given), rtol=1e-11, atol=1e-11
     )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "metric", "dtype"),
+    [((3, 5), True, torch.float32), ((17, 2), True, torch.float64), ((2, 1, 3, 2), False, torch.float64)],
+    ids=str,
+)
+def test_cells_match_torch(launches, sizes, metric, dtype):
+    taps = random_taps(dict(zip(PATTERNS, sizes, strict=False)), 2, metric, dtype, DEVICE)
+    close = functools.partial(assert_close, rtol=100 * torch.finfo(dtype).eps, atol=100 * torch.finfo(dtype).eps)
+    close(tap_covariance(taps), plain(tap_covariance, taps))
+    for cells, offsets in zip(taps, itertools.cycle([draw(2, 3, 2, dtype=dtype), draw(3, 2, dtype=dtype)])):
+        close(residuals_at(offsets, cells), plain(residuals_at, offsets, cells))
+    assert launches == {"moments.gpu.cells.COVARIANCE": 2, "moments.gpu.cells.VALUES_AT": 2 * len(taps)}
+
+
+def test_units_read_one_gate_of_a_wider_block(launches):
+    gain = draw(3, 2, 12)[..., 4:9]
+    given = draw(3, 12)[:, 4:9], None, gain[:1].expand(3, -1, -1), gain[:1] * draw(3, 2, 1).abs()
+    assert_close(through_units(*given, **settings(SMOOTH[1])), plain(through_units, *given, **settings(SMOOTH[1])))
+    assert launches
 
 
 @pytest.mark.parametrize("case", ["tanh", "clamp", "narrow", "wide"])
@@ -188,6 +212,28 @@ def test_products_of_strided_and_shared_matrices(launches, dtype):
     assert launches == {"linalg.gpu.PRODUCT": 2}
 
 
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(34, 34, 34), (1, 68, 5), (5, 68, 1), (3, 1, 4)])
+def test_products_of_the_sizes_of_a_recurrent_state(launches, rows, inner, columns):
+    a, b = draw(2, rows, inner), draw(2, columns, inner).mT
+    assert_close(linalg.product(a, b), a @ b)
+    assert launches == {"linalg.gpu.PRODUCT": 2}
+
+
+@DTYPES
+def test_dots_and_symmetric_parts_of_strided_matrices(launches, dtype):
+    a, b = draw(13, 5, 9, dtype=dtype).mT[:, 2:7], draw(5, 5, dtype=dtype).expand(13, -1, -1)
+    assert_close(linalg.column_dots(a, b), linalg.diagonal(a.mT @ b))
+    assert torch.equal(linalg.symmetric(a), (a + a.mT) / 2)
+    assert launches == {"linalg.gpu.COLUMN_DOTS": 2, "linalg.gpu.SYMMETRIC": 2}
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_the_largest_entry_of_a_long_row_shows_whether_all_are_finite(bad):
+    rows = draw(3, 1156).sign() * torch.finfo(torch.float64).max
+    rows[1, 700] = bad
+    assert linalg._largest_if_long(rows).isfinite().tolist() == [[True], [False], [True]]
+
+
 @DTYPES
 @pytest.mark.parametrize("size", [1, 3, 4, 19])
 def test_factors_and_solves_of_singular_and_badly_scaled_matrices(size, dtype):
@@ -210,7 +256,7 @@ def test_factors_and_solves_of_singular_and_badly_scaled_matrices(size, dtype):
 class Cell(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.out = nn.LSTMCell(3, 3), nn.Linear(3, 3)
+        self.cell, self.out = nn.LSTMCell(3, 8), nn.Linear(8, 3)
 
     def forward(self, x, hidden):
         hidden = self.cell(x, hidden)
@@ -234,9 +280,8 @@ def test_whole_smoother_matches_the_square_root_engine(launches, monkeypatch, ki
     found, tolerance = pf.smooth(model, z, engine="torch"), 2e-5 if dtype == torch.float32 else 1e-9
     for field in ("mean", "cov", "log_likelihood"):
         assert_close(getattr(found, field).cpu().double(), getattr(truth, field), rtol=tolerance, atol=tolerance)
-    assert {"moments.gpu.coefficients.THROUGH_UNITS", "moments.gpu.pairs.CONTRACT", "linalg.gpu.PRODUCT"} <= set(
-        launches
-    )
+    residual = "moments.gpu.cells.COVARIANCE" if kind == "lstm" else "moments.gpu.pairs.CONTRACT"
+    assert {"moments.gpu.coefficients.THROUGH_UNITS", residual, "linalg.gpu.PRODUCT"} <= set(launches)
 
 
 def test_gradients_of_a_whole_filter(launches):

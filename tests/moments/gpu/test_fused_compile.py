@@ -1,4 +1,4 @@
-"""Every Triton kernel compiles for an H100 (sm_90), with no card. Run as a script, this prints what was compiled."""
+"""Every Triton kernel compiles for an H100 (sm_90), with no card. Run as a module, this prints what was compiled."""
 
 import json
 import os
@@ -10,6 +10,8 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from tests.support import ROOT
+
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
 
@@ -20,7 +22,9 @@ def compile_all():
     from triton.backends.compiler import GPUTarget
 
     from ptpe_filter.fusion.dispatch import load
+    from ptpe_filter.moments.cells import flattened
     from ptpe_filter.program.ir import Level, Op
+    from tests.support.cells import PATTERNS, random_taps
 
     class Driver:
         def get_current_target(self):
@@ -52,6 +56,9 @@ def compile_all():
         ("moments.gpu.pairs.CONTRACT", [(1, 45), None, (1, 45), (1, 45), (45,)], {}),
         ("moments.gpu.pairs.CONTRACT", [(34, 177), (34, 177), (4, 177), (34, 177), (177,)], {}),
         ("linalg.gpu.PRODUCT", [(4, 4), (4, 64)], {}),
+        ("linalg.gpu.PRODUCT", [(34, 34), (34, 1)], {}),
+        ("linalg.gpu.COLUMN_DOTS", [(34, 16), (34, 16)], {}),
+        ("linalg.gpu.SYMMETRIC", [(34, 34)], {}),
         ("linalg.gpu.CHOLESKY", [(3, 3), (3,), "flags"], {}),
         ("linalg.gpu.CHOLESKY", [(1, 1), (1,), None], {}),
         ("linalg.gpu.SOLVE_LOWER", [(3, 3), (3, 5)], {}),
@@ -63,6 +70,11 @@ def compile_all():
                 for s in shapes
             ]
             load(name).launch(*tensors, **settings)
+        for names in (("cell state", "cell output"), ("layer", "square")):
+            taps, patterns = random_taps(dict.fromkeys(names, 16), 34, True, dtype), tuple(map(PATTERNS.get, names))
+            load("moments.gpu.cells.COVARIANCE").launch(*flattened(taps[0]), *flattened(taps[1]), patterns=patterns)
+            offsets = torch.ones(2, 4, 34, dtype=dtype)
+            load("moments.gpu.cells.VALUES_AT").launch(offsets, *flattened(taps[0]), pattern=patterns[0])
         while compiled:
             kernel = compiled.pop()
             yield {
@@ -77,10 +89,11 @@ def compile_all():
 
 def test_kernels_compile_for_sm_90_in_full_precision(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", __name__], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
     names = {"_through_units", "_narrow", "_wide", "_product", "_cholesky", "_solve_lower"}
+    names |= {"_column_dots", "_symmetric", "_covariance", "_values_at"}
     assert {(k["name"], k["double"]) for k in kernels} == {(name, d) for name in names for d in (False, True)}
     for kernel in kernels:
         assert ".target sm_90" in kernel["ptx"]
