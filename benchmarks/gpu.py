@@ -1,78 +1,89 @@
-"""Time the filter on a GPU against the native engine on two cores and against eager PyTorch, in one run.
+"""Test the filter on a GPU, and time it against the native engine, eager PyTorch and dynamax.
 
-python benchmarks/gpu.py          the benchmark
-python benchmarks/gpu.py --test   the CUDA tests first
+python benchmarks/gpu.py            time the MLP and the LSTM
+python benchmarks/gpu.py --test     the CUDA tests first
+python benchmarks/gpu.py lstm       only the parts that are named
+
+It needs no network. If ptpe_filter is not installed, this checkout is built in a temporary folder.
 """
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
-import warnings
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
-import torch
-from torch import nn
+ROOT = Path(__file__).resolve().parents[1]
+TESTS = {"kernels": "tests/moments/gpu/test_fused.py", "filters": "tests/filters/test_cuda.py"}
+MODELS = ("mlp", "lstm")
+PART_SECONDS = 470  # a part that takes longer is stopped, and fails
+MOST_TEST_PROCESSES = 8  # most of the tests' time goes to compiling kernels, on one core for each process
 
-import ptpe_filter as pf
-from ptpe_filter.fusion.dispatch import has_triton
+# The package is imported before pytest puts the checkout, which may lack the compiled core, first on the path.
+RUN_TESTS = """
+import sys, ptpe_filter, pytest
 
-TESTS = [
-    Path(__file__).resolve().parents[1] / "tests" / name
-    for name in ("filters/test_cuda.py", "moments/gpu/test_fused.py")
-]
-NATIVE, EAGER, FULL = "native, two cores", "eager PyTorch", "kernels and graph"
-SWITCHES = {EAGER: "00", "kernels alone": "10", "graph alone": "01", FULL: "11"}
-TARGETS = {NATIVE: 50, EAGER: 3}  # for float32 and 16,384 tracks
+class Share:
+    def pytest_collection_modifyitems(self, items):
+        items[:] = items[int(sys.argv[2]) :: int(sys.argv[3])]
 
-
-def problem(tracks, steps, dtype):
-    """A 4-64-64-4 tanh network as the dynamics, and noisy readings of two of its states."""
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4)).to(dtype)
-    x, z = torch.randn(tracks, 4, dtype=dtype), torch.empty(tracks, steps, 2, dtype=dtype)
-    with torch.no_grad():
-        for t in range(steps):
-            x = net(x) + 0.3 * torch.randn_like(x)
-            z[:, t] = x[:, :2] + 0.3 * torch.randn_like(x[:, :2])
-    return pf.StateSpaceModel(net, torch.eye(4)[:2], Q=0.09, R=0.09, x0=torch.zeros(4), P0=1.0), z
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]], plugins=[Share()]))
+"""
 
 
-def timed(model, z, engine, repeats):
-    """The least time for a whole call of `pf.filter`, and the last means. Compiling is left out; recording is not."""
-    pf.filter(model, z[:, :10], engine=engine)
-    seconds = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        track = pf.filter(model, z, engine=engine)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds), track.mean[:, -1].cpu()
+def commands_of(part, given):
+    """Those of one part, which run side by side."""
+    if part in TESTS:
+        count = min(MOST_TEST_PROCESSES, os.cpu_count() or 1)
+        return [[sys.executable, "-uc", RUN_TESTS, ROOT / TESTS[part], str(i), str(count)] for i in range(count)]
+    numbers = map(str, (given.steps, given.repeats, *given.tracks))
+    return [[sys.executable, "-u", ROOT / "benchmarks" / "gpu_timing.py", part, *numbers]]
 
 
-def compare(tracks, steps, repeats, dtype):
-    """Print the table for one precision, and say whether every route gave the same means."""
-    model, z = problem(tracks, steps, dtype)
-    results = {NATIVE: timed(model, z, "native", repeats)}
-    model, z = model.to("cuda"), z.to("cuda")
-    for name, (kernels, graph) in SWITCHES.items():
-        with mock.patch.dict(os.environ, PTPE_FILTER_TRITON=kernels, PTPE_FILTER_CUDA_GRAPHS=graph):
-            results[name] = timed(model, z, "torch", repeats)
-    print(f"\n{dtype!s:<20}{'ms a step':>10}{'µs a track':>12}{f'over {FULL}':>25}{'difference':>12}")
-    agree = True
-    for name, (seconds, mean) in results.items():
-        ratio, difference = seconds / results[FULL][0], float((mean - results[NATIVE][1]).abs().max())
-        line = f"{name:<20}{seconds / steps * 1e3:10.3f}{seconds / steps / tracks * 1e6:12.4f}"
-        line += f"{ratio:25.1f}{difference:12.1e}"
-        if name in TARGETS and dtype == torch.float32 and tracks == 16_384:
-            line += f"   target {TARGETS[name]}: {'met' if ratio >= TARGETS[name] else 'missed'}"
-        print(line)
-        agree &= difference <= torch.finfo(dtype).eps ** 0.5
-    return agree
+def run_part(name, commands, folder, seconds=PART_SECONDS):
+    """Run the commands in `folder`, print their output, and say whether all succeeded in time."""
+    print(f"\n== {name}", flush=True)
+    start, environment = time.monotonic(), os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands]
+        processes = [
+            stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log))
+            for command, log in zip(commands, logs, strict=True)
+        ]
+        try:
+            codes = [process.wait(start + seconds - time.monotonic()) for process in processes]
+            verdict = "failed" if any(codes) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "was stopped"
+        finally:
+            for process in processes:
+                process.kill()
+        for log in logs:
+            log.seek(0)
+            print(log.read(), end="")
+    print(f"\n== {name} {verdict} after {time.monotonic() - start:.0f} s", flush=True)
+    return verdict == "passed"
+
+
+def build_into(folder):
+    """Later processes find the package there, since they start in that folder and have it on their path."""
+    offline = ["--quiet", "--no-build-isolation", "--no-deps", "--no-index"]
+    if not run_part("build", [[sys.executable, "-m", "pip", "install", *offline, "--target", folder, ROOT]], folder):
+        sys.exit("ptpe_filter is not installed, and could not be built.")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+
+def what_is_missing(parts):
+    import torch
+
+    if not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} finds no CUDA device"
+    needed = ["triton", *(["pytest"] if TESTS.keys() & parts else [])]
+    return next((f"{name} is not installed" for name in needed if not find_spec(name)), None)
 
 
 def positive(text):
@@ -83,23 +94,23 @@ def positive(text):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--test", action="store_true", help="run the CUDA tests first")
-    parser.add_argument("--tracks", type=positive, default=16_384)
-    parser.add_argument("--steps", type=positive, default=200)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"among {', '.join([*TESTS, *MODELS])}")
+    parser.add_argument("--test", action="store_true", help=f"run {' and '.join(TESTS)} first")
+    parser.add_argument("--tracks", type=positive, nargs="+", default=[1, 256, 16_384])
+    parser.add_argument("--steps", type=positive, default=100)
     parser.add_argument("--repeats", type=positive, default=3)
     given = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit(f"PyTorch {torch.__version__} finds no CUDA device, so nothing was tested or measured.")
-    if not has_triton():
-        sys.exit("Triton is not installed, so the kernels cannot be tested or measured.")
-    failed = given.test and subprocess.run([sys.executable, "-m", "pytest", "-q", *TESTS]).returncode
-    warnings.simplefilter("error", pf.FallbackWarning)  # a fallback would be timed under the wrong name
-    torch.set_num_threads(2)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {import_module('triton').__version__}")
-    print(f"PTPE, 4-64-64-4 tanh, {given.tracks:,} tracks of {given.steps} steps, best of {given.repeats}")
-    agree = [compare(given.tracks, given.steps, given.repeats, dtype) for dtype in (torch.float32, torch.float64)]
-    if failed or not all(agree):
-        sys.exit("The CUDA tests failed." if failed else "The GPU's means differ from the native engine's.")
+    if unknown := set(given.parts) - {*TESTS, *MODELS}:
+        parser.error(f"there is no part {', '.join(sorted(unknown))}")
+    parts = list(dict.fromkeys([*(TESTS if given.test else ()), *(given.parts or MODELS)]))
+    if missing := what_is_missing(parts):
+        sys.exit(f"{missing}, so nothing was tested or measured.")
+    with tempfile.TemporaryDirectory() as folder:
+        if not find_spec("ptpe_filter"):
+            build_into(folder)
+        failed = [part for part in parts if not run_part(part, commands_of(part, given), folder)]
+    if failed:
+        sys.exit(f"These parts did not pass: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

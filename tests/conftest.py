@@ -1,18 +1,18 @@
 import os
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 torch.set_num_threads(1)
-settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.register_profile(
-    "long", deadline=None, database=None, max_examples=2000, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+if find_spec("hypothesis"):  # the CUDA tests run without it
+    from hypothesis import HealthCheck, settings
+
+    usual = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", derandomize=True, **usual)
+    settings.register_profile("long", max_examples=2000, **usual)
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(autouse=True)

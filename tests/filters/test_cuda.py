@@ -51,6 +51,12 @@ def test_every_kind_of_model_matches_the_cpu(name):
     assert_same_track(pf.smooth(model.to("cuda"), **moved(given)), truth)
 
 
+def test_cells_match_the_cpu_in_float32():
+    model, given = case("cells")
+    truth = pf.filter(model, **given)
+    assert_same_track(pf.filter(model.to("cuda"), **moved(given, torch.float32)), truth, torch.float32)
+
+
 def test_results_follow_the_data_wherever_the_model_is():
     model, given = case("mlp")
     truth = pf.filter(model, **given)
@@ -72,7 +78,7 @@ def test_a_large_batch_matches_the_cpu_with_kernels_and_graphs_on_or_off(monkeyp
 
 
 @pytest.mark.parametrize("method", ["ptpe", "ekf", "ukf"])
-@pytest.mark.parametrize("name", ["mlp", "lstm", "singular"])
+@pytest.mark.parametrize("name", ["mlp", "lstm", "cells", "singular"])
 def test_gradients_match_the_cpu(name, method):
     def gradients(model, z):
         track = pf.smooth(model, z.requires_grad_(), method=method, differentiable=True)
@@ -171,24 +177,26 @@ def test_a_failure_during_replay_names_its_step_and_track():
         pf.filter(model, *moved((u, u)))
 
 
-@pytest.mark.parametrize("replay", ["0", "1"])
+@pytest.mark.parametrize(("replay", "check"), [("0", False), ("1", False), ("1", True)])
 @pytest.mark.parametrize("name", ["mlp", "lstm"])
-def test_more_steps_need_no_more_synchronisation(monkeypatch, name, replay):
+def test_a_step_waits_only_for_the_self_check(monkeypatch, name, replay, check):
     def waits(steps):
         z = torch.zeros(TRACKS, steps, 2, device="cuda")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                pf.smooth(model, z)
+                pf.smooth(model, z, method=pf.PTPE(check=check))
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
 
     monkeypatch.setenv("PTPE_FILTER_CUDA_GRAPHS", replay)
     model = case(name)[0].to("cuda")
+    model.P0 = 0.01  # so narrow that no track is in doubt
     waits(STEPS)
-    assert 0 < waits(STEPS) == waits(3 * STEPS)  # the checks of the arguments and the result do wait
+    assert waits(STEPS) > 0  # the checks of the arguments and the result do wait
+    assert waits(3 * STEPS) - waits(STEPS) == (2 * STEPS if check else 0)
 
 
 def test_a_sequence_is_replayed(monkeypatch):
@@ -202,10 +210,11 @@ def test_a_sequence_is_replayed(monkeypatch):
 @pytest.mark.skipif(not dispatch.has_triton(), reason="Triton is not installed")
 def test_every_kernel_is_used(monkeypatch):
     monkeypatch.setattr(dispatch, "_agreed", set())
-    model, given = case("mlp")
-    pf.filter(model, **moved(given))
+    for model, given in map(case, ("mlp", "cells")):
+        pf.filter(model, **moved(given))
     kernels = {key[0].rpartition(".")[2] for key in dispatch._agreed}
-    assert kernels == {"THROUGH_UNITS", "CONTRACT", "PRODUCT", "CHOLESKY", "SOLVE_LOWER"}
+    algebra = {"PRODUCT", "COLUMN_DOTS", "SYMMETRIC", "CHOLESKY", "SOLVE_LOWER"}
+    assert kernels == {"THROUGH_UNITS", "CONTRACT", "COVARIANCE", "VALUES_AT", *algebra}
 
 
 def test_replay_follows_the_callers_stream():

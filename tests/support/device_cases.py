@@ -17,9 +17,9 @@ def mlp(*units, outputs=3):
 
 
 class Memory(nn.Module):
-    def __init__(self, kind, outputs=3):
+    def __init__(self, kind, outputs=3, width=4):
         super().__init__()
-        self.core, self.out = kind(3, 4, batch_first=True), nn.Linear(4, outputs)
+        self.core, self.out = kind(3, width, batch_first=True), nn.Linear(width, outputs)
 
     def forward(self, x, hidden):
         y, hidden = self.core(x[:, None], hidden)
@@ -48,6 +48,7 @@ def case(name):
         ),
         "other units": lambda: ({"f": mlp(nn.ELU(), nn.Mish(), nn.LayerNorm(9), pf.elementwise(nn.Tanhshrink()))}, {}),
         "lstm": lambda: ({"f": pf.Recurrent(Memory(nn.LSTM))}, {}),
+        "cells": lambda: ({"f": pf.Recurrent(Memory(nn.LSTM, width=16))}, {}),
         "gru sensor": lambda: ({"h": pf.Recurrent(Memory(nn.GRU, 2))}, {}),
         "inputs": lambda: ({"f": pf.Continuous(swing)}, {"u": u, "dt": 0.05 + u[..., 0].abs() / 20}),
         "input noise": lambda: ({"f": lambda x, u: x.tanh() + u[0] * u[1], "input_noise": 0.1}, {"u": u}),
@@ -91,4 +92,29 @@ CASES += [
     "gate and bounds",
     "iterations",
     "components",
+    "cells",
 ]
+
+
+class _TimedCell(nn.Module):
+    decay = 0.8
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.LSTMCell(2, 16), nn.Linear(16, 2)
+
+    def forward(self, x, hidden=None):
+        hidden = self.cell(x, hidden)
+        return self.decay * x + self.head(hidden[0]), hidden
+
+
+def timed_model(name, dtype=torch.float32):
+    """The "mlp" or "lstm" that `benchmarks/gpu.py` times, and its network. It reads the first half of its states."""
+    torch.manual_seed(0)
+    if name == "lstm":
+        states, net = 2, _TimedCell()
+    else:
+        states, net = 4, nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+    net = net.to(dtype).requires_grad_(False)
+    f, h = pf.Recurrent(net) if name == "lstm" else net, torch.eye(states)[: states // 2]
+    return pf.StateSpaceModel(f, h, Q=0.09, R=0.09, x0=torch.zeros(states), P0=1.0), net

@@ -3,10 +3,14 @@
 The step runs on PyTorch's `meta` device, which takes a GPU's routes and has shapes but no values. Each PyTorch
 operation that is not a view counts as one launch, and so does each Triton kernel. A launch is charged once for each
 distinct entry of its arguments and results. So nothing stays in a cache between launches, and nothing is read twice.
+
+`python -m tests.support.traffic` prints the counts, and the functions that move the most.
 """
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import sys
 from typing import NamedTuple
@@ -21,6 +25,8 @@ from ptpe_filter.filters import graphs, torch_run
 from ptpe_filter.filters.torch_stage import TorchStage
 from ptpe_filter.fusion import dispatch
 from ptpe_filter.nests import leaves_of, map_tensors
+
+from .device_cases import timed_model
 
 META = torch.device("meta")
 _NO_KERNEL = {"empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "_unsafe_view"}
@@ -139,9 +145,10 @@ def _kernels_counted_by(counter):
 
 
 @torch.no_grad()
-def launches_of_a_step(model, z, tracks, **options):
-    """Of `pf.filter`, replayed: predict, self-check and update, with the copies into and out of the graph."""
-    run, feeds = run_on_meta(pf.filter, model, {"z": z, **options}, tracks)
+def launches_of_a_step(name, tracks=16_384, **options):
+    """Of `pf.filter` on a timed model in float32: predict, self-check, update, and the copies around the graph."""
+    model = timed_model(name)[0]
+    run, feeds = run_on_meta(pf.filter, model, {"z": torch.zeros(3, 10, len(model.x0) // 2), **options}, tracks)
     step, counter = graphs._Replay(run.hopeful_step, _Recorder()), Counter()
     belief = map_tensors(run.start, Tensor.contiguous)
     with _kernels_counted_by(counter):
@@ -151,3 +158,13 @@ def launches_of_a_step(model, z, tracks, **options):
         with counter:
             step(belief, feeds, None)
     return counter.launches
+
+
+if __name__ == "__main__":
+    for name, check in itertools.product(("mlp", "lstm"), (False, True)):
+        launches, places = launches_of_a_step(name, method=pf.PTPE(check=check)), collections.Counter()
+        for launch in launches:
+            places[launch.place] += launch.bytes
+        print(f"{name}, check={check}: {len(launches)} launches, {places.total() / 1e9:.2f} GB")
+        for place, total in places.most_common(5):
+            print(f"{total / 1e9:8.2f}  {place}")

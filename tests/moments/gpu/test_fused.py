@@ -275,6 +275,7 @@ def small_model(kind, dtype=torch.float64):
 @pytest.mark.parametrize(("kind", "dtype"), [("mlp", torch.float32), ("mlp", torch.float64), ("lstm", torch.float64)])
 def test_whole_smoother_matches_the_square_root_engine(launches, monkeypatch, kind, dtype):
     model, z = small_model(kind, dtype)
+    z = z[:1] if kind == "lstm" else z  # the interpreter takes one block of threads at a time
     truth = plain(pf.smooth, model, z.cpu().double(), engine="torch")
     monkeypatch.setattr(Options, "torch_form", lambda *_: CovGaussian)  # the form that a GPU uses
     found, tolerance = pf.smooth(model, z, engine="torch"), 2e-5 if dtype == torch.float32 else 1e-9
