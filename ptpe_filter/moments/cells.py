@@ -23,7 +23,7 @@ from torch import Tensor
 from ..fusion.dispatch import fused
 from ..fusion.recompute import recomputed
 from ..linalg import safe_inverse_sqrt
-from .residual import Source, mehler_series, tile_size
+from .residual import Source, equally_long, mehler_series, tile_size
 
 
 class Variable(NamedTuple):
@@ -48,7 +48,7 @@ class Cells(NamedTuple):
     """The residuals of one operation, or all those of one tap."""
 
     variables: tuple[Variable, ...]
-    orders: tuple[Tensor, ...]  # for each unit, (batch, K, size): a_2, a_3, ...
+    orders: tuple[Tensor, ...]  # for each unit, (batch, K, size): a_2, a_3, ... All have the same K.
     weights: tuple[Tensor, ...]  # for each product, (batch, size): w
     factors: tuple[tuple[int, int], ...]
     centre: Tensor | None  # (batch, size): the mean of the products, if there are any
@@ -103,7 +103,7 @@ def merged(terms: Sequence[Cells], names: Sequence[Sequence[object]]) -> Cells:
     centres = [term.centre for term in terms if term.centre is not None]
     return Cells(
         variables=tuple(variables),
-        orders=tuple(a for term in terms for a in term.orders),
+        orders=tuple(equally_long([a for term in terms for a in term.orders])),
         weights=tuple(w for term in terms for w in term.weights),
         factors=tuple(factors),
         centre=functools.reduce(torch.add, centres) if centres else None,

@@ -39,12 +39,18 @@ def tile_size(device: torch.device) -> int:
 
 
 def mehler_series(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Σ_k a_k b_k ρ^k from k = 2, by Horner's rule. The second axis of `left` and of `right` is k."""
-    a, b = left.unbind(1), right.unbind(1)
-    series = a[-1] * b[-1]
-    for k in range(len(a) - 2, -1, -1):
-        series = torch.addcmul(series * rho, a[k], b[k])
+    """Σ_k a_k b_k ρ^k from k = 2, by Horner's rule. The second axis of each side is k. The shorter one ends the sum."""
+    *lower, highest = zip(left.unbind(1), right.unbind(1), strict=False)
+    series = torch.mul(*highest)
+    for a, b in reversed(lower):
+        series = torch.addcmul(series * rho, a, b)
     return series * rho * rho
+
+
+def equally_long(orders: Sequence[Tensor]) -> list[Tensor]:
+    """Each (batch, K, size), with zeros up to the highest K. A polynomial has fewer orders than other units."""
+    count = max((a.shape[1] for a in orders), default=0)
+    return [torch.nn.functional.pad(a, (0, 0, 0, count - a.shape[1])) if a.shape[1] < count else a for a in orders]
 
 
 def residual_covariance(sources: Sequence[Source], slopes: Sequence[Tensor]) -> Tensor:
@@ -62,8 +68,7 @@ def joined(parts: Sequence[Any]) -> Sequence[Any]:
     if len(parts) == 5:
         return parts
     directions, duals, orders, slopes, lones = zip(*by_source(parts), strict=True)
-    count = max(a.shape[1] for a in orders)
-    padded = [torch.nn.functional.pad(a, (0, 0, 0, count - a.shape[1])) if a.shape[1] < count else a for a in orders]
+    padded = equally_long(orders)
     return [None if each[0] is None else torch.cat(each, -1) for each in (directions, duals, padded, slopes, lones)]
 
 

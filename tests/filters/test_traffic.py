@@ -26,7 +26,7 @@ def test_the_counter_charges_what_is_read_and_written_and_nothing_for_views():
 
 
 @needs_triton
-@pytest.mark.parametrize(("name", "most_launches", "most_bytes"), [("mlp", 365, 1.5e9), ("lstm", 490, 12.4e9)])
+@pytest.mark.parametrize(("name", "most_launches", "most_bytes"), [("mlp", 365, 1.5e9), ("lstm", 485, 12.4e9)])
 def test_a_step_of_16384_tracks_stays_within_its_launches_and_bytes(name, most_launches, most_bytes):
     launches = launches_of_a_step(name)
     assert len(launches) <= most_launches

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ptpe_filter.program.cells import blocks_from, inputs_of, taps_of, variable_of
-from ptpe_filter.program.ir import Level, Op, Program, Span, apply_linear, known_block
+from ptpe_filter.program.ir import PRODUCTS, Level, Op, Program, Span, apply_linear, bearing, known_block
 from ptpe_filter.program.pointwise import value
 from tests.support.captures import captured
 from tests.support.cells import CELLS, WIDTH
@@ -77,10 +77,12 @@ def values_of(function, x, nudges):
         inputs = [span.of(blocks[span.block]) for span in op.inputs]
         if not inputs:
             result = known_block(op, x[:0], constants)
+        elif op.kind == "bearing":
+            result = bearing(*inputs).detach()
         elif op.kind == "unit":
             result = value(op, inputs[0], constants)
         else:
-            result = inputs[0] * inputs[1] if op.kind == "product" else apply_linear(op, inputs, constants)
+            result = inputs[0] * inputs[1] if op.kind in PRODUCTS else apply_linear(op, inputs, constants)
         for span in (span for span in nudges if span.block == block):
             result = result + nn.functional.pad(nudges[span], (span.start, op.size - span.start - span.size))
         blocks.append(result)

@@ -17,7 +17,7 @@ PATTERNS = {
 
 
 def random_taps(sizes, latent, metric, dtype=torch.float64, device="cpu"):
-    """For two tracks, a tap of each pattern that `sizes` names. Gains are slices, and there is extra variance."""
+    """For two tracks, a tap of each pattern that `sizes` names. Gains are slices, and the numbers of orders differ."""
     draw = functools.partial(torch.randn, 2, dtype=dtype, device=device)
     root = draw(latent, latent)
 
@@ -35,7 +35,7 @@ def random_taps(sizes, latent, metric, dtype=torch.float64, device="cpu"):
             x, y = (variables[v] for v in pair)
             mean = weight * (x.gain * (y.dual if metric else y.gain)).sum(1) * x.inverse * y.inverse
             centre = mean if centre is None else centre + mean
-        orders = tuple(draw(4, size) for _ in range(pattern.units))
+        orders = tuple(draw(2 if pattern.units == 2 else 4, size) for _ in range(pattern.units))
         return Cells(variables, orders, weights, pattern.factors, centre, draw(size).square())
 
     return [tap(PATTERNS[name], size) for name, size in sizes.items()]
@@ -77,11 +77,17 @@ def _leaky(x, h, linear):
     return (h - wave * torch.relu(b) - torch.tanh(wave - b * h),)
 
 
+def _powers(x, h, linear):
+    a, b, c = linear(torch.cat([x, h], -1)).chunk(3, -1)
+    return (torch.where(a > -1, b**2 * h, c**3) / 4 + torch.tanh(c) * a,)
+
+
 CELLS = {
     "lstm": lambda: Flat(lambda x, h, c, cell: cell(x, (h, c)), 2, nn.LSTMCell(STATES, WIDTH)),
     "gru": lambda: Flat(lambda x, h, cell: (cell(x, h),), 1, nn.GRUCell(STATES, WIDTH)),
     "stacked": lambda: Flat(_stacked, 4, nn.LSTMCell(STATES, WIDTH), nn.LSTMCell(WIDTH, WIDTH)),
     "lstm by hand": lambda: Flat(_by_hand, 2, nn.Linear(STATES + WIDTH, 4 * WIDTH)),
     "one gate": lambda: Flat(_one_gate, 1, *(nn.Linear(STATES + WIDTH, WIDTH) for _ in range(2))),
+    "powers and a choice": lambda: Flat(_powers, 1, nn.Linear(STATES + WIDTH, 3 * WIDTH)),
     "leaky": lambda: Flat(_leaky, 1, nn.Linear(STATES + WIDTH, 2 * WIDTH)),
 }

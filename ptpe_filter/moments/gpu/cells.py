@@ -139,7 +139,8 @@ def _factors(cells: Cells) -> tuple[int, ...]:
 
 
 def _order_count(*taps: Cells) -> int:
-    return max((a.shape[1] for cells in taps for a in cells.orders), default=0)
+    """How many orders all their units have. Higher ones of one tap are correlated with nothing in the other."""
+    return min((a.shape[1] for cells in taps for a in cells.orders), default=0)
 
 
 def _launch_values(offsets: Tensor, *parts: Tensor | None, pattern: Pattern) -> Tensor:
@@ -170,7 +171,7 @@ def _launch_covariance(*parts: Tensor | None, patterns: tuple[Pattern, ...]) -> 
 def _fit(parts: Sequence[Tensor | None], patterns: Sequence[Pattern]) -> bool:
     return (
         all(max(pattern.variables, len(pattern.factors)) <= _MOST_TERMS for pattern in patterns)
-        and _order_count(*unflattened(parts, patterns)) <= _MOST_ORDERS
+        and all(_order_count(cells) <= _MOST_ORDERS for cells in unflattened(parts, patterns))
         and are_short(parts)
     )
 

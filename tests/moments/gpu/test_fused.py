@@ -21,6 +21,7 @@ from ptpe_filter.gaussian.covariance import CovGaussian
 from ptpe_filter.moments.cells import residuals_at, tap_covariance
 from ptpe_filter.moments.ptpe import through_units
 from ptpe_filter.moments.residual import contract
+from ptpe_filter.nests import leaves_of, map_tensors
 from ptpe_filter.program.ir import Level, Op
 from ptpe_filter.program.pointwise import UNITS
 from tests.support.cells import PATTERNS, random_taps
@@ -167,6 +168,16 @@ def test_cells_match_torch(launches, sizes, metric, dtype):
     for cells, offsets in zip(taps, itertools.cycle([draw(2, 3, 2, dtype=dtype), draw(3, 2, dtype=dtype)])):
         close(residuals_at(offsets, cells), plain(residuals_at, offsets, cells))
     assert launches == {"moments.gpu.cells.COVARIANCE": 2, "moments.gpu.cells.VALUES_AT": 2 * len(taps)}
+
+
+def test_gradients_pass_through_the_cells_kernel(launches):
+    taps = map_tensors(random_taps({"cell output": 3}, 2, True, device=DEVICE), torch.Tensor.requires_grad_)
+
+    def gradients():
+        return torch.autograd.grad(tap_covariance(taps).atan().sum(), leaves_of(taps, torch.Tensor), allow_unused=True)
+
+    assert_close(gradients(), plain(gradients))
+    assert launches == {"moments.gpu.cells.COVARIANCE": 2}
 
 
 def test_units_read_one_gate_of_a_wider_block(launches):
@@ -326,10 +337,10 @@ def test_the_torch_path_runs_quietly_where_no_kernel_applies(launches, monkeypat
     monkeypatch.setattr(dispatch, "has_triton", lambda: reason != "absent")
     monkeypatch.setenv("PTPE_FILTER_TRITON", "0" if reason == "switched off" else "1")
     tracks = 0 if reason == "no tracks" else 2
-    given = draw(tracks, 3), None, draw(tracks, 2, 3), None
+    given = draw(tracks, 3), None, draw(tracks, 1, 3), None
     chosen = settings(("exp",) if reason == "other unit" else ("tanh",), 20 if reason == "high order" else 3)
     assert_close(through_units(*given, **chosen), plain(through_units, *given, **chosen), rtol=0, atol=0)
-    assert not launches
+    assert set(launches) == ({"linalg.gpu.COLUMN_DOTS"} if reason in ("other unit", "high order") else set())
 
 
 def test_importing_the_package_and_filtering_on_the_cpu_leave_triton_alone():
