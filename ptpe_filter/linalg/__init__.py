@@ -77,7 +77,10 @@ def _largest_if_long(rows: Tensor) -> Tensor:
 
 def block_diagonal(a: Tensor, b: Tensor) -> Tensor:
     """Of two batches of matrices (batch, ·, ·), which need not be square."""
-    whole = torch.nn.functional.pad(a, (0, b.shape[-1], 0, b.shape[-2])).to(torch.result_type(a, b))
+    pad = torch.nn.functional.pad
+    if a.is_cpu:
+        return torch.cat([pad(a, (0, b.shape[-1])), pad(b, (a.shape[-1], 0)).expand(len(a), -1, -1)], -2)
+    whole = pad(a, (0, b.shape[-1], 0, b.shape[-2]))  # half the memory traffic, for more work in a backward pass
     whole[:, a.shape[-2] :, a.shape[-1] :] = b
     return whole
 

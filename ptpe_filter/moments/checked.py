@@ -148,6 +148,8 @@ class CheckedLineariser(SweepLineariser):
         verdict = self._verdict(case)
         suspicions = verdict.suspicions(linalg.diagonal(case.closed.residual), case.dropped_share)
         first, further = (suspicion * ~case.is_exact for suspicion in suspicions)
+        if self._doubts is None and not first.any():
+            return first
         first_probes, further_probes = self._offsets_for(case.site)[0].tensor_split([check.FIRST_PROBES])
         if self._doubts is not None:
             # Choosing tracks would wait for the device. Few need the further probes, so those count as doubted.

@@ -17,7 +17,7 @@ from ..program.ir import PRODUCTS, Level, Op, Program, Span, apply_linear, beari
 from ..program.pointwise import value_and_slope
 from ..program.shield import shielded
 from .cells import Cells, Variable, merged, tap_covariance
-from .plan import plan_of
+from .plan import Plan, plan_of
 from .residual import residual_covariance
 from .units import expand
 
@@ -56,6 +56,11 @@ def _times(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 def _scaled(x: Tensor, *slopes: Tensor | None) -> Tensor:
     """`x` times each slope in turn, since their product could overflow. None stands for 1."""
     return functools.reduce(torch.mul, (slope for slope in slopes if slope is not None), x)
+
+
+def _for_all(rows: Tensor, tracks: int) -> Tensor:
+    """`rows` (tracks or 1, ·, ·), with no copy."""
+    return rows if rows.shape[0] == tracks else rows.expand(tracks, -1, -1)
 
 
 def _in_block(values: Tensor, span: Span, size: int) -> Tensor:
@@ -126,7 +131,7 @@ class Sweep:
         # A basis that all tracks share, such as the identity, goes through linear maps once for all.
         self._shares_gains = len(basis) > 1 and not basis.stride(0) and not basis.requires_grad
         gain = (basis[:1] if self._shares_gains else basis).mT.contiguous()  # a dense layer is then a single product
-        self.blocks = [Block(mean, gain.expand(len(basis), -1, -1))]
+        self.blocks = [Block(mean, _for_all(gain, len(basis)))]
         for op in program.ops[1:]:
             inputs = [self.blocks[span.block].take(span) for span in op.inputs]
             if program.has_branches:
@@ -147,6 +152,10 @@ class Sweep:
         self.mean = out.mean
         gain = self._gain_of(out)
         self.gain = (gain.contiguous() if self._is_shared(gain) else gain).mT
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return plan_of(self.program)
 
     def _gain_of(self, x: Block) -> Tensor:
         latent = self.blocks[0].gain
@@ -182,7 +191,7 @@ class Sweep:
             gain = apply_linear(op, present, self.constants, bias=False)
         else:
             gain = -present[0] if gains[0] is None and op.params[0] != 1 else present[0]
-        return gain if len(gain) == tracks else gain.expand(tracks, -1, -1)
+        return _for_all(gain, tracks)
 
     def _unit(self, op: Op, z: Block) -> Block:
         if z.gain is None or not (self.order and op.is_source):
@@ -251,7 +260,7 @@ class Sweep:
 
     def tap_adjoints(self) -> Rows:
         """Only those that the residual needs."""
-        return self._adjoints(plan_of(self.program).downstream) if self.residuals else {}
+        return self._adjoints(self._plan.downstream) if self.residuals else {}
 
     def _adjoints(self, wanted: Collection[int]) -> Rows:
         """A slope serves all tracks at once until it meets a unit or a product."""
@@ -261,14 +270,14 @@ class Sweep:
             slope = _in_block(slope, span, ops[span.block].size)
             found[span.block] = found[span.block] + slope if span.block in found else slope
 
-        add(self.program.output, identity(self.program.output.size, self.mean)[:1])
+        add(self.program.output, identity(self.program.output.size, self.mean[:1]))
         for block in range(len(ops) - 1, 0, -1):
             op = ops[block]
             if block in found and op.kind != "bearing" and any(span.block in wanted for span in op.inputs):
                 for span, slope in zip(op.inputs, self._transposed(block, found[block], wanted), strict=True):
                     if slope is not None and span.block in wanted:
                         add(span, slope)
-        return {block: slope.expand(len(self.mean), -1, -1) for block, slope in found.items()}
+        return {block: _for_all(slope, len(self.mean)) for block, slope in found.items()}
 
     def local_gains(self, block: int) -> list[Tensor]:
         """The slopes (batch, size) of a block of units or products against each of its inputs."""
@@ -328,14 +337,14 @@ class Sweep:
         """The taps that the output depends on."""
         if not self.residuals:
             return {}
-        plan = plan_of(self.program)
         return {
             tap.span: (self._cells_at(tap, route), tap.span.of(adjoints[tap.span.block]))
-            for tap, route in zip(plan.taps, plan.routes, strict=True)
+            for tap, route in zip(self._plan.taps, self._plan.routes, strict=True)
             if tap.span.block in adjoints
         }
 
     def _cells_at(self, tap: Tap, route: Sequence[Span]) -> Cells:
+        """The tap's terms, each times the tap's slope against it."""
         slopes, terms, names = self._slopes_along(route), [], []
         for term in tap.terms:
             cells, op = self.residuals[term.span.block], self.program.ops[term.span.block]
@@ -350,7 +359,11 @@ class Sweep:
     def _slopes_along(self, route: Sequence[Span]) -> dict[Span, Tensor | None]:
         """Of a tap against each span on its route, value for value (batch, size). None stands for 1."""
         found: dict[Span, Tensor | None] = {route[0]: None}
-        on_route, one = set(route), functools.cache(lambda: self.mean.new_ones(len(self.mean), route[0].size))
+        on_route = set(route)
+
+        def one() -> Tensor:
+            return self.mean.new_ones(len(self.mean), route[0].size)
+
         for span in route[:-1]:
             op, slope = self.program.ops[span.block], found[span]
             gains: Sequence[Tensor | None]
@@ -367,12 +380,12 @@ class Sweep:
     def residual_of(self, reaching: Reaching) -> Tensor | None:
         if not reaching:
             return None
-        plan, (taps, slopes) = plan_of(self.program), zip(*reaching.values(), strict=True)
-        if not plan.by_cells:
+        if not self._plan.by_cells:
             pairs = [(source, slope) for cells, slope in reaching.values() for source in cells.sources()]
             return residual_covariance(*zip(*pairs, strict=True))
+        taps, slopes = zip(*reaching.values(), strict=True)
         cov = tap_covariance(taps)
-        if plan.pushes:
+        if self._plan.pushes:
             return symmetric(self._pushed(self._pushed(cov, list(reaching)).mT, list(reaching)))
         return sandwich(torch.cat(slopes, -1), cov)
 

@@ -12,16 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import ptpe_filter as pf
-from ptpe_filter.capture.tape import TransparentTensor
 from ptpe_filter.filters.graphs import CudaRecorder
 from ptpe_filter.precision import full_precision
-from tests.support.device_cases import case
-
-
-class Remote(TransparentTensor):
-    """Says that its memory is elsewhere."""
-
-    is_cpu = False
+from tests.support.device_cases import Remote, case
 
 
 def fused_adam(weight):

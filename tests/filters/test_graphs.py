@@ -14,7 +14,7 @@ from ptpe_filter.filters import graphs, torch_smoother
 from ptpe_filter.filters.options import Options
 from ptpe_filter.gaussian.covariance import CovGaussian
 from ptpe_filter.nests import leaves_of
-from tests.support.device_cases import CASES, METHODS, STEPS, case
+from tests.support.device_cases import CASES, METHODS, STEPS, Remote, case
 from tests.support.traffic import run_on_meta
 
 CPU = torch.device("cpu")
@@ -191,6 +191,12 @@ def operations_on_meta(name, method, tracks):
 def test_a_step_never_reads_from_or_copies_from_the_host(device_form, name, method):
     calls = operations_on_meta(name, method, 3)
     assert {tensor.device.type for tensor in leaves_of(calls, Tensor)} == {"meta"}
+
+
+def test_the_form_of_block_diagonal_for_other_devices():
+    a, b = torch.randn(2, 2, 3, requires_grad=True), torch.randn(1, 4, 1, requires_grad=True)
+    results = [linalg.block_diagonal(a.as_subclass(Remote), b), torch.stack([torch.block_diag(x, b[0]) for x in a])]
+    assert_close(*([x.as_subclass(Tensor), *torch.autograd.grad(x.sin().sum(), (a, b))] for x in results))
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ def written_out(sweep):
 
 @pytest.mark.parametrize("metric", [False, True], ids=["white", "metric"])
 @pytest.mark.parametrize("name", CELLS)
-def test_every_route_gives_the_same_residual_and_gradients(monkeypatch, name, metric):
+def test_every_route_gives_the_same_residual_and_gradients(name, metric):
     net = CELLS[name]().double()
     function = captured(net, net.size)
     mean = torch.randn(2, net.size, dtype=torch.float64, requires_grad=True)
@@ -58,8 +58,7 @@ def test_every_route_gives_the_same_residual_and_gradients(monkeypatch, name, me
     truth, usual = with_gradients(written_out(sweep)), plan.plan_of(function.program)
     assert usual.by_cells
     for by_cells, pushes in ((False, False), (True, False), (True, True)):
-        chosen = usual._replace(by_cells=by_cells, pushes=pushes)
-        monkeypatch.setattr(ptpe, "plan_of", lambda _, chosen=chosen: chosen)
+        sweep._plan = usual._replace(by_cells=by_cells, pushes=pushes)
         assert_close(with_gradients(sweep.residual(sweep.tap_adjoints())), truth, rtol=1e-9, atol=1e-12)
 
 

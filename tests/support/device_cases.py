@@ -6,9 +6,16 @@ import torch
 from torch import nn
 
 import ptpe_filter as pf
+from ptpe_filter.capture.tape import TransparentTensor
 
 METHODS = ["ptpe", "ekf", "ukf", "ckf", pf.MonteCarlo(samples=64)]
 TRACKS, STEPS = 5, 10
+
+
+class Remote(TransparentTensor):
+    """Says that its memory is elsewhere."""
+
+    is_cpu = False
 
 
 def mlp(*units, outputs=3):
