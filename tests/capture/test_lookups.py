@@ -128,6 +128,17 @@ def geared(x, u):
     return 0.8 * x + 0.1 * torch.linalg.solve(mass, force)
 
 
+def test_no_table_is_sought_for_a_long_lookup(monkeypatch):
+    def refuse(chain, low, high, hints, effort):
+        assert len(hints) < 1000
+
+    monkeypatch.setattr("ptpe_filter.capture.equivalents.choose_edges", refuse)
+    knots = torch.linspace(-3, 3, 2000, dtype=torch.float64)
+    out = pf.propagate(lambda x: interpolate(x, knots, knots.sin()), [0.5], 0.09)
+    close(out.mean, [np.sin(0.5) * np.exp(-0.045)], 0.01)
+    close(out.cov, [[(1 - np.exp(-0.18) * np.cos(1)) / 2 - np.sin(0.5) ** 2 * np.exp(-0.09)]], 0.05)
+
+
 def geared_model():
     return pf.StateSpaceModel(geared, lambda x: interpolate(x, KNOTS, KNOTS**3), Q=0.01, R=1, x0=[1, 0.3, -1], P0=0.01)
 

@@ -7,7 +7,11 @@
  * PTPE_WITH_MIXTURES    0 leaves mixtures out, likewise
  * PTPE_WITH_CHECK       0 leaves the self-check out, likewise
  * PTPE_WITH_SUBSTEPS    0 leaves continuous dynamics out, likewise
+ * PTPE_WITH_RANK        0 leaves Gaussians of low rank out, likewise
  */
+#ifndef PTPE_WITH_RANK
+#define PTPE_WITH_RANK 1
+#endif
 #ifndef PTPE_WITH_SUBSTEPS
 #define PTPE_WITH_SUBSTEPS 1
 #endif
@@ -26,6 +30,8 @@
 /* Numbers and matrices */
 #include "vector.h"
 
+#include "lanes.h"
+
 #include "special.h"
 
 #include "matrix.h"
@@ -41,6 +47,10 @@
 
 #include "program.h"
 
+#include "forward.h"
+
+#include "backward.h"
+
 #include "residual.h"
 
 #include "linearise.h"
@@ -52,6 +62,8 @@
 /* Beliefs, and one step of each kind of filter */
 #include "gaussian.h"
 
+#include "reduced_gaussian.h"
+
 #include "bounds.h"
 
 #include "step_length.h"
@@ -59,6 +71,12 @@
 #include "substeps.h"
 
 #include "step.h"
+
+#include "directions.h"
+
+#include "reduced_step.h"
+
+#include "advance.h"
 
 #include "iterated.h"
 
@@ -74,6 +92,14 @@
 
 /* The moments of a function alone */
 #include "transform.h"
+
+/* The float half of a filter in mixed precision */
+#define IS_TWIN (PTPE_FLOAT && PTPE_VECTOR_BYTES)
+#if IS_TWIN
+#include "rounding.h"
+
+#include "twin.h"
+#endif
 
 /* Whole tracks */
 #include "smoother.h"
@@ -95,6 +121,10 @@ const ptpe_kernel PTPE_KERNEL = {
     .function_work = function_work,
     .linearise = linearise_each,
     .propagate = propagate_each,
+#if IS_TWIN
+    .errand_work = errand_work,
+    .run_errand = run_errand,
+#endif
 };
 
 #endif
