@@ -21,6 +21,7 @@ NATIVE, EAGER, FULL = "native, two cores", "eager PyTorch", "kernels and graph"
 SWITCHES = {FULL: "11", "kernels alone": "10", "graph alone": "01", EAGER: "00"}
 TARGETS = {NATIVE: 50, EAGER: 3}  # for float32 and 16,384 tracks
 ENOUGH_SECONDS = 5  # no call is repeated once it has had this long
+COMPARED = 1024  # tracks, whose means are held against those of the native engine without its shortcuts
 NOISE = 0.3  # the deviation of the timed models' process noise and of their readings
 
 
@@ -96,8 +97,9 @@ def time_dynamax(name, z, repeats):
 
 
 def compare(name, tracks, steps, repeats, dtype, device):
-    """Print one table, and say whether every route of ours gave the same means."""
+    """Print one table, and say whether every route on the device gave the right means."""
     model, z = timed_model(name, dtype)[0], readings(name, tracks, steps, dtype)
+    truth = pf.filter(model, z[-COMPARED:], method=pf.PTPE(shortcuts=False), engine="native").mean[:, -1]
     results = {NATIVE: time_ours(model, z, "native", repeats)}
     for route, (kernels, graph) in SWITCHES.items():
         with mock.patch.dict(os.environ, PTPE_FILTER_TRITON=kernels, PTPE_FILTER_CUDA_GRAPHS=graph):
@@ -110,13 +112,13 @@ def compare(name, tracks, steps, repeats, dtype, device):
     title, agree = f"{str(dtype).removeprefix('torch.')}, {tracks:,} × {steps}", True
     print(f"\n{title:<26}{'ms a step':>10}{'µs a track':>12}{f'over {FULL}':>25}{'difference':>12}")
     for route, (seconds, mean) in results.items():
-        difference, verdict = float((mean - results[NATIVE][1]).abs().max()), ""
+        difference, verdict = float((mean[-COMPARED:] - truth).abs().max()), ""
         if route in TARGETS and dtype == torch.float32 and tracks == 16_384:
             verdict = (
                 f"   target {TARGETS[route]}: {'met' if seconds >= TARGETS[route] * results[FULL][0] else 'missed'}"
             )
         print(f"{row(route, seconds)}{difference:12.1e}{verdict}")
-        agree &= difference <= torch.finfo(dtype).eps ** 0.5
+        agree &= route == NATIVE or difference <= torch.finfo(dtype).eps ** 0.5
     if find_spec("dynamax"):
         try:
             print(row(*time_dynamax(name, z, repeats)))

@@ -143,8 +143,8 @@ def values_at(offsets: Tensor, *parts: Tensor | None, pattern: Pattern) -> Tenso
         for k, a in enumerate(orders.unbind(1), 1):
             before, term = term, (t * term - math.sqrt(k) * var * before) / math.sqrt(k + 1)
             total = torch.addcmul(total, a[:, None], term)
-    for weight, (a, b) in zip(cells.weights, cells.factors, strict=True):
-        total = torch.addcmul(total, weight[:, None] * values[a], values[b])
+    for weight, (first, second) in zip(cells.weights, cells.factors, strict=True):
+        total = torch.addcmul(total, weight[:, None] * values[first], values[second])
     return total
 
 

@@ -47,7 +47,7 @@ def test_every_method_matches_the_cpu(name, method, dtype):
 @pytest.mark.parametrize("name", CASES)
 def test_every_kind_of_model_matches_the_cpu(name):
     model, given = case(name)
-    truth = pf.smooth(model, **given)
+    truth = pf.smooth(model, **given, method=pf.PTPE(shortcuts=False))
     assert_same_track(pf.smooth(model.to("cuda"), **moved(given)), truth)
 
 

@@ -26,9 +26,12 @@ def test_the_counter_charges_what_is_read_and_written_and_nothing_for_views():
 
 
 @needs_triton
-@pytest.mark.parametrize(("name", "most_launches", "most_bytes"), [("mlp", 365, 1.5e9), ("lstm", 485, 12.4e9)])
-def test_a_step_of_16384_tracks_stays_within_its_launches_and_bytes(name, most_launches, most_bytes):
-    launches = launches_of_a_step(name)
+@pytest.mark.parametrize(
+    ("name", "rank", "most_launches", "most_bytes"),
+    [("mlp", None, 365, 1.5e9), ("lstm", None, 485, 12.1e9), ("lstm", 8, 545, 5.55e9)],
+)
+def test_a_step_of_16384_tracks_stays_within_its_launches_and_bytes(name, rank, most_launches, most_bytes):
+    launches = launches_of_a_step(name, rank=rank)
     assert len(launches) <= most_launches
     assert sum(launch.bytes for launch in launches) <= most_bytes
     residual = "_covariance" if name == "lstm" else "_narrow"

@@ -56,6 +56,7 @@ def case(name):
         "other units": lambda: ({"f": mlp(nn.ELU(), nn.Mish(), nn.LayerNorm(9), pf.elementwise(nn.Tanhshrink()))}, {}),
         "lstm": lambda: ({"f": pf.Recurrent(Memory(nn.LSTM))}, {}),
         "cells": lambda: ({"f": pf.Recurrent(Memory(nn.LSTM, width=16))}, {}),
+        "rank": lambda: ({"f": pf.Recurrent(Memory(nn.LSTM, width=8))}, {"rank": 12}),
         "gru sensor": lambda: ({"h": pf.Recurrent(Memory(nn.GRU, 2))}, {}),
         "inputs": lambda: ({"f": pf.Continuous(swing)}, {"u": u, "dt": 0.05 + u[..., 0].abs() / 20}),
         "input noise": lambda: ({"f": lambda x, u: x.tanh() + u[0] * u[1], "input_noise": 0.1}, {"u": u}),
@@ -100,6 +101,7 @@ CASES += [
     "iterations",
     "components",
     "cells",
+    "rank",
 ]
 
 

@@ -161,10 +161,10 @@ def launches_of_a_step(name, tracks=16_384, **options):
 
 
 if __name__ == "__main__":
-    for name, check in itertools.product(("mlp", "lstm"), (False, True)):
-        launches, places = launches_of_a_step(name, method=pf.PTPE(check=check)), collections.Counter()
+    for (name, rank), check in itertools.product([("mlp", None), ("lstm", None), ("lstm", 8)], (True, False)):
+        launches, places = launches_of_a_step(name, method=pf.PTPE(check=check), rank=rank), collections.Counter()
         for launch in launches:
             places[launch.place] += launch.bytes
-        print(f"{name}, check={check}: {len(launches)} launches, {places.total() / 1e9:.2f} GB")
+        print(f"{name}, rank={rank}, check={check}: {len(launches)} launches, {places.total() / 1e9:.2f} GB")
         for place, total in places.most_common(5):
             print(f"{total / 1e9:8.2f}  {place}")

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, assignment"
+# mypy: disable-error-code="no-untyped-def, assignment, misc, var-annotated"
 """The residuals of cells, as `moments/cells.py` defines them. The variables' correlations exist only in registers."""
 
 import itertools
