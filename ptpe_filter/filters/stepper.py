@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import Array, ArrayLike, Kind, as_numpy, gradients, require_finite
+from ..arrays import Array, ArrayLike, Kind, as_numpy, as_tensor, gradients, require_finite
 from ..errors import filter_error, place_of
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian
@@ -72,10 +72,10 @@ class Estimate(NamedTuple):
 
     def whole_report(self) -> Report:
         """With the filter's leading axes."""
-        dtype, fields = self.engine.layout.kind.dtype, {field: self.reported(field) for field in Report._fields}
+        kind, fields = self.engine.layout.kind, {field: self.reported(field) for field in Report._fields}
         return Report(
             **{
-                name: torch.as_tensor(x, dtype=torch.bool if name in REPORT_FLAGS else dtype)
+                name: torch.as_tensor(x, dtype=torch.bool if name in REPORT_FLAGS else kind.dtype, device=kind.device)
                 for name, x in fields.items()
             }
         )
@@ -167,7 +167,7 @@ class Stepper:
         mean, cov = blind.reported("z_mean"), blind.reported("z_cov")
         # Only an update that has a reading splits a mixture's components, and raises where the prediction is invalid.
         if self.options.components > 1 or not math.isfinite((mean.sum() + cov.sum()).item()):
-            seeing = self.run(estimate, call._replace(z=torch.as_tensor(mean).detach().nan_to_num(0, 0, 0)))
+            seeing = self.run(estimate, call._replace(z=as_tensor(mean, "z").detach().nan_to_num(0, 0, 0)))
             return seeing.reported("z_mean"), seeing.reported("z_cov")
         return mean, cov
 
@@ -226,7 +226,7 @@ class Stepper:
         """The words for the first track whose flag is set, if any is."""
         if not (flags.any() if self._batch else flags):
             return None
-        return place_of(None, int(torch.as_tensor(flags).flatten().nonzero()[0]), self._batch)
+        return place_of(None, int(as_tensor(flags, "flags").flatten().nonzero()[0]), self._batch)
 
     # The general route
 

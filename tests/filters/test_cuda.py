@@ -47,8 +47,14 @@ def test_every_method_matches_the_cpu(name, method, dtype):
 @pytest.mark.parametrize("name", CASES)
 def test_every_kind_of_model_matches_the_cpu(name):
     model, given = case(name)
-    truth = pf.smooth(model, **given)
+    truth = pf.smooth(model, **given, method=pf.PTPE(shortcuts=False))
     assert_same_track(pf.smooth(model.to("cuda"), **moved(given)), truth)
+
+
+def test_cells_match_the_cpu_in_float32():
+    model, given = case("cells")
+    truth = pf.filter(model, **given)
+    assert_same_track(pf.filter(model.to("cuda"), **moved(given, torch.float32)), truth, torch.float32)
 
 
 def test_results_follow_the_data_wherever_the_model_is():
@@ -72,7 +78,7 @@ def test_a_large_batch_matches_the_cpu_with_kernels_and_graphs_on_or_off(monkeyp
 
 
 @pytest.mark.parametrize("method", ["ptpe", "ekf", "ukf"])
-@pytest.mark.parametrize("name", ["mlp", "lstm", "singular"])
+@pytest.mark.parametrize("name", ["mlp", "lstm", "cells", "singular"])
 def test_gradients_match_the_cpu(name, method):
     def gradients(model, z):
         track = pf.smooth(model, z.requires_grad_(), method=method, differentiable=True)
@@ -106,6 +112,55 @@ def test_the_online_filter_matches_the_cpu_and_sees_edited_weights(name):
         assert_matches(*(getattr(kf, field) for kf in filters))
 
 
+@pytest.mark.parametrize("edit", ["fused Adam", "data"])
+def test_edits_of_weights_on_the_card_reach_a_filter_of_numpy_readings(edit):
+    model, given = case("mlp")
+    kf, z = pf.KalmanFilter(model.to("cuda")), given["z"][2].numpy()
+    kf.predict()
+    before = pf.filter(model, z).mean
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.Adam(model.parameters(), 0.1, fused=True).step() if edit != "data" else weight.data.add_(1)
+    on_cpu = copy.deepcopy(model).to("cpu")
+    assert_close(pf.filter(model, z).mean, pf.filter(on_cpu, z).mean)
+    assert abs(pf.filter(model, z).mean - before).max() > 0.01
+    other = pf.KalmanFilter(on_cpu)
+    other.belief = kf.belief
+    kf.predict(), other.predict()
+    assert_close(kf.x, other.x)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_tf32_changes_neither_a_capture_nor_a_result(precision):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.conv, self.core = nn.Linear(3, 128), nn.Conv1d(16, 16, 3), nn.LSTM(96, 32, batch_first=True)
+
+        def forward(self, x, hidden):
+            y, hidden = self.core(self.conv(self.up(x).unflatten(-1, (16, 8))).flatten(1)[:, None], hidden)
+            return y[:, 0, :3], hidden
+
+    model, given = case("mlp")
+    model.f = pf.Recurrent(Wide())
+    truth = pf.filter(model, **given, method="ekf")
+    torch.set_float32_matmul_precision(precision)
+    try:
+        found = pf.filter(copy.deepcopy(model).to("cuda"), **moved(given, torch.float32), method="ekf")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_close(found.mean.cpu().double(), truth.mean, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ragged", "other units"])
+def test_the_card_as_the_default_device(name):
+    model, given = case(name)
+    truth = pf.smooth(copy.deepcopy(model), **given)
+    with torch.device("cuda"):
+        assert_close(pf.smooth(model, **given).mean, truth.mean, equal_nan=True)
+        assert_same_track(pf.smooth(model.to("cuda"), **moved(given)), truth)
+
+
 def test_a_function_that_cannot_be_captured_runs_by_sigma_points():
     model, given = case("mlp")
     model.f = lambda x: x / 2 if x[0] > 0 else x.sin()
@@ -122,24 +177,26 @@ def test_a_failure_during_replay_names_its_step_and_track():
         pf.filter(model, *moved((u, u)))
 
 
-@pytest.mark.parametrize("replay", ["0", "1"])
+@pytest.mark.parametrize(("replay", "check"), [("0", False), ("1", False), ("1", True)])
 @pytest.mark.parametrize("name", ["mlp", "lstm"])
-def test_more_steps_need_no_more_synchronisation(monkeypatch, name, replay):
+def test_a_step_waits_only_for_the_self_check(monkeypatch, name, replay, check):
     def waits(steps):
         z = torch.zeros(TRACKS, steps, 2, device="cuda")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                pf.smooth(model, z)
+                pf.smooth(model, z, method=pf.PTPE(check=check))
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
 
     monkeypatch.setenv("PTPE_FILTER_CUDA_GRAPHS", replay)
     model = case(name)[0].to("cuda")
+    model.P0 = 0.01  # so narrow that no track is in doubt
     waits(STEPS)
-    assert 0 < waits(STEPS) == waits(3 * STEPS)  # the checks of the arguments and the result do wait
+    assert waits(STEPS) > 0  # the checks of the arguments and the result do wait
+    assert waits(3 * STEPS) - waits(STEPS) == (2 * STEPS if check else 0)
 
 
 def test_a_sequence_is_replayed(monkeypatch):
@@ -153,10 +210,11 @@ def test_a_sequence_is_replayed(monkeypatch):
 @pytest.mark.skipif(not dispatch.has_triton(), reason="Triton is not installed")
 def test_every_kernel_is_used(monkeypatch):
     monkeypatch.setattr(dispatch, "_agreed", set())
-    model, given = case("mlp")
-    pf.filter(model, **moved(given))
+    for model, given in map(case, ("mlp", "cells")):
+        pf.filter(model, **moved(given))
     kernels = {key[0].rpartition(".")[2] for key in dispatch._agreed}
-    assert kernels == {"THROUGH_UNITS", "CONTRACT", "PRODUCT", "CHOLESKY", "SOLVE_LOWER"}
+    algebra = {"PRODUCT", "COLUMN_DOTS", "SYMMETRIC", "CHOLESKY", "SOLVE_LOWER"}
+    assert kernels == {"THROUGH_UNITS", "CONTRACT", "COVARIANCE", "VALUES_AT", *algebra}
 
 
 def test_replay_follows_the_callers_stream():
@@ -181,6 +239,10 @@ def test_a_broken_recording_falls_back_and_leaves_the_device_usable():
             for _ in range(10):
                 x = step(x)
         assert x.item() == 1024 and torch.cuda.current_stream() == torch.cuda.default_stream()
-        assert torch.rand(3, device="cuda").max() < 1"""
+        assert torch.rand(3, device="cuda").max() < 1
+        torch.empty(2**28, device="cuda")
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < 2**30, "the allocator takes the recording for unfinished"
+    """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
