@@ -13,10 +13,13 @@ import torch
 from ..arrays import Kind
 from ..capture.function import Function
 from ..errors import require_memory, warn_fallback
+from . import structs
 
 try:
     core: Any = importlib.import_module("._core", __package__)
 except ImportError:
+    core = None
+if core and core.sizes() != structs.SIZES:  # left by an editable install of another version, it would crash
     core = None
 
 

@@ -1,6 +1,6 @@
 """The structures of core/ptpe.h, arguments.h and module.c, field for field."""
 
-from ctypes import Structure, c_double, c_int32, c_int64, c_void_p, py_object
+from ctypes import Structure, c_double, c_int32, c_int64, c_void_p, py_object, sizeof
 from typing import Any
 
 KINDS = ("state", "known", "constant", "gather", "dense", "total", "add", "product", "unit", "mask", "bearing")
@@ -118,3 +118,6 @@ class TransformPlan(Structure):
         (c_void_p, "known_sizes inputs"),
         (c_int32, "known_count"),
     )
+
+
+SIZES = tuple(map(sizeof, (Op, Filter, Stage, Feed, Job, BeliefPlan, StagePlan, TransformPlan)))  # as `core.sizes()`

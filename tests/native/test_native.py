@@ -1,7 +1,6 @@
 """The C core itself: its interface, its memory safety, its threads and its endurance."""
 
 import _thread
-import ctypes
 import os
 import re
 import shutil
@@ -35,9 +34,7 @@ def test_python_mirrors_the_header():
             n.upper() for n in names
         ]
     assert set(structs.UNITS) == set(UNITS)
-    mirrors = (structs.Op, structs.Filter, structs.Stage, structs.Feed, structs.Job)
-    mirrors += (structs.BeliefPlan, structs.StagePlan, structs.TransformPlan)
-    assert kernels.core.sizes() == tuple(map(ctypes.sizeof, mirrors))
+    assert kernels.core.sizes() == structs.SIZES
 
 
 def test_threads_give_the_same_results_and_the_first_fault(monkeypatch):

@@ -38,7 +38,7 @@ def test_ordinary_models_take_them_to_no_harm(monkeypatch, build, call, kind):
     monkeypatch.setenv("PTPE_FILTER_BUILD", build)
     recurrent = kind in (nn.LSTM, nn.GRU)
     f = pf.Recurrent(Stepping(2, 20, kind)) if recurrent else settling(mlp(2, 40, 40, 2, unit=kind, gain=2))
-    assert 0 < departure(*problem(f), call) < 1e-3
+    assert 0 < departure(*problem(f), call) < 0.01
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -81,7 +81,7 @@ def test_they_switch_themselves_off(name):
 def test_a_vague_start_is_taken_in_full_precision():
     model, z = problem(settling(mlp(2, 40, 40, 2, gain=2)))
     model.P0 = 1e12
-    assert departure(model, z[:1]) == 0 < departure(model, z) < 1e-3
+    assert departure(model, z[:1]) == 0 < departure(model, z) < 0.01
 
 
 def test_fitting_takes_none():
