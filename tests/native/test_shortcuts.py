@@ -101,7 +101,7 @@ def test_a_checkpoint_keeps_the_choice(tmp_path):
 @pytest.mark.parametrize("spread", np.geomspace(0.003, 0.5, 8))
 @pytest.mark.parametrize("is_aligned", [False, True])
 def test_high_orders_are_left_out_only_where_the_noise_hides_them(spread, is_aligned):
-    """With one direction and weights of one sign, the units' residuals add up in step, to far more than they do alone."""
+    """With one direction and weights of one sign, the units' residuals add up to far more than they do alone."""
     net = mlp(6, 300, 6, gain=3)
     if is_aligned:
         net[0].weight.data[:], net[0].bias.data[:], net[2].weight.data[:] = 1, 0, 1 / 300
