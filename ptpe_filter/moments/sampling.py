@@ -95,7 +95,7 @@ def without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying: 
     kept = torch.where(finite, signal / (signal + error), 1) * move
 
     # Weights that differ by output would break what the outputs conserve, such as a sum. Σ (Σ + ridge)⁻¹ restores it.
-    ridge = _RIDGE * linalg.diagonal(out.residual).abs() + 4 * rounding(cov) * linalg.diagonal(cov) + blur
+    ridge = _RIDGE * linalg.diagonal(out.residual).abs() + rounding(cov) / 2 * linalg.diagonal(cov) + blur
     root = linalg.cholesky(cov + torch.diag_embed(ridge))
     kept = kept - ridge[..., None] * (linalg.inverse_lower(root).mT @ linalg.solve_lower(root, kept))
     return Linearisation(out.mean, local_gain + kept, out.residual + linalg.gram(move - kept))

@@ -8,6 +8,7 @@
 /* Of the noise. If a filter's noise is always off by a share d, its mean moves by 0.35 d deviations in the root mean
  * square, and so by under 0.01 at the worst of a thousand steps. */
 #define HIDDEN_SHARE R(0.007)
+#define FEW_INPUTS_SHARE R(0.05) /* of that, with few inputs. There the errors keep their sign, and save little time. */
 #define HIDDEN_TOTAL R(0.025) /* of all outputs' shares, which can add up along one direction */
 
 typedef struct {
@@ -27,9 +28,10 @@ static order_space carve_order_space(arena *a, const ptpe_function *f) {
 }
 
 static int is_hidden_by_noise(const linearisation *l, const order_space *w) {
+    const real allowed = l->independence * (is_by_monomials(l->sweep.f) ? FEW_INPUTS_SHARE : 1);
     real worst = 0, total = 0;
     for (int o = 0; o < l->sweep.f->output_size; o++) {
-        const real share = greater(w->scattered[o], w->aligned[o]) / (l->independence * l->noise[o]);
+        const real share = greater(w->scattered[o], w->aligned[o]) / (allowed * l->noise[o]);
         worst = greater(worst, share), total += share;
     }
     return worst <= HIDDEN_SHARE && total <= HIDDEN_TOTAL;

@@ -20,6 +20,7 @@ typedef struct {
 
     real *noise;  /* (outputs): variances that the self-check allows for. The caller fills the own outputs'. */
     real independence; /* a share of each that is independent of the rest, and so can hide errors. It starts at 0. */
+    int keeps_orders; /* whether it must not take the shortcut of high_orders.h */
     real sampled; /* the weight that the points got */
     matrix probed, expected;                    /* these and the next three serve check.h */
     real *variances, *missed, *spread;
@@ -66,7 +67,7 @@ static void carve_linearisation(linearisation *l, arena *a, const ptpe_function 
     sweep *s = &l->sweep;
     s->f = f, s->constants = (const real *)f->constants, s->latent = r, s->top = f->order + 2;
     s->values = carve_matrix(a, larger(by_points ? POINT_ROWS : 0, sweep_rows), f->slots);
-    l->independence = 0, l->has_omega = expands || by_points || !f->op_count;
+    l->independence = 0, l->keeps_orders = 0, l->has_omega = expands || by_points || !f->op_count;
     l->omega = carve_matrix(a, l->has_omega ? m : 0, m), l->noise = carve_reals(a, 1, (size_t)m);
     if (by_points || !f->op_count) {
         l->input = carve_matrix(a, r + 1, f->input_size), l->output = carve_matrix(a, r + 1, m);

@@ -211,6 +211,7 @@ typedef struct {
     ptrdiff_t stride, omega_stride;
     const double *known, *noise;
     double independence, sampled;
+    int32_t keeps_orders;
 } ptpe_errand;
 
 /* The entry points. Each `work` has as many bytes as the matching function counts, and is aligned to 64. */

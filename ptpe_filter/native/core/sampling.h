@@ -133,7 +133,7 @@ static void conserve(const linearisation *l) {
     real *ridge = ROW(upper, m), *solved = ROW(upper, m + 1);
     for (int i = 0; i < m; i++) {
         real *row = ROW(upper, i);
-        ridge[i] = RIDGE * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * l->variances[i];
+        ridge[i] = RIDGE * LIBM(fabs)(ROW(l->found_omega, i)[i]) + ROUNDING / 2 * l->variances[i];
         ridge[i] += ROUNDING_VARIANCE(l->found.at[i]);
         for (int k = 0; k < i; k++) solved[k] = -ROW(upper, k)[i];
         multiply(from(upper, i, 0), (view){solved, 0, 1}, upper, 1, i, m, 1);
@@ -229,8 +229,8 @@ static int ask_twin(linearisation *l, const real *known) {
 #if !PTPE_FLOAT
     const ptpe_function *f = l->sweep.f;
     if (has_twin(f) && l->independence > 0) {
-        ptpe_errand errand = {l->input.at, l->output.at, l->omega.at,     l->input.stride, l->omega.stride,
-                              known,       l->noise,     l->independence, 0};
+        ptpe_errand errand = {l->input.at, l->output.at,    l->omega.at, l->input.stride, l->omega.stride, known,
+                              l->noise,    l->independence, 0,           l->keeps_orders};
         if (!f->twin_kernel->run_errand(f->twin, &errand, l->twin_work)) return 0;
         return l->sampled = errand.sampled, 1;
     }

@@ -37,22 +37,19 @@ static size_t errand_work(const ptpe_function *f) {
     return a.used;
 }
 
-/* A vector of doubles, and as many floats. */
-typedef double doubles __attribute__((vector_size(PTPE_VECTOR_BYTES), aligned(sizeof(double))));
-typedef float floats __attribute__((vector_size(PTPE_VECTOR_BYTES / 2), aligned(sizeof(float))));
-
+/* These two take a vector of doubles at a time, and so run on to the end of the last one. */
 static void round_rows(matrix to, const double *source, ptrdiff_t stride, int rows, int columns) {
-    for (int row = 0; row < rows; row++, source += stride) {
+    for (int row = 0; row < rows; row++, source += stride, to.at += to.stride) {
         for (int i = 0; i < columns; i += LANES / 2) {
-            *(floats *)(ROW(to, row) + i) = __builtin_convertvector(*(const doubles *)(source + i), floats);
+            for (int k = 0; k < LANES / 2; k++) (to.at + i)[k] = R((source + i)[k]);
         }
     }
 }
 
 static void widen_rows(double *to, ptrdiff_t stride, matrix source, int rows, int columns) {
-    for (int row = 0; row < rows; row++, to += stride) {
+    for (int row = 0; row < rows; row++, to += stride, source.at += source.stride) {
         for (int i = 0; i < columns; i += LANES / 2) {
-            *(doubles *)(to + i) = __builtin_convertvector(*(const floats *)(ROW(source, row) + i), doubles);
+            for (int k = 0; k < LANES / 2; k++) (to + i)[k] = (source.at + i)[k];
         }
     }
 }
@@ -99,11 +96,11 @@ static void add_jitter(const twin *t) {
     }
 }
 
-static void find_twin_omega(const twin *t) {
+static void find_twin_omega(const twin *t, int keeps_orders) {
     const linearisation *l = &t->l;
     const sweep *s = &l->sweep;
     sweep_backward(s, 0);
-    const int order = may_leave_orders(s->f) ? highest_correlated(l, &t->orders) : s->top;
+    const int order = may_leave_orders(s->f) && !keeps_orders ? highest_correlated(l, &t->orders) : s->top;
     if (order < s->top && order <= s->f->monomial_degree) {
         sum_monomials(l->omega, s, &l->residual.monomials, t->orders.lone, order);
     } else {
@@ -135,7 +132,7 @@ static int run_errand(const ptpe_function *f, ptpe_errand *errand, void *work) {
     round_rows(l->input, errand->input, errand->stride, 1 + f->latent, f->input_size);
     clear_padding(&l->sweep), sweep_forward(&l->sweep);
     if (!is_precise(&t)) return 0;
-    find_twin_omega(&t);
+    find_twin_omega(&t, errand->keeps_orders);
     if (!has_precise_omega(l)) return 0;
     check_closed_form(l, 0);
     add_jitter(&t);
