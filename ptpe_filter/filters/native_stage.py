@@ -1,5 +1,7 @@
 """Stages, filters and beliefs, laid out for the C core."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -68,7 +70,7 @@ class NativeFilter:
         self.rank, self._augmented = options.rank_for(space.size, size), augmented
         rank, hidden = self.rank or 0, size - space.size
         self.size = size + rank if augmented else size
-        directions = seeds(hidden, rank - space.size).astype(kernel.numpy_type) if rank > space.size else None
+        directions = _padded_seeds(hidden, rank - space.size, kernel) if rank > space.size else None
         bounds = None if space.bounds is None else np.array(space.bounds, kernel.numpy_type)
         self.arrays = angle_flags(space.angles, space.size), bounds, directions  # that `struct` points to
         sizes = space.size, self.size, options.iterations, options.components, rank, hidden if rank else 0
@@ -110,6 +112,11 @@ class NativeFilter:
             return belief
         chol = rest.unflatten(1, (rank, rank)).mT
         return belief._replace(unexplained=SqrtGaussian(torch.zeros_like(chol[:, 0]), chol, Space(rank)))
+
+
+@functools.lru_cache(maxsize=16)
+def _padded_seeds(hidden: int, count: int, kernel: Kernel) -> np.ndarray:
+    return np.pad(seeds(hidden, count), ((0, 0), (0, kernel.padded(count) - count))).astype(kernel.numpy_type)
 
 
 def report_size(size: int) -> int:

@@ -17,6 +17,7 @@ from tests.support.oracles import Stepping, close, exact_posterior, random_cov, 
 pytestmark = pytest.mark.filterwarnings("ignore:rank=[0-9]+ is too low")
 
 ROUTES = {"native": {"engine": "native"}, "torch": {"engine": "torch"}, "gradients": {"differentiable": True}}
+IN_DOUBLE = pf.PTPE(shortcuts=False)  # for engines to agree to rounding
 RECURRENT_CASES = [("recurrent", 5), ("recurrent", 2), ("sensors", 4), ("narx", 4)]
 
 
@@ -212,7 +213,7 @@ FEATURES = {
 def test_each_feature_agrees_between_the_engines_and_is_near_its_plain_result(feature):
     model, given = FEATURES[feature]()
     given = {"z": readings(6, 2)} | given
-    assert_routes_agree(lambda **route: pf.smooth(model, **given, rank=5, **route))
+    assert_routes_agree(lambda **route: pf.smooth(model, **given, method=IN_DOUBLE, rank=5, **route))
     found, plain = (pf.smooth(model, **given, rank=rank) for rank in (7, None))
     assert not (abs(found.mean - plain.mean) > 0.02 * plain.std).any()
 
@@ -281,7 +282,7 @@ def test_an_online_filter_with_a_lag_matches_the_smoother_and_survives_a_file(en
 
 def test_the_past_is_smoothed_as_it_was_after_the_model_has_changed(route):
     model, z = lstm_model(), readings(6, 2)
-    kf, truth = pf.KalmanFilter(model, rank=5, lag=9, **route), pf.smooth(model, z, rank=5)
+    kf, truth = pf.KalmanFilter(model, IN_DOUBLE, rank=5, lag=9, **route), pf.smooth(model, z, method=IN_DOUBLE, rank=5)
     for reading in z:
         kf.predict(), kf.update(reading)
     kf = pickle.loads(pickle.dumps(kf))
@@ -295,7 +296,7 @@ def test_a_late_reading_counts_as_if_it_had_come_in_time(engine):
     for t, reading in enumerate(z):
         kf.predict(), kf.update(None if t == 1 else reading)
     kf.update(z[1], delay=2)
-    close(kf.belief.cov, pf.filter(model, z, rank=4).final.cov)
+    close(kf.belief.cov, pf.filter(model, z, rank=4, engine=engine).final.cov)
 
 
 def test_many_tracks_hold_no_whole_covariance():

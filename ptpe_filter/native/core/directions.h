@@ -22,21 +22,22 @@ static real sum_of(const real *values, int count) {
 static void write_directions(const ptpe_filter *filter, matrix directions, matrix columns, real total) {
     const int count = filter->rank - filter->state_size;
     const real scale = total > NEGLIGIBLE ? 1 / LIBM(sqrt)(total) : 0, *seed = (const real *)filter->seeds;
-    for (int i = 0; i < filter->hidden_size; i++, seed += count) {
+    transpose(directions, columns, count, filter->hidden_size);
+    for (int i = 0; i < filter->hidden_size; i++, seed += padded(count)) {
         real *row = ROW(directions, i);
-        for (int j = 0; j < count; j++) row[j] = seed[j] + scale * ROW(columns, j)[i];
-        for (int j = count; j < padded(count); j++) row[j] = 0;
+        EACH_VECTOR(j, count) store(row + j, only(load(seed + j) + scale * load(row + j), count - j));
     }
 }
 
 /* For each direction, a variance to add to its own. Omega's part of the hidden `variances` is `residual_variances`. */
 static void write_nuggets(const ptpe_filter *filter, real *nuggets, matrix directions, const real *variances,
                           const real *residual_variances) {
-    const int count = filter->rank - filter->state_size;
-    clear(nuggets, count);
-    for (int i = 0; i < filter->hidden_size; i++) {
-        const real each = EXACTNESS * EXACTNESS * variances[i] + RESIDUAL_NUGGET * residual_variances[i];
-        const real *row = ROW(directions, i);
-        EACH_VECTOR(j, count) store(nuggets + j, load(nuggets + j) + each * load(row + j) * load(row + j));
+    EACH_VECTOR(j, filter->rank - filter->state_size) {
+        vec sum = ZERO;
+        for (int i = 0; i < filter->hidden_size; i++) {
+            const vec entries = load(ROW(directions, i) + j);
+            sum += (EXACTNESS * EXACTNESS * variances[i] + RESIDUAL_NUGGET * residual_variances[i]) * entries * entries;
+        }
+        store(nuggets + j, sum);
     }
 }

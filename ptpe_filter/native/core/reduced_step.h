@@ -110,12 +110,19 @@ static void write_direction_rows(const step *s) {
     for (int c = 0; c < r->latent; c++) copy_reals(ROW(s->joint.columns, c) + s->readings + n, ROW(r->along, c), count);
 }
 
-/* Fill `cross`, and Omega's rows for the directions. The product with Omega is the one pass over all of that. */
+/* `product` (count, outputs) = V' Omega, for a V that is `thin` (hidden, count) in the hidden outputs and else zero.
+ * Beside this, a reduced step reads only Omega's diagonal, and its rows for the own outputs. */
+static void multiply_omega(const step *s, matrix product, matrix thin, int count) {
+    const int m = s->stage->size;
+    multiply(product, transposed(thin), from(s->l.omega, m, 0), count, s->hidden, m + s->hidden, 0);
+}
+
+/* Fill `cross`, and Omega's rows for the directions. */
 static void write_cross(const step *s) {
     const reduction *r = s->reduction;
     const int n = s->filter->state_size, m = s->stage->size, first = s->stage->hidden_start - n, count = r->kept - n;
     const matrix own = from(r->directions, first, 0), cov = r->residual.cov;
-    multiply(r->along_omega, transposed(own), from(s->l.omega, m, 0), count, s->hidden, m + s->hidden, 0);
+    multiply_omega(s, r->along_omega, own, count);
     for (int i = 0; i < s->used + count; i++) {
         const real *row = i < s->used ? ROW(s->l.omega, s->seen[i]) : ROW(r->along_omega, i - s->used);
         if (s->hidden < r->followers) clear(ROW(r->cross, i), r->followers);
