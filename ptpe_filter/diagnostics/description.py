@@ -13,7 +13,9 @@ from ..capture.function import Function
 from ..errors import FilterError
 from ..filters.options import Options
 from ..filters.ranks import suggested_rank
+from ..gaussian.certain import CertainRows
 from ..model.compiled import CompiledModel
+from ..model.forward import split_stage
 from ..model.inputs import Inputs
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel, definition_of
@@ -106,12 +108,18 @@ def summary(
         compiled = CompiledModel(definition, Inputs.example(u, dt))
         stages = compiled.stages
     hidden, kind = sum(len(stage.hidden) for stage in stages), definition.kind
-    rank = suggested_rank(definition.size, hidden)
+    certain = compiled.lasting_rows(CertainRows(tuple(range(definition.size, compiled.size))), stages)
+    rank, splits = suggested_rank(definition.size, hidden - len(certain)), [split_stage(s, certain) for s in stages]
+    stages = [split.rest for split in splits]
     lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
+    if certain:
+        lines.append(f"  known inputs alone drive {len(certain)} of those, so they carry no covariance")
     if rank:
         lines.append(f"  that is a large hidden state: rank={rank} should filter it much faster, and almost as well")
-    for stage in stages:
+    for stage, forward, _ in splits:
         lines += _describe(stage.function, options.method, stage.space.angles)
+        if forward and forward.program:
+            lines.append(f"  before that, a forward pass of about {roughly(forward.program.multiplications)} more")
         lines += [f"  that is for each of its {stage.substeps} substeps"] if stage.substeps > 1 else []
         lines += _describe(stage.noise_function.function, UKF())[:2] if stage.noise_function else []
     chosen = options.engine_for(kind, stages)

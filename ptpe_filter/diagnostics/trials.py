@@ -13,6 +13,7 @@ from ..filters.job import Result
 from ..filters.options import Options
 from ..filters.sequences import try_problem
 from ..gaussian.covariance import CovGaussian
+from ..gaussian.distributions import uncertain_part, with_uncertain
 from ..gaussian.reduced import ReducedGaussian
 from ..model.problem import Problem
 from ..model.readings import Stretch
@@ -76,7 +77,7 @@ class Trial:
 
     def run(self, factors: Factors) -> Result:
         """Filter with each noise multiplied by its factor. Raises FilterError where that fails."""
-        _, stages, readings, start = self.problem
+        compiled, stages, readings, belief = self.problem
         whole = {noise.name: factor for noise, factor in factors.items() if noise.entry is None}
         noises = {name: _scaled(distinct(cov), name, factors) for name, cov in readings.noises.items()}
         readings = readings.with_noises(noises)
@@ -88,12 +89,13 @@ class Trial:
         ]
         if (cov := readings.input_noise) is not None:
             readings = replace(readings, input_noise=_scaled(distinct(cov), "input_noise", factors).expand_as(cov))
+        start = uncertain_part(belief)
         if "P0" in whole and isinstance(start, ReducedGaussian):
             start = start._replace(factor=start.factor * whole["P0"] ** 0.5)
         elif "P0" in whole:
             assert isinstance(start, CovGaussian)
             start = start._replace(cov=start.cov * whole["P0"])
-        return try_problem(Problem(self.problem.compiled, stages, readings, start), self._options)
+        return try_problem(Problem(compiled, stages, readings, with_uncertain(belief, start)), self._options)
 
     def innovations(self, result: Result) -> Sensors:
         return innovations(self.problem, result)

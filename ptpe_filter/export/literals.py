@@ -12,7 +12,7 @@ import numpy as np
 _TYPES = {"float32": "float", "float64": "double", "int32": "int32_t", "uint8": "uint8_t"}
 _LONGEST_NAME = 60
 
-Pointee = np.ndarray | ctypes.Array  # what a structure of the core can point to
+Pointee = np.ndarray | ctypes.Array | ctypes.Structure  # what a structure of the core can point to
 
 
 def number(value: float | np.number) -> str:
@@ -70,10 +70,13 @@ class Constants:
         return self._define(_TYPES[array.dtype.name], name, "[]", numbers(array), max(array.nbytes, array.itemsize))
 
     def structure(self, name: str, struct: ctypes.Structure, pointees: Iterable[Pointee | None]) -> str:
-        """An expression for the structure's address. `pointees` must include every array that it points to."""
+        """An expression for the structure's address. `pointees` must include everything that it points to."""
         # An empty array may share its address with another, which then has to win.
-        arrays = sorted((array for array in pointees if array is not None), key=len)
+        arrays = sorted((array for array in pointees if array is not None), key=_bytes_in)
         targets = {a.ctypes.data if isinstance(a, np.ndarray) else ctypes.addressof(a): a for a in arrays}
+        return self._structure(name, struct, targets)
+
+    def _structure(self, name: str, struct: ctypes.Structure, targets: dict[int, Pointee]) -> str:
         text = _wrapped(self._initialiser(name, struct, targets))
         return "&" + self._define(_type_of(struct), name, "", text.lstrip(), ctypes.sizeof(struct))
 
@@ -89,15 +92,21 @@ class Constants:
             elif isinstance(value, ctypes.Array):
                 text = "{" + ", ".join(map(number, value)) + "}"
             else:
-                text = self._target(inner, targets[value]) if kind is ctypes.c_void_p else number(value)
+                text = self._target(inner, targets[value], targets) if kind is ctypes.c_void_p else number(value)
             parts.append(f".{field}={text}")
         return "{" + ", ".join(parts) + "}"
 
-    def _target(self, name: str, target: Pointee) -> str:
+    def _target(self, name: str, target: Pointee, targets: dict[int, Pointee]) -> str:
+        if isinstance(target, ctypes.Structure):
+            return self._structure(name, target, targets)
         if isinstance(target, np.ndarray):
             return self.array(name, target)
         rows = "".join(_wrapped(self._initialiser(name, item, {})) + ",\n" for item in target)
         return self._define(_type_of(target[0]), name, "[]", "{\n" + rows + "}", ctypes.sizeof(target))
+
+
+def _bytes_in(pointee: Pointee) -> int:
+    return pointee.nbytes if isinstance(pointee, np.ndarray) else ctypes.sizeof(pointee)
 
 
 def _type_of(struct: ctypes.Structure) -> str:

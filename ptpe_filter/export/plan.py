@@ -9,7 +9,8 @@ import torch
 from ..arrays import Kind
 from ..filters.native_stage import NativeFilter, NativeStage
 from ..filters.options import Options
-from ..gaussian.distributions import as_gaussian, pack
+from ..gaussian.certain import PartlyCertain
+from ..gaussian.distributions import as_gaussian, certain_rows, pack, uncertain_part
 from ..gaussian.reduced import ReducedGaussian
 from ..gaussian.square_root import SqrtGaussian
 from ..io.files.variants import VariantFinder, first_given, require_program, with_some_dt
@@ -41,8 +42,9 @@ class Plan:
     Attributes:
         inputs: An example of each input that the C functions take.
         stages: The predict, and then each sensor's update.
-        start: (N + 1, N), the first mean of the whole state and then its covariance's factor. With a rank, it is
+        start: (N + 1, N), the first mean of the uncertain state and then its covariance's factor. With a rank, it is
             (rank + 1, N), and has the factor's columns.
+        certain: (K,), the first hidden values that are certain, if there are any.
         deviations: (n,), of the model's own states at the start.
     """
 
@@ -56,11 +58,13 @@ class Plan:
         self.inputs = _inputs_taken(finder)
         self._kernel = Kernel(core.kernels()["scalar"][dtype == torch.float32], 1, dtype)
         compiled, kind = CompiledModel(self.definition, self.inputs), Kind(False, dtype)
-        self.filter = NativeFilter(self.definition.space, compiled.size, options, self._kernel)
-        self.stages = [self._exported(stage, kind) for stage in compiled.stages]
         first = SqrtGaussian.of(as_gaussian(starting_belief(self.definition, None, kind)))
-        whole, rank = as_gaussian(compiled.whole_state(first, "x0", options.rank)), self.filter.rank
-        self.start = pack(ReducedGaussian.of(whole, rank) if rank else whole).numpy()
+        whole = compiled.whole_state(first, "x0", options.rank, compiled.stages)
+        self.filter = NativeFilter(self.definition.space, compiled.size, options, self._kernel, certain_rows(whole))
+        self.stages = [self._exported(stage, kind) for stage in compiled.stages]
+        gaussian, rank = as_gaussian(uncertain_part(whole)), self.filter.rank
+        self.start = pack(ReducedGaussian.of(gaussian, rank) if rank else gaussian).numpy()
+        self.certain = whole.values.numpy() if isinstance(whole, PartlyCertain) else None
         self.deviations = first.chol.norm(dim=1).numpy()
 
     def _exported(self, stage: Stage, kind: Kind) -> ExportedStage:
@@ -70,12 +74,27 @@ class Plan:
         noise, input_noise = (None if cov is None else cov.numpy(force=True) for cov in covs)
         sources = np.array(stage.known_sources(self.inputs), np.int32)
         encoder = pack_function(require_program(stage.encoder), EKF(), self._kernel, 0) if stage.encoder else None
-        native = NativeStage(stage, self.options, self._kernel, self.filter.rank)
+        native = NativeStage(stage, self.options, self._kernel, self.filter.rank, self.filter.certain)
         return ExportedStage(stage, native, noise, input_noise, sources, encoder)
 
     @property
     def updates(self) -> list[ExportedStage]:
         return self.stages[1:]
+
+    @property
+    def belief_size(self) -> int:
+        """How many numbers a belief holds. `ptpe_filter` in core/ptpe.h lays them out."""
+        components = self.options.components
+        return len(self.filter.certain) + (
+            self.start.size if components == 1 else 3 * components * (1 + self.start.size)
+        )
+
+    def hidden_places(self, stage: Stage) -> np.ndarray:
+        """Where a belief of one component holds the mean of each of the stage's hidden values."""
+        size, certain = self.filter.size, self.filter.certain
+        places = np.array(certain.order(size + len(certain)), np.int32)[stage.hidden]
+        first, first_certain = int(self.options.components > 1), self.belief_size - len(certain)  # a weight may lead
+        return np.where(places < size, places + first, places - size + first_certain)
 
     @property
     def u_size(self) -> int:

@@ -70,17 +70,19 @@ class _StageText(NamedTuple):
     input_noise: str
     sources: str
     encoder: str | None
-    hidden_start: int
+    hidden_places: str  # where the encoder's results go
 
 
 def _pointees(*parts: PackedFunction) -> list[literals.Pointee | None]:
     arrays: list[literals.Pointee | None] = []
     for part in parts:
-        arrays += [part.layout.ops, part.layout.indices, part.layout.constants, part.angles, *part.arrays]
+        arrays += [part.struct, part.layout.ops, part.layout.indices, part.layout.constants, part.angles, *part.arrays]
     return arrays
 
 
-def _define(constants: literals.Constants, prefix: str, exported: ExportedStage, suffix: str = "") -> _StageText:
+def _define(
+    constants: literals.Constants, plan: Plan, prefix: str, exported: ExportedStage, suffix: str = ""
+) -> _StageText:
     """Add a stage's constants, under names that begin with `prefix`."""
     native, encoder = exported.native, exported.encoder
     return _StageText(
@@ -93,14 +95,13 @@ def _define(constants: literals.Constants, prefix: str, exported: ExportedStage,
         input_noise=constants.array(f"{prefix}_input_noise", exported.input_noise),
         sources=constants.array(f"{prefix}_sources", exported.sources if len(exported.sources) else None),
         encoder=constants.structure(f"{prefix}_encoder", encoder.struct, _pointees(encoder)) if encoder else None,
-        hidden_start=exported.stage.hidden.start,
+        hidden_places=constants.array(f"{prefix}_places", plan.hidden_places(exported.stage) if encoder else None),
     )
 
 
 def _struct_arrays(plan: Plan) -> dict[str, int]:
-    """The length of each array of numbers in the filter's struct. `ptpe_filter` in core/ptpe.h lays out a belief."""
-    components, size = plan.options.components, plan.definition.size
-    belief = plan.start.size if components == 1 else 3 * components * (1 + plan.start.size)
+    """The length of each array of numbers in the filter's struct."""
+    components, size, belief = plan.options.components, plan.definition.size, plan.belief_size
     report = report_size(max(update.stage.size for update in plan.updates))
     arrays = {"belief": belief, "next": belief, "report": report, "next_report": report}
     arrays |= {"inputs": plan.u_size + 1, "known": max(1, *(len(each.sources) for each in plan.stages))}
@@ -110,12 +111,13 @@ def _struct_arrays(plan: Plan) -> dict[str, int]:
 def _multiplications(plan: Plan) -> tuple[int, int]:
     """To linearise every stage once, and at worst. A mixture advances three parts for each component."""
     options, usual, worst = plan.options, 0, 0
-    for stage in (each.stage for each in plan.stages):
+    for stage, forward, _ in (each.native.split for each in plan.stages):
         lineariser = lineariser_for(stage.function, options.method, torch.empty(0), stage.space.angles)
         passes = options.iterations if stage.measures and not stage.is_linear else 1
         parts, substeps = 3 * options.components if options.components > 1 else 1, max(1, stage.substeps)
-        usual += lineariser.multiplications() * substeps
-        worst += lineariser.worst_multiplications() * substeps * passes * parts
+        passing = forward.program.multiplications if forward and forward.program else 0
+        usual += passing + lineariser.multiplications() * substeps
+        worst += passing + lineariser.worst_multiplications() * substeps * passes * parts
     return usual, worst
 
 
@@ -126,9 +128,9 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
     definition, options, constants = plan.definition, plan.options, literals.Constants()
     sensors = list(definition.sensors) if definition.has_named_sensors else []
     suffixes = [f"_{word}" for word in literals.identifiers(sensors)] or [""]
-    predict = _define(constants, "own_f", plan.stages[0])
-    updates = [_define(constants, f"own_h{i}", update, suffixes[i]) for i, update in enumerate(plan.updates)]
-    start = constants.array("own_start", plan.start)
+    predict = _define(constants, plan, "own_f", plan.stages[0])
+    updates = [_define(constants, plan, f"own_h{i}", update, suffixes[i]) for i, update in enumerate(plan.updates)]
+    start, certain = constants.array("own_start", plan.start), constants.array("own_certain", plan.certain)
     layout = constants.structure("own_layout", plan.filter.struct, plan.filter.arrays)
     arrays, (usual, worst) = _struct_arrays(plan), _multiplications(plan)
     demands = Demands(
@@ -159,6 +161,7 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
         "updates": updates,
         "definitions": constants.definitions,
         "start": start,
+        "certain": certain,
         "layout": layout,
         "replay": replay,
         "given": np.concatenate([replay.data.inputs, *replay.data.z], 1).astype(plan.start.dtype),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from ..arrays import Array, ArrayLike, Kind
+from ..gaussian.certain import CertainRows, Uncertain
 from ..gaussian.distributions import Distribution
 from ..gaussian.space import Space
 from ..model.inputs import Inputs
@@ -24,11 +25,16 @@ class Layout(NamedTuple):
     batch: tuple[int, ...]
     space: Space  # of the model's own states
     size: int  # of the whole state
+    certain: CertainRows
+
+    @property
+    def uncertain_size(self) -> int:
+        return self.size - len(self.certain)
 
     @property
     def rank(self) -> int | None:
         """Of its beliefs, if they are reduced."""
-        return self.options.rank_for(self.space.size, self.size)
+        return self.options.rank_for(self.space.size, self.uncertain_size)
 
 
 class Smoothed(NamedTuple):
@@ -64,8 +70,8 @@ class Step(Protocol):
     def advance(self, belief: Opaque, data: Opaque) -> tuple[Opaque, Opaque]:
         """The new belief, and the report. Raises `StageFailed`."""
 
-    def advance_longer(self, belief: Distribution, data: Opaque) -> Distribution:
-        """The new belief, from any that has further variables at its end. Those only ride along.
+    def advance_longer(self, belief: Distribution, data: Opaque) -> Uncertain:
+        """The new belief's uncertain part, from one that has further variables at its end. Those only ride along.
 
         Where the engine's beliefs are reduced, it must be one of those, augmented.
         """

@@ -9,8 +9,9 @@ from .. import linalg
 from ..arrays import device_constant
 from ..gaussian import algebra
 from ..gaussian.algebra import Innovation, Linearised
+from ..gaussian.certain import Uncertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian, own_moments
+from ..gaussian.distributions import as_gaussian, own_moments
 from ..gaussian.reduced import AnyGaussian, ReducedGaussian
 from ..gaussian.square_root import SqrtGaussian
 from ..model.stage import Feed
@@ -26,18 +27,18 @@ class GaussianFilter:
     def __init__(self, options: Options, form: type[SqrtGaussian] | type[CovGaussian], *, rejects: bool = True) -> None:
         self.options, self._form, self._rejects = options, form, rejects
 
-    def init(self, start: Distribution) -> AnyGaussian:
+    def init(self, start: Uncertain) -> AnyGaussian:
         if rank := self.options.rank_for(start.space.size, start.size):
             return ReducedGaussian.of(as_gaussian(start), rank).in_form(self._form)
         return self._form.of(as_gaussian(start))
 
-    def compact(self, belief: Distribution) -> Distribution:
+    def compact(self, belief: Uncertain) -> Uncertain:
         return belief
 
-    def moments(self, belief: Distribution) -> tuple[Tensor, Tensor]:
+    def moments(self, belief: Uncertain) -> tuple[Tensor, Tensor]:
         return own_moments(belief)
 
-    def predict(self, belief: Distribution, stage: TorchStage, feed: Feed, about: CovGaussian | None = None) -> Outcome:
+    def predict(self, belief: Uncertain, stage: TorchStage, feed: Feed, about: CovGaussian | None = None) -> Outcome:
         """With `about`, the function is linearised there."""
         prior = as_gaussian(belief)
         linearised, noise_is_valid = stage.linearise(prior, feed, about)
@@ -48,7 +49,7 @@ class GaussianFilter:
             report = report._replace(drops_much=algebra.drops_much(prior, linearised, predicted))
         return Outcome(predicted, failure, report)
 
-    def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+    def update(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome:
         prior, z, space = as_gaussian(belief), feed.z, stage.stage.space
         assert z is not None
         linearised, noise_is_valid = stage.linearise(prior, feed)

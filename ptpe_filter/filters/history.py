@@ -81,9 +81,20 @@ class History:
             if len(runs) < len(shown):
                 start, runs = stepper.remade(start, [call for step in self.steps for call in step.calls], present)
                 if not _retraces(start, runs, shown, [*(step.before for step in self.steps), present][1:]):
+                    _require_one_layout([*(step.before for step in self.steps), *taken, present])
                     sampled = torch.stack([any_sampled(step.after, present) for step in self.steps], 1)
                     return smooth_along([step.links() for step in self.steps], sampled)
             return start.engine.smooth(start.belief, runs, shown)
+
+
+def _require_one_layout(estimates: Iterable[Estimate]) -> None:
+    """Links follow hidden values that join x all at once, and no others."""
+    layouts = (estimate.engine.layout for estimate in estimates)
+    if len({layout.certain for layout in layouts if layout.uncertain_size > layout.space.size}) > 1:
+        raise ValueError(
+            "the remembered steps cannot be smoothed: the model has changed, and so has which of its hidden values "
+            "are uncertain. Take lag + 1 more steps first"
+        )
 
 
 def _link(call: Call, after: Estimate) -> Link:

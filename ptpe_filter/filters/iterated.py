@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import linalg
+from ..gaussian.certain import Uncertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.distributions import as_gaussian
 from ..model.stage import Feed
 from ..nests import choose
 from .gaussian import GaussianFilter, without_rejected
@@ -67,7 +68,7 @@ def settle(first: Pass, run: Callable[[CovGaussian], Pass], count: int, counted:
 class IteratedFilter(GaussianFilter):
     """A `Filter` that refines each update. The gate and the report, but for the likelihood, are the first pass's."""
 
-    def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+    def update(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome:
         prior, plain = as_gaussian(belief), super().update(belief, stage, feed)
         if stage.stage.is_linear:
             return plain

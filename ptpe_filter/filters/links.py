@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import linalg
+from ..gaussian.certain import Uncertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.distributions import as_gaussian, uncertain_part, with_uncertain
 from ..gaussian.mixtures import Mixture
 from ..gaussian.reduced import ReducedGaussian
 from .engine import Opaque, Smoothed, Step
@@ -19,26 +20,27 @@ from .torch_smoother import reported
 class Link(NamedTuple):
     """What the smoother needs to know of one or more calls. A mixture counts as the Gaussian of the same moments."""
 
-    joint: CovGaussian  # of the state after them, and the error that the state had before
+    joint: CovGaussian  # of the uncertain state after them, and the error that the state had before
     log_likelihood: Tensor
 
 
 def joint_across(step: Step, before: Opaque, data: Opaque) -> CovGaussian:
     """Take the step with a copy of the state's error riding along."""
-    belief = step.engine.distribution(before)
-    start: Distribution
+    whole = step.engine.distribution(before)
+    belief = uncertain_part(whole)
+    start: Uncertain
     if isinstance(belief, ReducedGaussian):
-        return _reduced_joint(belief, step.advance_longer(belief.augmented(), data))
+        return _reduced_joint(belief, step.advance_longer(with_uncertain(whole, belief.augmented()), data))
     if isinstance(belief, Mixture):
         means, parts = belief.components.mean, CovGaussian.of(belief.components).augmented()
         errors = belief.space.minus(means, belief.collapsed().mean[:, None])
         start = Mixture(belief.weights, parts._replace(mean=torch.cat([means, errors], -1)))
     else:
         start = CovGaussian.of(belief).augmented()
-    return CovGaussian.of(as_gaussian(step.advance_longer(start, data)))
+    return CovGaussian.of(as_gaussian(step.advance_longer(with_uncertain(whole, start), data)))
 
 
-def _reduced_joint(before: ReducedGaussian, after: Distribution) -> CovGaussian:
+def _reduced_joint(before: ReducedGaussian, after: Uncertain) -> CovGaussian:
     """From an augmented Gaussian. The state is x, and then the r − n latent variables that x leaves open."""
     assert isinstance(after, ReducedGaussian) and after.unexplained is not None
     size, rank = before.space.size, before.rank

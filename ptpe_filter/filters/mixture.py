@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import linalg
+from ..gaussian.certain import Uncertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian, own_moments
+from ..gaussian.distributions import as_gaussian, own_moments
 from ..gaussian.mixtures import Mixture
 from ..gaussian.space import Space
 from ..model.stage import Feed
@@ -25,26 +26,26 @@ class MixtureFilter:
     def __init__(self, each: GaussianFilter) -> None:
         self._each, self._options = each, each.options
 
-    def init(self, start: Distribution) -> Mixture:
+    def init(self, start: Uncertain) -> Mixture:
         if isinstance(start, Mixture):
             start = for_components(start, self._options.components)
             return Mixture(start.weights, CovGaussian.of(start.components))
         return Mixture.of(CovGaussian.of(as_gaussian(start)), self._options.components)
 
-    def compact(self, belief: Distribution) -> Mixture:
+    def compact(self, belief: Uncertain) -> Mixture:
         assert isinstance(belief, Mixture)
         return belief.merged(self._options.components)
 
-    def moments(self, belief: Distribution) -> tuple[Tensor, Tensor]:
+    def moments(self, belief: Uncertain) -> tuple[Tensor, Tensor]:
         return own_moments(belief)
 
-    def predict(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+    def predict(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome:
         """It leaves the parts apart, so that the reading can choose among them."""
         parts, failure, reports = self._advance_parts(belief, stage, feed)
         too_long = None if reports.too_long is None else (reports.too_long & (parts.weights > 0)).any(1)
         return Outcome(parts, failure, Report(sampled=_any_sampled(parts.weights, reports), too_long=too_long))
 
-    def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+    def update(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome:
         assert feed.z is not None
         parts, failure, reports = self._advance_parts(belief, stage, feed)
         report = _pooled_report(parts.weights, reports, feed.z, stage.stage.space)
@@ -61,7 +62,7 @@ class MixtureFilter:
             self.compact(parts._replace(weights=weights)), failure, report._replace(log_likelihood=log_likelihood)
         )
 
-    def _advance_parts(self, belief: Distribution, stage: TorchStage, feed: Feed) -> tuple[Mixture, Tensor, Report]:
+    def _advance_parts(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> tuple[Mixture, Tensor, Report]:
         """The parts after the stage, not yet weighed. Also each track's failure, and each part's report."""
         assert isinstance(belief, Mixture)
         parts = belief if stage.stage.is_linear else split(self.compact(belief), stage, feed)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..arrays import Array, ArrayLike
 from ..capture.owners import snapshot
-from ..gaussian.distributions import Distribution
+from ..gaussian.certain import Uncertain
+from ..gaussian.distributions import Distribution, uncertain_part
 from ..model.inputs import Inputs
 from ..model.stage import Feed, Stage, flat_feed
 from ..native import structs
@@ -33,7 +34,7 @@ class NativeEngine:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.tracks, self.kernel = layout, math.prod(layout.batch), kernel_for(layout.kind.dtype)
-        self.filter = NativeFilter(layout.space, layout.size, layout.options, self.kernel)
+        self.filter = NativeFilter(layout.space, layout.size, layout.options, self.kernel, layout.certain)
         self.dtype = self.kernel.numpy_type
         size, work = layout.space.size, core.belief_work(self.kernel.address, addressof(self.filter.struct))
         self._reader = ArgumentReader(self.kernel, layout.batch, widest=size, cov_size=size, work=work)
@@ -89,10 +90,10 @@ class NativeStep:
 
     def __init__(self, engine: NativeEngine, stage: Stage, inputs: Inputs, noise_is_given: bool) -> None:
         layout, kernel, size = engine.layout, engine.kernel, stage.size
-        self.engine, self.stage = engine, NativeStage(stage, layout.options, kernel, layout.rank)
-        self.may_drop = layout.rank is not None and stage.may_drop
+        self.engine, self.stage = engine, NativeStage(stage, layout.options, kernel, layout.rank, layout.certain)
+        self.may_drop = layout.rank is not None and self.stage.split.rest.may_drop
         self.in_substeps = stage if stage.substeps else None
-        self._is_heavy = engine.tracks > 1 and engine.tracks * self.stage.cost(layout.size) > WORTH_THREADS
+        self._is_heavy = engine.tracks > 1 and engine.tracks * self.stage.cost(layout.uncertain_size) > WORTH_THREADS
         self._report_size = report_size(size) if stage.measures else REPORT_SCALARS
         self._report_shape = (*layout.batch, self._report_size)
 
@@ -151,15 +152,15 @@ class NativeStep:
             raise StageFailed(cause, 0, self._plan.failed_track)
         return result
 
-    def advance_longer(self, belief: Distribution, data: bytes) -> Distribution:
-        layout = self.engine.layout
+    def advance_longer(self, belief: Distribution, data: bytes) -> Uncertain:
+        layout, kernel = self.engine.layout, self.engine.kernel
         if layout.rank:
-            filter = NativeFilter(layout.space, layout.size, layout.options, self.engine.kernel, augmented=True)
+            filter = NativeFilter(layout.space, layout.size, layout.options, kernel, layout.certain, augmented=True)
         else:
-            filter = NativeFilter(layout.space, belief.size, replace(layout.options, rank=None), self.engine.kernel)
+            filter = NativeFilter(layout.space, belief.size, replace(layout.options, rank=None), kernel, layout.certain)
         rows = filter.rows_of(belief)
         Run(filter, [self.stage], [self.feed_struct(data)], layout.options.method).on(rows.numpy())
-        return filter.belief_in(rows)
+        return uncertain_part(filter.belief_in(rows))
 
     def reported(self, report: bytes, field: str) -> Array:
         layout = self.engine.layout

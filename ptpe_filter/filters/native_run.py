@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..arrays import distinct
 from ..errors import require_memory
+from ..gaussian.distributions import certain_rows
 from ..model.stage import Stage
 from ..moments.methods import Method
 from ..native import structs
@@ -29,7 +30,9 @@ WORTH_THREADS = 3e6  # multiplications, below which threads cost more than they 
 def run(job: Job[NativeStage]) -> Result:
     """The state is shown once in each step, after the last stage."""
     assert sum(job.shows_state) == 1
-    filter = NativeFilter(job.start.space, job.start.size, job.options, kernel_for(job.kind.dtype))
+    filter = NativeFilter(
+        job.start.space, job.start.size, job.options, kernel_for(job.kind.dtype), certain_rows(job.start)
+    )
     beliefs, size = filter.rows_of(job.start), filter.space.size
     means, covs = _results(job, size), _results(job, size, size)
     sampled = job.kind.like.new_zeros(job.tracks, job.steps, dtype=torch.bool)

@@ -1,17 +1,20 @@
 """Stages, filters and beliefs, laid out for the C core."""
 
 import functools
+from ctypes import addressof
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..gaussian.certain import NONE_CERTAIN, CertainRows, PartlyCertain, Uncertain
 from ..gaussian.directions import seeds
-from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack, unpack_reduced
+from ..gaussian.distributions import Distribution, as_gaussian, pack, uncertain_part, unpack, unpack_reduced
 from ..gaussian.mixtures import Mixture
 from ..gaussian.reduced import ReducedGaussian
 from ..gaussian.space import Space
 from ..gaussian.square_root import SqrtGaussian
+from ..model.forward import split_stage
 from ..model.stage import Stage
 from ..moments.methods import EKF
 from ..native import structs
@@ -24,21 +27,38 @@ REPORT_SCALARS = 6  # at the front of every report: see `ptpe_report` in core/pt
 
 
 class NativeStage:
-    """A stage with a copy of today's weights. It owns everything that `struct` points to."""
+    """A stage with a copy of today's weights. It owns everything that `struct` points to.
 
-    def __init__(self, stage: Stage, options: Options, kernel: Kernel, rank: int | None = None) -> None:
-        """With a `rank`, it takes reduced beliefs."""
-        self.stage, self._options, self._rank = stage, options, rank
+    Attributes:
+        stage: As it was given. Its feeds are the ones that the core takes.
+        split: Its forward pass, and the rest.
+        parts: Each function of those, packed.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        options: Options,
+        kernel: Kernel,
+        rank: int | None = None,
+        certain: CertainRows = NONE_CERTAIN,
+    ) -> None:
+        """It takes beliefs that have the `certain` rows, and that are reduced if there is a `rank`."""
+        self.stage, self.split, self._options, self._rank = stage, split_stage(stage, certain), options, rank
+        stage, forward, places = self.split
         latent = stage.width_at(rank) + stage.noisy_size
         needs_jacobian = stage.substeps > 0 or (options.iterations > 1 and not stage.is_linear)
         self.parts = [pack_function(stage.function, options.method, kernel, latent, stage.space.angles, needs_jacobian)]
         if stage.noise_function:
             self.parts.append(pack_function(stage.noise_function.function, EKF(), kernel, 0))
+        if forward:
+            self.parts.append(pack_function(forward, EKF(), kernel, 0))
         gates = stage.measures and options.gate is not None
         self.gate = np.array(options.gate_limits(stage.size), kernel.numpy_type) if gates else None
         self.struct = structs.Stage(
             function=self.parts[0].struct,
             noise=self.parts[1].struct if stage.noise_function else structs.Function(),
+            forward=addressof(self.parts[-1].struct) if forward else None,
             gate=address(self.gate),
             gate_share=options.gate_share,
             noise_scale=stage.equation.noise_scale,
@@ -50,34 +70,57 @@ class NativeStage:
             noisy_size=stage.noisy_size,
             dt_index=stage.dt_index,
             substeps=stage.substeps,
+            certain_start=places.start,
         )
 
     def cost(self, size: int) -> int:
-        """Roughly, the multiplications of one step for a state of `size` values."""
+        """Roughly, the multiplications of one step for a state of `size` uncertain values."""
         function, options = self.parts[0].struct, self._options
         sweep = (function.latent + (0 if function.probes else function.point_count) + 64) * function.slots * 8
         once = (5000 + sweep + function.latent * function.sources**2) * max(1, self.stage.substeps)
         once += size**2 * (self._rank or size)
-        return int(once * options.iterations * (1 if options.components == 1 else 4 * options.components))
+        passing = len(self.parts[-1].layout.constants) if self.split.forward else 0
+        return passing + int(once * options.iterations * (1 if options.components == 1 else 4 * options.components))
 
 
 class NativeFilter:
     """The kind of filter and its state, as `struct`. Beliefs are rows of numbers: see `ptpe_filter` in core/ptpe.h."""
 
-    def __init__(self, space: Space, size: int, options: Options, kernel: Kernel, *, augmented: bool = False) -> None:
+    def __init__(
+        self,
+        space: Space,
+        size: int,
+        options: Options,
+        kernel: Kernel,
+        certain: CertainRows = NONE_CERTAIN,
+        *,
+        augmented: bool = False,
+    ) -> None:
         """The whole state has `size` values, of which the first lie in `space`. Reduced beliefs may be `augmented`."""
-        self.space, self.kernel, self._components = space, kernel, options.components
+        self.space, self.kernel, self.certain, self._components = space, kernel, certain, options.components
+        size -= len(certain)
         self.rank, self._augmented = options.rank_for(space.size, size), augmented
         rank, hidden = self.rank or 0, size - space.size
         self.size = size + rank if augmented else size
         directions = _padded_seeds(hidden, rank - space.size, kernel) if rank > space.size else None
         bounds = None if space.bounds is None else np.array(space.bounds, kernel.numpy_type)
         self.arrays = angle_flags(space.angles, space.size), bounds, directions  # that `struct` points to
-        sizes = space.size, self.size, options.iterations, options.components, rank, hidden if rank else 0
+        sizes = space.size, self.size, options.iterations, options.components, rank, hidden if rank else 0, len(certain)
         self.struct = structs.Filter(*map(address, self.arrays), *sizes)
 
     def rows_of(self, belief: Distribution) -> Tensor:
-        """New rows (tracks, ·), from any belief over a flat batch."""
+        """New rows (tracks, ·), from any belief over a flat batch that has this filter's certain rows."""
+        rows = self._uncertain_rows(uncertain_part(belief))
+        return torch.cat([rows, belief.values.detach()], 1) if isinstance(belief, PartlyCertain) else rows
+
+    def belief_in(self, rows: Tensor) -> Distribution:
+        """It may share their memory."""
+        if not self.certain:
+            return self._uncertain_in(rows)
+        uncertain, values = rows.tensor_split([-len(self.certain)], 1)
+        return PartlyCertain(self._uncertain_in(uncertain), values, self.certain)
+
+    def _uncertain_rows(self, belief: Uncertain) -> Tensor:
         if self.rank:
             reduced = ReducedGaussian.of(as_gaussian(belief), self.rank).in_form(SqrtGaussian)
             rows = pack(reduced).flatten(1)
@@ -93,8 +136,8 @@ class NativeFilter:
         slots = torch.cat([belief.weights[..., None].detach(), pack(SqrtGaussian.of(belief.components)).flatten(2)], -1)
         return torch.nn.functional.pad(slots, (0, 0, 0, 3 * self._components - slots.shape[1])).flatten(1)
 
-    def belief_in(self, rows: Tensor) -> Distribution:
-        """It may share their memory. A mixture's free slots repeat the first component, with no weight."""
+    def _uncertain_in(self, rows: Tensor) -> Uncertain:
+        """A mixture's free slots repeat the first component, with no weight."""
         if self.rank:
             return self._reduced_in(rows, self.rank)
         shape = (self.size + 1, self.size)

@@ -23,7 +23,15 @@ from ..arrays import (
 )
 from ..errors import filter_error, require_integer
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian, flattened, with_own_mean
+from ..gaussian.distributions import (
+    Distribution,
+    as_gaussian,
+    flattened,
+    uncertain_part,
+    whole_mean,
+    with_own_mean,
+    with_uncertain,
+)
 from ..model.belief import Belief, belief_of, starting_belief
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs, step_vector
@@ -338,7 +346,8 @@ class KalmanFilter:
             with gradients(self._stepper.options.differentiable):
                 belief = self._estimate.distribution()
                 x = require_finite(step_vector(value, "x", self._kind, self._batch, belief.space.size), "x")
-                self._restart(self._stepper.start(with_own_mean(belief, flatten_batch(x, self._batch, 1))))
+                moved = with_own_mean(uncertain_part(belief), flatten_batch(x, self._batch, 1))
+                self._restart(self._stepper.start(with_uncertain(belief, moved)))
 
     @property
     def P(self) -> Array:
@@ -355,10 +364,11 @@ class KalmanFilter:
             if self._assign_lightly(value, is_mean=False):
                 return
             with gradients(self._stepper.options.differentiable):
-                belief = as_gaussian(self._estimate.distribution())
+                belief = self._estimate.distribution()
                 cov = as_covariance(value, belief.space.size, "P", self._kind)
                 require_within(cov.shape[:-2], self._batch, "P")
-                self._restart(self._stepper.start(belief.with_leading_cov(flatten_batch(cov, self._batch, 2))))
+                changed = as_gaussian(uncertain_part(belief)).with_leading_cov(flatten_batch(cov, self._batch, 2))
+                self._restart(self._stepper.start(with_uncertain(belief, changed)))
 
     @property
     def belief(self) -> Belief:
@@ -375,7 +385,7 @@ class KalmanFilter:
             require_within(belief.batch, self._batch, "belief")
             if belief.size != self._estimate.engine.layout.size:
                 inputs = Inputs.of_step(self._last_predict.u, self._last_predict.dt, self._kind, self._batch)
-                if (compiled := CompiledModel(definition, inputs, as_gaussian(belief).mean)).knows_size:
+                if (compiled := CompiledModel(definition, inputs, whole_mean(belief))).knows_size:
                     belief = compiled.whole_state(belief, "belief", self._stepper.options.rank)
             self._restart(self._stepper.start(flattened(belief, self._batch)))
 

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..gaussian.distributions import Distribution
+from ..gaussian.certain import Uncertain
 from ..model.stage import Feed
 from .job import Report
 from .torch_stage import TorchStage
@@ -13,7 +13,7 @@ from .torch_stage import TorchStage
 class Outcome(NamedTuple):
     """Of one stage. A failure is a number and not an exception, so that a GPU never has to wait for it."""
 
-    belief: Distribution
+    belief: Uncertain
     failure: Tensor  # (B,): a `Failure`. Where there is one, that track's belief is of no use.
     report: Report = Report()
 
@@ -21,20 +21,20 @@ class Outcome(NamedTuple):
 class Filter(Protocol):
     """Each call takes a belief that this filter has made, over a flat batch of tracks, and leaves it as it is."""
 
-    def init(self, start: Distribution) -> Distribution:
+    def init(self, start: Uncertain) -> Uncertain:
         """Any belief, in the form that this filter holds."""
 
-    def predict(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome: ...
+    def predict(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome: ...
 
-    def update(self, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+    def update(self, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome:
         """Its report has at least the log-likelihood."""
 
-    def compact(self, belief: Distribution) -> Distribution:
+    def compact(self, belief: Uncertain) -> Uncertain:
         """In the shape that it has between time steps."""
 
-    def moments(self, belief: Distribution) -> tuple[Tensor, Tensor]:
+    def moments(self, belief: Uncertain) -> tuple[Tensor, Tensor]:
         """The mean (B, n) and covariance (B, n, n) of the model's own states."""
 
 
-def advance(filter: Filter, belief: Distribution, stage: TorchStage, feed: Feed) -> Outcome:
+def advance(filter: Filter, belief: Uncertain, stage: TorchStage, feed: Feed) -> Outcome:
     return filter.update(belief, stage, feed) if stage.stage.measures else filter.predict(belief, stage, feed)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..arrays import ArrayLike, gradients
 from ..errors import require_memory
+from ..gaussian.distributions import certain_rows, uncertain_part
 from ..model.belief import Belief, belief_of
 from ..model.problem import Problem, kind_of_readings, pose
 from ..model.state_space import StateSpaceModel, definition_of
@@ -159,14 +160,22 @@ def try_problem(problem: Problem, options: Options, *, smooth: bool = False) -> 
         feeds, last = [readings.feed(stage) for stage in problem.stages], [*[False] * (len(stages) - 1), True]
         return Job(stages, feeds, last, problem.start, options, kind, readings.steps, readings.lengths, smooth)
 
+    certain = certain_rows(problem.start)
     try:
         with gradients(options.differentiable):
             if engine == "native":
-                kernel, rank = kernel_for(kind.dtype), options.rank_for(problem.start.space.size, problem.start.size)
-                return native_run.run(job([NativeStage(stage, options, kernel, rank) for stage in problem.stages]))
-            return torch_run.run(job([TorchStage(stage, options, kind.like) for stage in problem.stages]))
+                kernel, rank = kernel_for(kind.dtype), rank_of(problem, options)
+                return native_run.run(
+                    job([NativeStage(each, options, kernel, rank, certain) for each in problem.stages])
+                )
+            return torch_run.run(job([TorchStage(each, options, kind.like, certain) for each in problem.stages]))
     except StageFailed as failed:
         raise readings.error(failed.cause, failed.step, failed.track) from None
+
+
+def rank_of(problem: Problem, options: Options) -> int | None:
+    """Of the problem's beliefs, if they are reduced."""
+    return options.rank_for(problem.start.space.size, uncertain_part(problem.start).size)
 
 
 def as_track(problem: Problem, result: Result) -> Track:
@@ -200,8 +209,8 @@ def as_track(problem: Problem, result: Result) -> Track:
 
 def _require_room(problem: Problem, options: Options, *, keeps_records: bool) -> None:
     """For the results, the beliefs, and what the torch engine's smoother records. The core counts its own."""
-    readings, size, whole = problem.readings, problem.start.space.size, problem.start.size
-    columns = options.rank_for(size, whole) or whole
+    readings, size, whole = problem.readings, problem.start.space.size, uncertain_part(problem.start).size
+    columns = rank_of(problem, options) or whole
     belief = whole * (columns + 1) * (1 if options.components == 1 else 3 * options.components)
     each_step = size * (size + 1)
     if options.readings:
@@ -209,7 +218,7 @@ def _require_room(problem: Problem, options: Options, *, keeps_records: bool) ->
     if keeps_records:
         each_step += 4 * belief if options.iterations == 1 else 12 * belief * len(problem.stages)
     what = f"the results for {readings.tracks:,} tracks of {readings.steps:,} steps and {size} states"
-    numbers = readings.tracks * (readings.steps * each_step + 2 * belief)
+    numbers = readings.tracks * (readings.steps * each_step + 2 * (belief + len(certain_rows(problem.start))))
     require_memory(numbers * readings.kind.dtype.itemsize, what, readings.kind.device)
 
 

@@ -4,7 +4,9 @@ A call has two routes to its data. The light one reads the user's arguments in C
 model has not changed. The general one checks them in Python, explains any fault, and makes that step ready.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,8 +16,9 @@ from torch import Tensor
 
 from ..arrays import Array, ArrayLike, Kind, as_numpy, gradients, require_finite
 from ..errors import filter_error, place_of
+from ..gaussian.certain import CertainRows
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.distributions import Distribution, certain_rows, loosened, whole_mean
 from ..gaussian.space import Space
 from ..model.compiled import CompiledModel, GivenMatrix
 from ..model.inputs import Inputs, step_vector
@@ -131,7 +134,7 @@ class Stepper:
     def start(self, belief: Distribution) -> Estimate:
         """From any belief with one flat axis of tracks."""
         space = definition_of(self.model).space
-        engine = self._engine(self._usual_engine, space, belief.size)
+        engine = self._engine(self._usual_engine, space, belief.size, certain_rows(belief))
         return Estimate(engine, engine.init(belief.in_space(space)))
 
     def run(self, estimate: Estimate, call: Call) -> Estimate:
@@ -190,8 +193,10 @@ class Stepper:
     ) -> tuple[Estimate, list[tuple[Step, Opaque]]]:
         """`start`, and the steps and data of the past `calls`, all on one engine and with the model as it is now."""
         found = [self._prepare(present, call) for call in calls]
-        size = max(prepared.step.engine.layout.size for prepared, _ in found)
-        engine, steps = self._engine(self.engine_name, definition_of(self.model).space, size), []
+        layouts = [start.engine.layout, *(prepared.step.engine.layout for prepared, _ in found)]
+        size = max(layout.size for layout in layouts)
+        certain = functools.reduce(operator.and_, (layout.certain for layout in layouts if layout.size == size))
+        engine, steps = self._engine(self.engine_name, definition_of(self.model).space, size, certain), []
         for call, (prepared, inputs) in zip(calls, found, strict=True):
             step = prepared.step
             if step.engine is not engine:
@@ -252,15 +257,21 @@ class Stepper:
         if old and old.stage.is_current() and _has_same_u(old, inputs):
             compiled, stage = old.compiled, old.stage
         else:
-            compiled = CompiledModel(definition, inputs, as_gaussian(estimate.distribution()).mean)
+            compiled = CompiledModel(definition, inputs, whole_mean(estimate.distribution()))
             stage = self._stage(compiled, call)
 
-        knows_size = stage.hidden or (compiled.definition is definition and compiled.knows_size)
         name = self.options.engine_for(self._kind, [stage]) if self._usual_engine == "native" else "torch"
         if stage.function.obstacle not in self._warned_of:
             warn_if_fallback(stage.function, self.options.method)
             self._warned_of.add(stage.function.obstacle)
-        engine = self._engine(name, definition.space, compiled.size if knows_size else estimate.engine.layout.size)
+        size, certain = estimate.engine.layout.size, estimate.engine.layout.certain
+        knows_size = stage.hidden or (compiled.definition is definition and compiled.knows_size)
+        if knows_size and size != compiled.size:
+            size = compiled.size
+            certain = compiled.lasting_rows(CertainRows(tuple(range(definition.size, size))), [stage])
+        elif stage.hidden:
+            certain = compiled.lasting_rows(certain, [stage])
+        engine = self._engine(name, definition.space, size, certain)
         if old and old.stage is stage and old.step.engine is engine and old.step.is_current():
             return old, inputs
         step = engine.prepare(stage, inputs, noise_is_given=call.noise is not None)
@@ -297,12 +308,12 @@ class Stepper:
             return estimate
         belief = estimate.distribution().in_space(engine.layout.space)
         if belief.size != engine.layout.size:
-            belief = prepared.compiled.whole_state(belief, "the belief", self.options.rank)
-        return Estimate(engine, engine.init(belief))
+            belief = prepared.compiled.with_hidden(belief, "the belief")
+        return Estimate(engine, engine.init(loosened(belief, engine.layout.certain, self.options.rank)))
 
-    def _engine(self, name: str, space: Space, size: int) -> Engine:
+    def _engine(self, name: str, space: Space, size: int, certain: CertainRows) -> Engine:
         """The same object for as long as the layout stays, so that identity tells whether a belief suits a step."""
-        layout = Layout(self.options, self._kind, self._batch, space, size)
+        layout = Layout(self.options, self._kind, self._batch, space, size, certain)
         if (name, layout) not in self._engines:
             self._engines = {key: kept for key, kept in self._engines.items() if kept.layout.space == space}
             self._engines[name, layout] = NativeEngine(layout) if name == "native" else TorchEngine(layout)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import Array, ArrayLike
-from ..gaussian.distributions import Distribution
+from ..gaussian.certain import Uncertain
+from ..gaussian.distributions import Distribution, uncertain_part, with_uncertain
 from ..model.inputs import Inputs
 from ..model.stage import Feed, Stage
 from ..nests import map_tensors, unflatten
@@ -28,22 +29,22 @@ class TorchEngine:
         self.layout, self.filter = layout, filter_for(layout.options, layout.kind)
 
     def init(self, belief: Distribution) -> Distribution:
-        return _laid_out_afresh(self.filter.init(belief))
+        return _laid_out_afresh(with_uncertain(belief, self.filter.init(uncertain_part(belief))))
 
     def distribution(self, belief: Distribution) -> Distribution:
         return belief
 
     def mean(self, belief: Distribution) -> Array:
-        return self.give(self.filter.moments(belief)[0])
+        return self.give(self.filter.moments(uncertain_part(belief))[0])
 
     def cov(self, belief: Distribution) -> Array:
-        return self.give(self.filter.moments(belief)[1])
+        return self.give(self.filter.moments(uncertain_part(belief))[1])
 
     def assigned(self, belief: Distribution, value: ArrayLike, *, is_mean: bool) -> None:
         return None
 
     def prepare(self, stage: Stage, inputs: Inputs, *, noise_is_given: bool) -> "TorchStep":
-        return TorchStep(self, TorchStage(stage, self.layout.options, self.layout.kind.like))
+        return TorchStep(self, TorchStage(stage, self.layout.options, self.layout.kind.like, self.layout.certain))
 
     def smooth(self, start: Distribution, steps: Sequence[tuple[Step, Feed]], shown: Sequence[bool]) -> Smoothed:
         stages = [step.stage for step, _ in steps if isinstance(step, TorchStep)]
@@ -79,18 +80,20 @@ class TorchStep:
         return map_tensors(feed, torch.clone)
 
     def advance(self, belief: Distribution, feed: Feed) -> tuple[Distribution, Report]:
-        outcome = advance(self.engine.filter, belief, self.stage, feed)
-        if outcome.failure.any():
-            track = int(outcome.failure.nonzero()[0])
-            cause = Failure(int(outcome.failure[track])).cause(self.stage.stage, self.engine.layout.options.method)
+        passed = self.stage.forward(belief, feed)
+        outcome = advance(self.engine.filter, uncertain_part(belief), self.stage, passed.feed)
+        if (failure := passed.failure(outcome.failure)).any():
+            track = int(failure.nonzero()[0])
+            cause = Failure(int(failure[track])).cause(self.stage.stage, self.engine.layout.options.method)
             raise StageFailed(cause, 0, track)
-        return _laid_out_afresh(outcome.belief), outcome.report
+        return _laid_out_afresh(with_uncertain(passed.belief, outcome.belief)), outcome.report
 
-    def advance_longer(self, belief: Distribution, feed: Feed) -> Distribution:
+    def advance_longer(self, belief: Distribution, feed: Feed) -> Uncertain:
         layout = self.engine.layout
         if not layout.rank:  # however long the belief is
-            belief = filter_for(replace(layout.options, rank=None), layout.kind).init(belief)
-        return self.advance(_laid_out_afresh(belief), feed)[0]
+            plain = filter_for(replace(layout.options, rank=None), layout.kind)
+            belief = with_uncertain(belief, plain.init(uncertain_part(belief)))
+        return uncertain_part(self.advance(_laid_out_afresh(belief), feed)[0])
 
     def reported(self, report: Report, field: str) -> Array:
         value = getattr(report, field)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..gaussian.certain import PartlyCertain, Uncertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.distributions import Distribution, as_gaussian, uncertain_part, with_uncertain
 from ..model.stage import Feed
 from ..nests import choose, leaves_of, map_tensors, zip_tensors
 from .gaussian import GaussianFilter, without_rejected
@@ -91,7 +92,7 @@ class _StepResult(NamedTuple):
     sampled: Tensor  # (tracks, states that are shown)
     reports: list[Report]  # for each stage
     moments: list[tuple[Tensor, Tensor]]  # of each state that is shown, when filtering
-    records: list[Distribution]  # of each segment, when smoothing
+    records: list[Uncertain]  # of each segment, when smoothing
 
 
 _Step = Callable[[Distribution, Sequence[Feed], Tensor | None], _StepResult]
@@ -125,9 +126,9 @@ class _Run:
 
     def __init__(self, job: Job[TorchStage]) -> None:
         self.job, self.filter, self.device = job, filter_for(job.options, job.kind), job.kind.device
-        self.start, self.ended = self.filter.init(job.start), None
+        start, self.ended = self.filter.init(uncertain_part(job.start)), None
+        self.start = with_uncertain(job.start, start if job.lengths is None else self.filter.compact(start))
         if job.lengths is not None:
-            self.start = self.filter.compact(self.start)
             self.ended = (
                 torch.arange(job.steps, device=self.device) >= torch.tensor(job.lengths, device=self.device)[:, None]
             )
@@ -143,7 +144,7 @@ class _Run:
         self.deferring_stages = [stage.deferring(self.doubts) for stage in job.stages]
 
     def result(self) -> Result:
-        records: list[Distribution] = []
+        records: list[Uncertain] = []
         final, log_likelihood, reports = self.forward(records)
         if self.job.smooth:
             self.smooth(records, reports)
@@ -182,14 +183,17 @@ class _Run:
         return out, doubted if ended is None else doubted & ~ended
 
     def step(
-        self, stages: Sequence[TorchStage], belief: Distribution, feeds: Sequence[Feed], ended: Tensor | None
+        self, stages: Sequence[TorchStage], start: Distribution, feeds: Sequence[Feed], ended: Tensor | None
     ) -> _StepResult:
         """Every stage in turn."""
         job, total = self.job, feeds[0].known.new_zeros(len(feeds[0].known))
         failures, sampled, reports, moments, records = [], [torch.zeros_like(total, dtype=torch.bool)], [], [], []
+        whole, belief = start, uncertain_part(start)
         belief = before = belief.augmented() if job.smooth else belief
         for stage, feed, ends_segment, shown in zip(stages, feeds, self.ends_segment, job.shows_state, strict=True):
-            belief, failure, report = advance(self.filter, belief, stage, feed)
+            passed = stage.forward(whole, feed)
+            belief, failure, report = advance(self.filter, belief, stage, passed.feed)
+            whole, failure = passed.belief, passed.failure(failure)
             assert report.sampled is not None
             sampled[-1] = sampled[-1] | report.sampled
             sampled += [torch.zeros_like(report.sampled)] if shown else []
@@ -210,9 +214,12 @@ class _Run:
                 moments.append(self.filter.moments(belief))
         total = total if ended is None else total.masked_fill(ended, 0)
         belief, were_sampled = belief.present() if job.smooth else belief, torch.stack(sampled, 1)[:, :-1]
-        return _StepResult(belief, total, torch.stack(failures, 1), were_sampled, reports, moments, records)
+        if ended is not None and isinstance(whole, PartlyCertain) and isinstance(start, PartlyCertain):
+            whole = whole._replace(values=choose(ended, start.values, whole.values))
+        whole = with_uncertain(whole, belief)
+        return _StepResult(whole, total, torch.stack(failures, 1), were_sampled, reports, moments, records)
 
-    def forward(self, records: list[Distribution]) -> tuple[Distribution, Tensor, list[Report]]:
+    def forward(self, records: list[Uncertain]) -> tuple[Distribution, Tensor, list[Report]]:
         """The last belief, the log-likelihood and the reports. Fills in the filtered results, or else `records`."""
         job, belief, like = self.job, self.start, self.job.kind.like
         total = like.new_zeros(job.tracks, dtype=like.dtype if self.device.type == "mps" else torch.float64)
@@ -245,10 +252,10 @@ class _Run:
         cause = Failure(int(failures[track, stage])).cause(self.job.stages[stage].stage, self.job.options.method)
         return StageFailed(cause, int(steps[track]), track)
 
-    def smooth(self, records: list[Distribution], reports: Sequence[Report]) -> None:
+    def smooth(self, records: list[Uncertain], reports: Sequence[Report]) -> None:
         """Fill in the smoothed results."""
         job, shown = self.job, self.job.steps * sum(self.job.shows_state)
-        smoothed = backwards(self.start, records, self.device)
+        smoothed = backwards(uncertain_part(self.start), records, self.device)
         if self.relinearises:
             posterior = self.relinearised(_along_time(smoothed), reports)
             smoothed = _each_time(posterior, reverse=True)
@@ -270,20 +277,21 @@ class _Run:
             else feed._replace(z=without_rejected(feed.z, report.rejected))
             for feed, report in zip(job.feeds, reports, strict=True)
         ]
-        none_failed = torch.zeros(job.tracks, dtype=torch.bool, device=self.device)
+        start, none_failed = uncertain_part(self.start), torch.zeros(job.tracks, dtype=torch.bool, device=self.device)
 
         def run_pass(about: CovGaussian) -> Pass:
-            belief, failed, records, points = self.start, none_failed, [], _each_time(about)
+            whole, belief, failed, records, points = self.start, start, none_failed, [], _each_time(about)
             for t, step_feeds in enumerate(_each_step(feeds, job.steps)):
                 ended = none_failed if self.ended is None else self.ended[:, t]
                 for stage, feed in zip(job.stages, step_feeds, strict=True):
                     before = as_gaussian(belief).augmented()
                     advance_about = filter.update_about if stage.stage.measures else filter.predict
-                    outcome = advance_about(before, stage, feed, next(points))
+                    whole, rest, _ = stage.forward(whole, feed)
+                    outcome = advance_about(before, stage, rest, next(points))
                     failed = failed | ((outcome.failure > 0) & ~ended)
                     records.append(choose(ended | failed, before, outcome.belief))
                     belief = records[-1].present()
-            return Pass(about, _along_time(backwards(self.start, records, self.device)), failed)
+            return Pass(about, _along_time(backwards(start, records, self.device)), failed)
 
         counted = None
         if self.ended is not None:

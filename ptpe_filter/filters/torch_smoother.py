@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from ..gaussian.certain import Uncertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution
 from .graphs import replayed
 
 
-def backwards(start: Distribution, records: list[Distribution], device: torch.device) -> Iterator[CovGaussian]:
+def backwards(start: Uncertain, records: list[Uncertain], device: torch.device) -> Iterator[CovGaussian]:
     """The smoothed Gaussian at each segment's end, from the last back, and then at `start`. Empties the list."""
-    carried: Distribution = records[-1].present().last_error()
+    carried: Uncertain = records[-1].present().last_error()
     step_back = replayed(_step_back, len(records), device)
     while records:
         record = records.pop()
@@ -33,9 +33,9 @@ def reported(smoothed: CovGaussian) -> CovGaussian:
 # What is carried has the form of the beliefs, which a type checker cannot follow through a union.
 
 
-def _step_back(record: Distribution, carried: Any) -> Distribution:
+def _step_back(record: Uncertain, carried: Any) -> Uncertain:
     return record.step_back(carried)
 
 
-def _smoothed(filtered: Distribution, carried: Any) -> CovGaussian:
+def _smoothed(filtered: Uncertain, carried: Any) -> CovGaussian:
     return filtered.smoothed(carried)

@@ -11,11 +11,13 @@ from torch.nn.functional import pad
 from .. import linalg
 from ..arrays import take_rows
 from ..gaussian.algebra import Linearised
+from ..gaussian.certain import NONE_CERTAIN, CertainRows
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.joint import Latent
 from ..gaussian.reduced import AnyGaussian
 from ..gaussian.space import Space
 from ..linalg.tolerances import half_digits
+from ..model.forward import split_stage
 from ..model.stage import Feed, Stage
 from ..moments.base import Linearisation, Lineariser, Site
 from ..moments.linearise import lineariser_for
@@ -25,15 +27,22 @@ from ..native.linearise import NativeLineariser
 from .options import Options
 from .step_length import LengthCheck, known_for
 from .substeps import integrate, slopes_through
+from .torch_forward import ForwardPass
 
 _NOISE_FUNCTION_SLACK = 1e-4  # a function may have computed its covariance in float32
 
 
 class TorchStage:
-    """A stage with the weights as they are at its first use."""
+    """A stage with the weights as they are at its first use.
 
-    def __init__(self, stage: Stage, options: Options, like: Tensor) -> None:
-        self.stage, self._like = stage, like
+    Attributes:
+        forward: Advances the stage's certain values, and gives the feed for the rest.
+        stage: That rest, which takes the uncertain part of a belief.
+    """
+
+    def __init__(self, stage: Stage, options: Options, like: Tensor, certain: CertainRows = NONE_CERTAIN) -> None:
+        stage, forward, places = split_stage(stage, certain)
+        self.stage, self.forward, self._like = stage, ForwardPass(forward, places, like), like
         self.lineariser = lineariser_for(stage.function, options.method, like, stage.space.angles)
         self._about_belief: Lineariser | NativeLineariser = self.lineariser
         # If only another function keeps the filter from the native engine, the core still does the costly part.

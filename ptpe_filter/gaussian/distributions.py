@@ -5,27 +5,63 @@ from torch import Tensor
 
 from ..arrays import flatten_batch
 from ..nests import map_tensors
+from .certain import NONE_CERTAIN, CertainRows, PartlyCertain, Uncertain
 from .covariance import CovGaussian
 from .mixtures import Mixture
 from .reduced import AnyGaussian, ReducedGaussian
 from .space import Space
 from .square_root import Gaussian, SqrtGaussian
 
-Distribution = AnyGaussian | Mixture
+Distribution = Uncertain | PartlyCertain
+
+
+def certain_rows(belief: Distribution) -> CertainRows:
+    return belief.certain if isinstance(belief, PartlyCertain) else NONE_CERTAIN
+
+
+def uncertain_part(belief: Distribution) -> Uncertain:
+    """It begins with the model's own states."""
+    return belief.uncertain if isinstance(belief, PartlyCertain) else belief
+
+
+def with_uncertain(belief: Distribution, uncertain: Uncertain) -> Distribution:
+    """With another uncertain part. Any certain values stay."""
+    return belief._replace(uncertain=uncertain) if isinstance(belief, PartlyCertain) else uncertain
+
+
+def loosened(belief: Distribution, kept: CertainRows, rank: int | None = None) -> Distribution:
+    """The same belief, in which only the rows `kept` stay apart as certain.
+
+    For a filter with a `rank`, the first hidden values to join x get no rows and columns of zeros in a covariance.
+    """
+    if not isinstance(belief, PartlyCertain) or kept == belief.certain:
+        return belief
+    if rank is not None and belief.uncertain.size == belief.space.size <= rank < belief.size - len(kept):
+        belief = belief._replace(uncertain=ReducedGaussian.of(as_gaussian(belief.uncertain), belief.space.size))
+    return belief.loosened(kept)
+
+
+def whole_mean(belief: Distribution) -> Tensor:
+    """(..., N). It may share the belief's memory."""
+    mean = as_gaussian(uncertain_part(belief)).mean
+    if not isinstance(belief, PartlyCertain):
+        return mean
+    return torch.cat([mean, belief.values], -1)[..., belief.certain.order(belief.size)]
 
 
 def as_gaussian(belief: Distribution) -> AnyGaussian:
     """One with the same moments."""
+    belief = uncertain_part(loosened(belief, NONE_CERTAIN))
     return belief.collapsed() if isinstance(belief, Mixture) else belief
 
 
 def own_moments(belief: Distribution) -> tuple[Tensor, Tensor]:
     """The mean (..., n) and covariance (..., n, n) of the model's own states. They may share the belief's memory."""
-    own = as_gaussian(belief.leading(belief.space.size))
+    own = as_gaussian(uncertain_part(belief).leading(belief.space.size))
     return own.mean, own.cov
 
 
-def with_own_mean(belief: Distribution, mean: Tensor) -> Distribution:
+def with_own_mean(belief: Uncertain, mean: Tensor) -> Uncertain:
     """Moved so that the model's own states have the `mean` (B, n). The hidden ones stay."""
     size = belief.space.size
     if not isinstance(belief, Mixture):

@@ -18,9 +18,19 @@ from ..arrays import flatten_batch
 from ..errors import FilterError, require_memory
 from ..filters.job import Report, Result
 from ..filters.options import Options
-from ..filters.sequences import try_problem, warn_if_rank_too_low, warn_if_too_long
+from ..filters.sequences import rank_of, try_problem, warn_if_rank_too_low, warn_if_too_long
+from ..gaussian.certain import PartlyCertain
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian, pack, unpack, unpack_reduced
+from ..gaussian.distributions import (
+    Distribution,
+    as_gaussian,
+    certain_rows,
+    loosened,
+    pack,
+    uncertain_part,
+    unpack,
+    unpack_reduced,
+)
 from ..gaussian.reduced import ReducedGaussian
 from ..model.problem import Problem
 from ..model.readings import Readings, Stretch
@@ -54,8 +64,7 @@ class Likelihood:
         """Of the `options`, the method and the rank count. Shortcuts do not: they would spoil finite differences."""
         self._problem, self.unknowns, self._window = problem, unknowns, window
         self.readings, self._space = problem.readings, problem.start.space
-        rank = options.rank_for(self._space.size, problem.start.size)
-        self._options = Options(without_shortcuts(options.method), rank=rank)
+        self._options = Options(without_shortcuts(options.method), rank=options.rank)
         self.left_out: Marks = {}
         self.blocks: list[Block] = []
         self._last_cut: tuple[Readings, Block, Readings] | None = None
@@ -125,7 +134,7 @@ class Likelihood:
 
     def warn_of_steps(self, vector: Tensor | None) -> None:
         """Of the first that needs more substeps, or a higher rank."""
-        if not (self.stages[0].substeps or self._options.rank):
+        if not (self.stages[0].substeps or rank_of(self._problem, self._options)):
             return
         for block, _, result in self._sweep(vector, self.readings, self._options):
             problem = self._problem.select(block)
@@ -167,7 +176,11 @@ class Likelihood:
     def _prior(self, values: Values, block: Block) -> Distribution:
         """N(x0, P0) and the initial hidden state, which may be among the weights."""
         prior = CovGaussian(self._rows(values["x0"], block, 1), self._rows(values["P0"], block, 2), self._space)
-        return self._problem.compiled.whole_state(prior, "x0", self._options.rank)
+        return self._like_start(self._problem.compiled.with_hidden(prior, "x0"))
+
+    def _like_start(self, belief: Distribution) -> Distribution:
+        """With the same certain rows as the problem's start."""
+        return loosened(belief, certain_rows(self._problem.start), self._options.rank)
 
     def _filter(
         self,
@@ -218,8 +231,8 @@ class Likelihood:
         cause = f"the log-likelihood is not finite: {name} is outside what Q, R and P0 allow"
         return self.readings.error(cause, block[row].begin + step, block[row].track)
 
-    # Gradients. Beliefs are packed here, as a mean and a covariance or reduced factor, so that one tensor holds the
-    # gradient of each.
+    # Gradients. Beliefs are packed here, as a mean and a covariance or reduced factor, and then any certain values,
+    # so that one row of a tensor holds the gradient of each.
 
     def gradient(self, vector: Tensor, forward: Pass) -> Tensor:
         """The gradient of the whole log-likelihood, from the last block back to the first."""
@@ -295,7 +308,7 @@ class Likelihood:
                 break
             rows, last = [rows[i] for i in going_on], end - begin - 1
             if whole is not None:
-                starts.append(pack(CovGaussian(whole.mean[rows, last], whole.cov[rows, last], self._space)))
+                starts.append(self._packed(CovGaussian(whole.mean[rows, last], whole.cov[rows, last], self._space)))
             else:
                 before = self._unpacked(starts[-1][going_on])
                 starts.append(
@@ -304,11 +317,21 @@ class Likelihood:
         return windows, torch.cat(starts)
 
     def _unpacked(self, packed: Tensor) -> Distribution:
-        return unpack_reduced(packed, self._space) if self._options.rank else unpack(packed, CovGaussian, self._space)
+        start, rank, certain = (
+            self._problem.start,
+            rank_of(self._problem, self._options),
+            certain_rows(self._problem.start),
+        )
+        rows, values = packed.tensor_split([packed.shape[1] - len(certain)], 1)
+        rows = rows.unflatten(1, (-1, uncertain_part(start).size))
+        gaussian = unpack_reduced(rows, self._space) if rank else unpack(rows, CovGaussian, self._space)
+        return PartlyCertain(gaussian, values, certain) if certain else gaussian
 
     def _packed(self, belief: Distribution) -> Tensor:
-        gaussian, rank = as_gaussian(belief), self._options.rank
-        return pack(ReducedGaussian.of(gaussian, rank) if rank else CovGaussian.of(gaussian))
+        belief, rank = self._like_start(belief), rank_of(self._problem, self._options)
+        gaussian = as_gaussian(uncertain_part(belief))
+        rows = pack(ReducedGaussian.of(gaussian, rank) if rank else CovGaussian.of(gaussian)).flatten(1)
+        return torch.cat([rows, belief.values], 1) if isinstance(belief, PartlyCertain) else rows
 
 
 def _is_impossible(report: Report) -> Tensor | None:

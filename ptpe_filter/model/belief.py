@@ -4,7 +4,7 @@ import torch
 
 from ..arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, require_finite
 from ..gaussian.covariance import CovGaussian
-from ..gaussian.distributions import Distribution, as_gaussian
+from ..gaussian.distributions import Distribution, as_gaussian, whole_mean
 from ..gaussian.space import Space
 from ..nests import map_tensors
 from .definition import Definition
@@ -28,7 +28,7 @@ class Belief:
     @property
     def mean(self) -> Array:
         """(..., N)"""
-        return self._kind.give(as_gaussian(self._distribution).mean.clone())
+        return self._kind.give(whole_mean(self._distribution).clone())
 
     @property
     def cov(self) -> Array:

@@ -1,6 +1,8 @@
 """A model with its functions captured, for one layout of its inputs."""
 
+import contextlib
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +15,14 @@ from ..capture.function import Function
 from ..capture.signature import Signature, is_required
 from ..dynamics import Continuous, Recurrent, substep_of
 from ..errors import warn
-from ..gaussian.distributions import Distribution, as_gaussian
-from ..gaussian.reduced import ReducedGaussian
+from ..gaussian.certain import CertainRows, PartlyCertain
+from ..gaussian.distributions import Distribution, certain_rows, loosened, uncertain_part, whole_mean
 from ..gaussian.space import Space
 from ..nests import leaves_of
 from .captures import Captured, Captures
 from .definition import Definition, Equation, NoisyNetwork, Part
 from .encoder import FlatEncoder, encode, hidden_like
+from .forward import can_split, staying_certain
 from .inputs import Inputs, first_row, side_by_side
 from .parts import angle_positions, check_matrix, slot_of
 from .stage import Stage
@@ -152,11 +155,8 @@ class CompiledModel:
                 parts += [part.to(mean).flatten() for part in given] or [mean.new_zeros(len(rows))]
         return side_by_side(parts, mean.new_empty(0))
 
-    def whole_state(self, belief: Distribution, name: str, rank: int | None = None) -> Distribution:
-        """A belief over the model's own states gains the initial hidden states. A whole one stays as it is.
-
-        For a filter with a `rank`, the hidden states get no rows and columns of zeros in a covariance.
-        """
+    def with_hidden(self, belief: Distribution, name: str) -> Distribution:
+        """A belief over the model's own states gains the initial hidden states, as certain. A whole one stays."""
         own = self.definition.size
         if belief.size not in (own, self.size):
             raise ValueError(
@@ -164,9 +164,32 @@ class CompiledModel:
             )
         if belief.size == self.size:
             return belief
-        if rank is not None and rank < self.size:
-            belief = ReducedGaussian.of(as_gaussian(belief), own)
-        return belief.with_known(self.initial_hidden(as_gaussian(belief).mean))
+        return PartlyCertain.of(uncertain_part(belief), self.initial_hidden(whole_mean(belief)))
+
+    def whole_state(
+        self, belief: Distribution, name: str, rank: int | None = None, stages: Iterable[Stage] = ()
+    ) -> Distribution:
+        """As `with_hidden`, and ready for the `stages` and a filter with that `rank`: see `lasting_rows`."""
+        belief = self.with_hidden(belief, name)
+        return loosened(belief, self.lasting_rows(certain_rows(belief), stages), rank)
+
+    def lasting_rows(self, certain: CertainRows, stages: Iterable[Stage] = ()) -> CertainRows:
+        """Those of the `certain` rows that the `stages` and the model's other recurrent functions leave certain.
+
+        A function that these inputs do not suit cannot run yet, so its rows stay.
+        """
+        if not certain:
+            return certain
+        running, rows = {stage.equation: stage for stage in stages}, list[int]()
+        for equation, hidden in self._hidden_rows.items():
+            own, stage = certain.within(hidden), running.get(equation)
+            if stage:
+                own = staying_certain(stage.function, own) if can_split(stage) else ()
+            elif own:
+                with contextlib.suppress(ValueError):
+                    own = staying_certain(self.capture(equation).function, own)
+            rows += [hidden.start + position for position in own]
+        return CertainRows(tuple(rows))
 
     # Inputs
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arrays import ArrayLike, Kind, as_tensor, broadcast_batches, flatten_batch, require_finite
 from ..errors import require_integer
-from ..gaussian.distributions import Distribution, as_gaussian, flattened
+from ..gaussian.distributions import Distribution, flattened, uncertain_part, whole_mean
 from ..gaussian.mixtures import Mixture
 from ..nests import map_tensors
 from .belief import Belief, kind_of_start, starting_belief
@@ -45,10 +45,10 @@ class Problem(NamedTuple):
 
         New weights need this only where a function is no longer current, such as one that branches on a weight.
         """
-        compiled = CompiledModel(definition, self.readings.inputs, as_gaussian(self.start).mean)
+        compiled = CompiledModel(definition, self.readings.inputs, whole_mean(self.start))
         equations = [definition.dynamics, *(definition.sensors[sensor] for sensor in self.readings.z)]
         stages = [compiled.stage(each, noise_is_given=each.noise_name in self.readings.noises) for each in equations]
-        return self._replace(compiled=compiled, stages=stages)
+        return Problem(compiled, stages, self.readings, compiled.whole_state(self.start, "start", stages=stages))
 
 
 def kind_of_readings(definition: Definition, z: object) -> Kind:
@@ -130,7 +130,8 @@ def _assemble(
 ) -> Problem:
     """`noises` has an entry for each equation that runs: what takes the place of its noise, or None."""
     belief = starting_belief(definition, start, kind)
-    compiled = CompiledModel(definition, inputs, (belief.components if isinstance(belief, Mixture) else belief).mean)
+    part = uncertain_part(belief)
+    compiled = CompiledModel(definition, inputs, (part.components if isinstance(part, Mixture) else part).mean)
     compiled.warn_of_unused_inputs()
     stages = [compiled.stage(equation, noise_is_given=given is not None) for equation, given in noises.items()]
 
@@ -156,7 +157,7 @@ def _assemble(
     covs, input_cov = map_tensors((covs, input_cov), lambda matrices: flat(matrices, 2))
     counts = None if lengths is None else tuple(flatten_batch(torch.tensor(lengths, device="cpu"), batch, 0).tolist())
     readings = Readings(kind, batch, steps, counts, inputs, z, covs, input_cov)
-    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, "start", rank), batch))
+    return Problem(compiled, stages, readings, flattened(compiled.whole_state(belief, "start", rank, stages), batch))
 
 
 def _is_column(dt: Tensor, steps: int) -> bool:

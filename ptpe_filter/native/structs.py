@@ -48,16 +48,17 @@ class Function(Structure):
 
 class Filter(Structure):
     _fields_ = _fields(
-        (c_void_p, "angles bounds seeds"), (c_int32, "state_size size iterations components rank hidden_size")
+        (c_void_p, "angles bounds seeds"),
+        (c_int32, "state_size size iterations components rank hidden_size certain_size"),
     )
 
 
 class Stage(Structure):
     _fields_ = _fields(
         (Function, "function noise"),
-        (c_void_p, "gate"),
+        (c_void_p, "forward gate"),
         (c_double, "gate_share noise_scale"),
-        (c_int32, "measures is_linear size hidden_start hidden_size noisy_size dt_index substeps"),
+        (c_int32, "measures is_linear size hidden_start hidden_size noisy_size dt_index substeps certain_start"),
     )
 
 

@@ -1,6 +1,7 @@
 """A running filter's state, apart from its model, to and from its description."""
 
 import dataclasses
+import itertools
 import os
 import typing
 
@@ -14,8 +15,9 @@ from ...filters.links import Link
 from ...filters.online import Checkpoint, SavedStep
 from ...filters.options import Options
 from ...filters.stepper import Call
+from ...gaussian.certain import CertainRows, PartlyCertain, Uncertain
 from ...gaussian.covariance import CovGaussian
-from ...gaussian.distributions import Distribution, pack, unpack, unpack_reduced
+from ...gaussian.distributions import Distribution, certain_rows, pack, uncertain_part, unpack, unpack_reduced
 from ...gaussian.mixtures import Mixture
 from ...gaussian.reduced import ReducedGaussian
 from ...gaussian.square_root import SqrtGaussian
@@ -60,11 +62,13 @@ class FilterWriter:
     def _put(self, key: str, value: ArrayLike) -> schema.Name | None:
         return None if value is None else self._tensors.put(f"filter.{key}", as_tensor(value, key))
 
-    def _belief(self, belief: Distribution, key: str) -> schema.Belief:
+    def _belief(self, whole: Distribution, key: str) -> schema.Belief:
+        belief, values = uncertain_part(whole), whole.values if isinstance(whole, PartlyCertain) else None
         weights, gaussian = (belief.weights, belief.components) if isinstance(belief, Mixture) else (None, belief)
         packed = self._tensors.put(f"filter.{key}", pack(gaussian))
         factored, reduced = not isinstance(gaussian, CovGaussian), isinstance(gaussian, ReducedGaussian)
-        return schema.Belief(packed, factored, self._put(f"{key}.weights", weights), reduced)
+        certain = certain_rows(whole).rows, self._put(f"{key}.certain", values)
+        return schema.Belief(packed, factored, self._put(f"{key}.weights", weights), reduced, *certain)
 
     def _report(self, report: Report, key: str) -> schema.Report:
         return schema.Report(
@@ -104,6 +108,8 @@ class FilterReader:
     def __init__(self, saved: schema.Filter, tensors: Tensors, model: StateSpaceModel, hidden_size: int) -> None:
         self._saved, self._tensors, self._model, self._definition = saved, tensors, model, definition_of(model)
         self._whole_size = self._definition.size + hidden_size
+        beliefs = saved.belief, *(moment.before for moment in saved.past)
+        self._uncertain_sizes = dict.fromkeys(self._whole_size - len(belief.certain_rows) for belief in beliefs)
         self._options = _restored_options(saved)
         present, kind = tensors.real(saved.belief.packed), self._options.result_kind(self._definition.kind)
         self._kind = kind if kind.numpy else kind._replace(dtype=present.dtype)
@@ -127,11 +133,26 @@ class FilterReader:
 
     def _belief(self, saved: schema.Belief) -> Distribution:
         """It may lack the hidden states, which join it once their sizes are known."""
+        rows, states, whole = saved.certain_rows, self._definition.size, self._whole_size
+        require((saved.certain_values is None) == (not rows), "certain rows and their values go together")
+        if saved.certain_values is None:
+            return self._uncertain(saved, (states, whole))
+        require(
+            all(a < b for a, b in itertools.pairwise((states - 1, *rows, whole))),
+            "the certain rows must be those of hidden values, in order",
+        )
+        values = require_finite(self._tensors.real(saved.certain_values).to(self._kind.dtype), "a belief")
+        shape = (*self._batch, len(rows))
+        require(values.shape == shape, f"the certain values must have shape {shape}, got {tuple(values.shape)}")
+        return PartlyCertain(self._uncertain(saved, (whole - len(rows),)), values, CertainRows(rows))
+
+    def _uncertain(self, saved: schema.Belief, sizes: tuple[int, ...]) -> Uncertain:
+        """Over one of those numbers of variables, of which the last is the usual one."""
         count, states = self._saved.components, self._definition.size
         require((saved.weights is None) == (count == 1), "a belief must be a mixture exactly if there are components")
         weights = None if saved.weights is None else self._weights(saved.weights)
         packed = require_finite(self._tensors.real(saved.packed).to(self._kind.dtype), "a belief")
-        size = states if packed.shape[-1:] == (states,) else self._whole_size
+        size = packed.shape[-1] if packed.ndim and packed.shape[-1] in sizes else sizes[-1]
         rank = self._options.rank_for(states, size)
         require(saved.reduced == (rank is not None), "a belief must be reduced exactly if the rank is below its size")
         shape = (*(self._batch if weights is None else weights.shape), (rank or size) + 1, size)
@@ -204,7 +225,7 @@ class FilterReader:
     def _link(self, saved: schema.Link) -> Link:
         packed = require_finite(self._tensors.real(saved.joint).to(self._kind.dtype), "a link")
         states = self._definition.size
-        sizes = self._options.rank_for(states, self._whole_size) or self._whole_size, states
+        sizes = [*(self._options.rank_for(states, size) or size for size in self._uncertain_sizes), states]
         shapes = [(*self._batch, 2 * size + 1, 2 * size) for size in sizes]
         require(
             packed.shape in shapes, f"the link {saved.joint!r} must have shape {shapes[0]}, got {tuple(packed.shape)}"

@@ -125,6 +125,8 @@ class Belief(Record):
     factored: bool
     weights: Name | None = None
     reduced: bool = False  # then `packed` is (..., rank + 1, N): the mean, and the columns of a factor
+    certain_rows: tuple[int, ...] = ()  # of the whole state. The fields above describe the other rows.
+    certain_values: Name | None = None  # (..., K)
 
 
 class Call(Record):

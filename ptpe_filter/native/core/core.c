@@ -86,6 +86,8 @@
 
 #include "mixture.h"
 
+#include "certain.h"
+
 #include "filter.h"
 
 #ifdef PTPE_KERNEL

@@ -8,6 +8,10 @@ INLINE ptrdiff_t belief_length(const ptpe_filter *filter, int size) {
     return is_mixture(filter) ? most_components(filter) * component_length(filter, size) : gaussian_length(size);
 }
 
+INLINE real *certain_values(const ptpe_filter *filter, const real *belief) {
+    return (real *)belief + belief_length(filter, filter->size);
+}
+
 /* A stage, with the room that the filter needs to run it. */
 typedef struct {
     iterated_step gaussian;
@@ -27,21 +31,27 @@ static int run_stage(runner *r, const real *belief, const ptpe_data *data, real 
 static size_t stage_work(const ptpe_filter *filter, const ptpe_stage *stage) {
     arena a = {NULL, 0};
     runner r;
-    carve_runner(&r, &a, filter, stage, filter->size);
+    carve_forward(&a, stage), carve_runner(&r, &a, filter, stage, filter->size);
     return a.used;
 }
 
-static int advance(const ptpe_filter *filter, const ptpe_stage *stage, const void *belief, const ptpe_data *data,
+static int advance(const ptpe_filter *filter, const ptpe_stage *stage, const void *belief, const ptpe_data *given,
                    void *next, void *work) {
     arena a = {(char *)work, 0};
+    ptpe_data data = *given;
+    if (filter->certain_size) {
+        real *certain = certain_values(filter, (real *)next);
+        copy_reals(certain, certain_values(filter, (const real *)belief), filter->certain_size);
+        if (pass_forward(stage, carve_forward(&a, stage), certain, &data)) return PTPE_BAD_OUTPUT;
+    }
     if (!PTPE_WITH_MIXTURES) { /* then the stack holds no mixer */
         iterated_step u;
         carve_iterated_step(&u, &a, filter, stage, filter->size);
-        return advance_iterated(&u, (const real *)belief, data, (real *)next);
+        return advance_iterated(&u, (const real *)belief, &data, (real *)next);
     }
     runner r;
     carve_runner(&r, &a, filter, stage, filter->size);
-    return run_stage(&r, (const real *)belief, data, (real *)next);
+    return run_stage(&r, (const real *)belief, &data, (real *)next);
 }
 
 /* Room for a summary of each component of a mixture, and one more. */

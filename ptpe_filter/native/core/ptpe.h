@@ -136,23 +136,25 @@ typedef struct ptpe_function {
  *
  * A Gaussian is (size + 1, size): the mean, then the lower-triangular factor of the covariance. With one component, a
  * belief is one Gaussian. With more, it is 3 * components slots of a weight and a Gaussian; weight 0 marks a free one.
- * With a rank, it is one Gaussian as reduced_gaussian.h lays it out.
+ * With a rank, it is one Gaussian as reduced_gaussian.h lays it out. Any certain values follow all that.
  */
 typedef struct {
     const uint8_t *angles; /* for each of the model's own states, whether it is an angle, or NULL */
     const void *bounds;    /* (2, state_size), the lower and the upper ones, or NULL */
-    const void *seeds;     /* with a rank: (hidden_size, rank - state_size), from gaussian/directions.py */
+    const void *seeds;     /* with a rank, those of gaussian/directions.py: hidden_size padded rows */
     int32_t state_size;    /* the model's own states, which come first */
-    int32_t size;          /* those and the hidden ones */
+    int32_t size;          /* those and the hidden ones that are uncertain */
     int32_t iterations, components;
     int32_t rank;        /* if not 0, the columns of a reduced factor */
     int32_t hidden_size; /* with a rank. Where `size` counts more than those and x, the beliefs are augmented. */
+    int32_t certain_size; /* how many hidden values depend on known inputs alone */
 } ptpe_filter;
 
 /* A predict or an update: y = function(x, hidden state, noisy inputs) + noise. */
 typedef struct {
     ptpe_function function;
     ptpe_function noise; /* gives the noise's covariance, if it has any operations */
+    const ptpe_function *forward; /* advances certain values, and gives the others' known input, or is NULL */
     const void *gate;    /* the largest NIS that passes, for 0, 1, ... `size` readings, or NULL */
     double gate_share;   /* a reading passes a mixture's gate if components of this much weight let it */
     double noise_scale;
@@ -161,6 +163,7 @@ typedef struct {
     int32_t noisy_size;                /* how many entries at the front of the known input are uncertain */
     int32_t dt_index;                  /* where the known input holds dt, if that scales the noise, or -1 */
     int32_t substeps;                  /* if not 0, the function is one of that many equal parts of the step */
+    int32_t certain_start;             /* where the input of `forward` lies among the certain values */
 } ptpe_stage;
 
 /* One step's data for a stage. The noises are covariance matrices. */

@@ -10,17 +10,23 @@ typedef struct {
     runner *runners;
     arena *rooms; /* where each was carved */
     real *summaries;
+    matrix *passes; /* for each feed, the values of its forward pass */
 
     real *augmented; /* the rest serve the smoother */
     smoother smoother;
     projection projection;
     int relinearises;
     iteration iteration;
-    real *start, *belief; /* of a later pass */
+    real *start, *belief; /* of a later pass. Each goes on with the certain values. */
     uint8_t *rejected;    /* for each stage of each step, by the first pass */
 } sequence;
 
 INLINE int ends_segment(const sequence *q, int feed) { return q->relinearises || q->job->feeds[feed].means.data; }
+
+/* Of a belief, with its certain values. */
+INLINE ptrdiff_t whole_length(const ptpe_filter *filter) {
+    return belief_length(filter, filter->size) + filter->certain_size;
+}
 
 static int64_t count_segments(const sequence *q, int64_t steps) {
     int count = 0;
@@ -45,6 +51,11 @@ static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
             job->smooth && filter->iterations > 1 && !is_mixture(filter) && !job->feeds[i].stage->is_linear;
     }
     q->summaries = carve_summaries(a, filter);
+    q->passes = (matrix *)carve(a, sizeof(matrix) * (size_t)job->feed_count);
+    for (int i = 0; i < job->feed_count; i++) {
+        const matrix values = carve_forward(a, job->feeds[i].stage);
+        if (a->base) q->passes[i] = values;
+    }
     if (!job->smooth) return;
     const int64_t segments = count_segments(q, job->steps);
     q->augmented = carve_reals(a, 1, (size_t)belief_length(filter, size));
@@ -52,8 +63,8 @@ static void carve_sequence(sequence *q, arena *a, const ptpe_job *job) {
     q->projection = carve_projection(a, filter, filter->state_size);
     if (!q->relinearises) return;
     q->iteration = carve_iteration(a, filter, filter->size, segments + 1);
-    q->start = carve_reals(a, 1, (size_t)gaussian_length(filter->size));
-    q->belief = carve_reals(a, 1, (size_t)gaussian_length(filter->size));
+    q->start = carve_reals(a, 1, (size_t)whole_length(filter));
+    q->belief = carve_reals(a, 1, (size_t)whole_length(filter));
     q->rejected = (uint8_t *)carve(a, (size_t)segments);
 }
 
@@ -97,7 +108,8 @@ static ptpe_data data_at(const ptpe_job *job, const ptpe_feed *feed, int64_t t, 
 /* Run the filter along the track, and report its states or else record them for the smoother. Gives any failure. */
 static int run_forward(const sequence *q, real *belief) {
     ptpe_job *job = q->job;
-    real *state = job->smooth ? q->augmented : belief, spare[PTPE_PREDICTION];
+    real *state = job->smooth ? q->augmented : belief, *certain = certain_values(job->filter, belief);
+    real spare[PTPE_PREDICTION];
     int64_t segment = 0;
     double total = 0;
     int sampled = 0;
@@ -105,8 +117,9 @@ static int run_forward(const sequence *q, real *belief) {
     for (job->step = 0; job->step < q->length; job->step++) {
         for (job->feed = 0; job->feed < job->feed_count; job->feed++) {
             const ptpe_feed *feed = job->feeds + job->feed;
-            const ptpe_data data = data_at(job, feed, job->step, spare);
+            ptpe_data data = data_at(job, feed, job->step, spare);
             if (is_stopped(job)) return PTPE_STOPPED;
+            if (pass_forward(feed->stage, q->passes[job->feed], certain, &data)) return PTPE_BAD_OUTPUT;
             const int failure = run_stage(runner_for(q, job->feed), state, &data, state);
             if (failure) return failure;
             total += (double)((const real *)data.report)[PTPE_LOG_LIKELIHOOD];
@@ -160,12 +173,13 @@ static int run_trial(sequence *q) {
     ptpe_job *job = q->job;
     const ptrdiff_t length = gaussian_length(job->filter->size);
     int64_t segment = 0;
-    copy_reals(q->belief, q->start, length);
+    copy_reals(q->belief, q->start, whole_length(job->filter));
     for (int64_t t = 0; t < q->length; t++) {
         for (int i = 0; i < job->feed_count; i++, segment++) {
-            const ptpe_data data = data_at(job, job->feeds + i, t, NULL);
+            ptpe_data data = data_at(job, job->feeds + i, t, NULL);
             step *s = &runner_for(q, i)->gaussian.step;
             if (is_stopped(job)) return PTPE_STOPPED;
+            pass_forward(s->stage, q->passes[i], q->belief + length, &data); /* it repeats what has succeeded */
             select_outputs(s, q->rejected[segment] ? NULL : (const real *)data.z);
             augment_belief(job->filter, q->augmented, q->belief);
             const leading_moments about = {q->iteration.trial + segment * length, job->filter->size};
@@ -200,7 +214,7 @@ static int relinearise_track(sequence *q) {
 
 static int run_track(sequence *q) {
     const ptpe_job *job = q->job;
-    const ptrdiff_t length = belief_length(job->filter, job->filter->size);
+    const ptrdiff_t length = whole_length(job->filter);
     real *belief = (real *)job->beliefs + job->track * length;
     q->length = job->lengths ? job->lengths[job->track] : job->steps;
     if (q->relinearises) copy_reals(q->start, belief, length);
