@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import linalg
 from ..arrays import device_constant
-from ..linalg.tolerances import rounding
+from ..linalg.tolerances import half_digits, rounding
 from ..nests import choose, map_tensors
 from ..program.periods import turns, wrapped
 from .base import Linearisation
@@ -22,7 +22,6 @@ _POINTS_PER_VARIABLE = 8
 _MOST_OUTSIDE = 1 / 8  # the share of points outside the function's domain at which their moments count for nothing
 _STEEPEST = 10  # times an output's sampled deviation, up to which its gain at the mean is of use
 _SIGNIFICANT = 4  # standard errors, which no chance correlation reaches
-_RIDGE = 1e-4  # as a share of Ω. It is enough for float32, so that both precisions give the same result.
 
 
 def sample_method(latent: int) -> MonteCarlo:
@@ -95,7 +94,7 @@ def without_chance(out: Linearisation, pairs: int, local_gain: Tensor, varying: 
     kept = torch.where(finite, signal / (signal + error), 1) * move
 
     # Weights that differ by output would break what the outputs conserve, such as a sum. Σ (Σ + ridge)⁻¹ restores it.
-    ridge = _RIDGE * linalg.diagonal(out.residual).abs() + rounding(cov) / 2 * linalg.diagonal(cov) + blur
+    ridge = half_digits(cov) * linalg.diagonal(out.residual).abs() + 4 * rounding(cov) * linalg.diagonal(cov) + blur
     root = linalg.cholesky(cov + torch.diag_embed(ridge))
     kept = kept - ridge[..., None] * (linalg.inverse_lower(root).mT @ linalg.solve_lower(root, kept))
     return Linearisation(out.mean, local_gain + kept, out.residual + linalg.gram(move - kept))

@@ -69,7 +69,7 @@ class Layout:
             output_size=program.output.size,
             unit_sources=slots.unit_sources,
             sources=slots.sources,
-            taps=taps,
+            tap_columns=taps,
             first_tapped=cells.first_slot if cells else min(tapped, default=0),
             sparse_limit=residual_plan.sparse_limit(program, taps),
             order=self._order,

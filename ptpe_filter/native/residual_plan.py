@@ -25,11 +25,15 @@ _FEWEST_SPARSE_OUTPUTS = 8
 
 class Plan(NamedTuple):
     way: Way
-    monomial_degree: int  # up to which monomials are the cheapest, or 0. A shortcut may leave out the orders above.
+    monomial_degree: int  # up to which monomials are the cheapest, or 0. Below the top, only a shortcut uses them.
 
 
 def cheapest_plan(program: Program, slots: Slots, latent: int, order: int, *, shortcuts: bool) -> Plan:
-    """For PTPE of this `order`, on an input of `latent` columns."""
+    """For PTPE of this `order`, on an input of `latent` columns.
+
+    A pair of sources costs an operation for each latent variable, for each entry of T's column, and about two for each
+    order. A monomial costs 1.25 for each output and vector of sources, and then its lanes' sums.
+    """
     lanes, outputs, units, sources = slots.kernel.lanes, program.output.size, slots.unit_sources, slots.sources
     top, against_slopes = order + 2 if units else 2, 3 if _may_be_sparse(program) else outputs
     costs: dict[Way, float] = {
@@ -48,6 +52,7 @@ def cheapest_plan(program: Program, slots: Slots, latent: int, order: int, *, sh
 
 
 def _cost_of_cells(taps: Sequence[Tap], kernel: Kernel, latent: int, top: int, against_slopes: int) -> float:
+    """Each two blocks need a Gram matrix, a series for each two terms, and about 100 operations to set those up."""
     size = _block_size(kernel)
     counts = np.array([(1, len(tap.variables), len(tap.terms)) for tap in taps])
     per_tap = np.array([math.ceil(tap.span.size / size) for tap in taps])

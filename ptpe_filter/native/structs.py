@@ -40,7 +40,7 @@ class Function(Structure):
         (c_void_p, "ops indices constants points probes periods angles cells twin twin_kernel"),
         (c_double, "point_weight point_centre"),
         (c_int32, "op_count slots input_size known_size output output_size own_size"),
-        (c_int32, "unit_sources sources taps first_tapped sparse_limit"),
+        (c_int32, "unit_sources sources tap_columns first_tapped sparse_limit"),
         (c_int32, "order point_count has_branches may_jump trusts_tables"),
         (c_int32, "latent monomial_degree monomial_ways monomial_factors"),
     )

@@ -1,5 +1,7 @@
 """A float64 filter may linearise in float32, but only where that cannot matter."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -82,6 +84,25 @@ def test_a_vague_start_is_taken_in_full_precision():
     model, z = problem(settling(mlp(2, 40, 40, 2, gain=2)))
     model.P0 = 1e12
     assert departure(model, z[:1]) == 0 < departure(model, z) < 0.01
+
+
+def test_a_sampled_step_is_taken_in_full_precision():
+    step = settling(mlp(2, 40, 40, 2, gain=2))
+    model, z = problem(lambda x: step(x) + (3 * (3 * x).sin()).sin() ** 2, P0=4)
+    assert pf.filter(model, z[:1]).sampled.all() and departure(model, z[:1]) < 1e-12
+
+
+def test_rounding_does_not_build_up_in_a_state_that_is_never_read():
+    net = mlp(2, 40, 40, 2, gain=2)
+    model = pf.StateSpaceModel(lambda x: x + 2e-5 * net(x / 50), [[1.0, 0]], Q=1e-4, R=1, x0=[0, 40], P0=1e-4)
+    assert departure(model, np.zeros((20_000, 1))) < 0.01
+
+
+@pytest.mark.parametrize(("option", "keeps"), [({}, False), ({"gate": 0.99}, True), ({"components": 2}, True)])
+def test_a_gate_or_a_mixture_keeps_every_order(option, keeps):
+    model = pf.StateSpaceModel(np.eye(6), mlp(6, 300, 6, gain=3), Q=1e-3, R=0.1, x0=np.zeros(6), P0=0.03)
+    z = pf.simulate(model, 1, seed=0).z
+    assert (departure(model, z, functools.partial(pf.filter, **option)) < 1e-5) == keeps
 
 
 def test_fitting_takes_none():

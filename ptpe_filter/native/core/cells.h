@@ -33,7 +33,7 @@ static cell_space carve_cell_space(arena *a, const ptpe_function *f) {
         most = larger(most, tap->variable_count);
     }
     cell_space c;
-    c.blocks = (cell_block *)carve(a, sizeof(cell_block) * (size_t)(f->taps / BLOCK));
+    c.blocks = (cell_block *)carve(a, sizeof(cell_block) * (size_t)(f->tap_columns / BLOCK));
     c.directions = carve_reals(a, variables * (size_t)f->latent, BLOCK);
     c.coefficients = carve_reals(a, terms * (size_t)(f->order + 1), BLOCK);
     c.depths = (int *)carve(a, sizeof(int) * variables), c.deviations = carve_reals(a, (size_t)most, BLOCK);
@@ -61,7 +61,7 @@ static void find_reach(const sweep *s) {
 static const real *at_taps(const sweep *s, const real *by_source, int squared, real *room) {
     if (!has_cells(s->f)) return by_source;
     const ptpe_cells *cells = s->f->cells;
-    clear(room, s->f->taps);
+    clear(room, s->f->tap_columns);
     for (const ptpe_tap *tap = cells->taps; tap < cells->taps + cells->tap_count; tap++) {
         EACH_VECTOR(i, tap->size) {
             vec sum = ZERO;
@@ -113,7 +113,7 @@ static void gather_blocks(const sweep *s, const cell_space *c) {
     const ptpe_cells *cells = s->f->cells;
     cell_block next = {NULL, {c->directions, 0}, c->coefficients, c->depths};
     find_reach(s);
-    c->blocks[s->f->taps / BLOCK - 1].tap = NULL;
+    c->blocks[s->f->tap_columns / BLOCK - 1].tap = NULL;
     for (const ptpe_tap *tap = cells->taps; tap < cells->taps + cells->tap_count; tap++) {
         next.tap = tap, next.directions.stride = tap->variable_count * BLOCK;
         for (int cell = 0; cell < tap->size; cell += BLOCK) {

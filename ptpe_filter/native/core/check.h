@@ -82,7 +82,7 @@ static void probe_group(const linearisation *l, const real *probes) {
     else probe_sources(residuals, s, probes, s->top);
     const matrix tapped = from(residuals, has_cells(f) ? GROUP : 0, 0);
     for (int p = 0; has_cells(f) && p < GROUP; p++) at_taps(s, ROW(residuals, p), 0, ROW(tapped, p));
-    dot_rows(l->expected, tapped, s->slopes, GROUP, f->taps, f->output_size);
+    dot_rows(l->expected, tapped, s->slopes, GROUP, f->tap_columns, f->output_size);
     multiply(l->expected, (view){probes, f->latent, 1}, from(l->output, 1, 0), GROUP, f->latent, f->output_size, 1);
     EACH_VECTOR(i, f->output_size) {
         for (int p = 0; p < GROUP; p++) {
@@ -104,7 +104,7 @@ static void pass_variances(real *to, const linearisation *l, const real *varianc
     for (int o = 0; o < s->f->output_size; o += 4) {
         const int rows = smaller(4, s->f->output_size - o);
         vec sums[4] = {ZERO, ZERO, ZERO, ZERO};
-        EACH_VECTOR(i, s->f->taps) {
+        EACH_VECTOR(i, s->f->tap_columns) {
             UNROLL for (int k = 0; k < 4; k++) {
                 const vec slope = load(ROW(s->slopes, o + smaller(k, rows - 1)) + i);
                 sums[k] += slope * slope * load(tapped + i);

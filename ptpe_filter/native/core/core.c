@@ -126,8 +126,8 @@ const ptpe_kernel PTPE_KERNEL = {
     .linearise = linearise_each,
     .propagate = propagate_each,
 #if IS_TWIN
-    .errand_work = errand_work,
-    .run_errand = run_errand,
+    .twin_work = twin_work,
+    .linearise_twin = linearise_twin,
 #endif
 };
 

@@ -7,9 +7,9 @@
 
 /* Of the noise. If a filter's noise is always off by a share d, its mean moves by 0.35 d deviations in the root mean
  * square, and so by under 0.01 at the worst of a thousand steps. */
-#define HIDDEN_SHARE R(0.007)
+#define NEGLECTED_SHARE R(0.007)
 #define FEW_INPUTS_SHARE R(0.05) /* of that, with few inputs. There the errors keep their sign, and save little time. */
-#define HIDDEN_TOTAL R(0.025) /* of all outputs' shares, which can add up along one direction */
+#define NEGLECTED_TOTAL R(0.025) /* of all outputs' shares, which can add up along one direction */
 
 typedef struct {
     real *lone, *trial; /* (sources): the uncorrelated variances, without and with the order that is being tried */
@@ -27,14 +27,14 @@ static order_space carve_order_space(arena *a, const ptpe_function *f) {
     return w;
 }
 
-static int is_hidden_by_noise(const linearisation *l, const order_space *w) {
+static int is_negligible(const linearisation *l, const order_space *w) {
     const real allowed = l->independence * (is_by_monomials(l->sweep.f) ? FEW_INPUTS_SHARE : 1);
     real worst = 0, total = 0;
     for (int o = 0; o < l->sweep.f->output_size; o++) {
         const real share = greater(w->scattered[o], w->aligned[o]) / (allowed * l->noise[o]);
         worst = greater(worst, share), total += share;
     }
-    return worst <= HIDDEN_SHARE && total <= HIDDEN_TOTAL;
+    return worst <= NEGLECTED_SHARE && total <= NEGLECTED_TOTAL;
 }
 
 static void add_aligned(const sweep *s, const order_space *w, int order) {
@@ -61,9 +61,9 @@ static int highest_correlated(const linearisation *l, const order_space *w) {
             store(w->trial + i, load(w->lone + i) + a * a * whole_power(load(w->shares + i), order));
         }
         pass_variances(w->scattered, l, w->trial);
-        if (!is_hidden_by_noise(l, w)) break;
+        if (!is_negligible(l, w)) break;
         add_aligned(s, w, order);
-        if (!is_hidden_by_noise(l, w)) break;
+        if (!is_negligible(l, w)) break;
         copy(w->lone, w->trial, units);
     }
     EACH_VECTOR(i, s->f->sources) store(w->lone + i, load(w->lone + i) + load(s->lone + i));

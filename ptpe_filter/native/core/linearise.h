@@ -42,7 +42,7 @@ static void carve_sources(linearisation *l, arena *a, int expands, int with_jaco
     s->reach = carve_reals(a, (size_t)has_cells(f), (size_t)f->slots);
     const size_t start = a->used;
     s->directions = carve_matrix(a, f->latent, f->sources), s->orders = carve_matrix(a, s->top - 1, f->sources);
-    s->slopes = carve_matrix(a, m, f->taps), s->lone = carve_reals(a, 1, (size_t)f->sources);
+    s->slopes = carve_matrix(a, m, f->tap_columns), s->lone = carve_reals(a, 1, (size_t)f->sources);
     if (expands) carve_residual_space(&l->residual, a, f);
     if (!f->probes) return;
     const size_t end = carve_again(a, start); /* the points run when the sources have served their purpose */
@@ -54,7 +54,7 @@ static void carve_sources(linearisation *l, arena *a, int expands, int with_jaco
 static void carve_check(linearisation *l, arena *a) {
     const ptpe_function *f = l->sweep.f;
     const int m = f->output_size;
-    l->probed = carve_matrix(a, has_cells(f) ? 8 : 4, larger(f->sources, f->taps));
+    l->probed = carve_matrix(a, has_cells(f) ? 8 : 4, larger(f->sources, f->tap_columns));
     l->expected = carve_matrix(a, 4, m), l->variances = carve_reals(a, 1, (size_t)m);
     l->missed = carve_reals(a, 1, (size_t)m), l->spread = carve_reals(a, 1, (size_t)m);
     l->closed = carve_matrix(a, f->latent + 1, m), l->varying = carve_matrix(a, f->latent, m);
@@ -77,7 +77,7 @@ static void carve_linearisation(linearisation *l, arena *a, const ptpe_function 
     }
     if (by_points) l->changes = carve_matrix(a, f->point_count + 1, m);
     if (f->probes) carve_check(l, a);
-    if (has_twin(f)) l->twin_work = carve(a, f->twin_kernel->errand_work(f->twin));
+    if (has_twin(f)) l->twin_work = carve(a, f->twin_kernel->twin_work(f->twin));
     if (with_jacobian) l->jacobian = carve_matrix(a, f->input_size + f->known_size, m);
     if (expands || with_jacobian) carve_sources(l, a, expands, with_jacobian);
 }
@@ -95,7 +95,7 @@ static void clear_padding(const sweep *s) {
     }
     for (int t = 0; has_cells(s->f) && t < s->f->cells->tap_count; t++) { /* and after each tap */
         const ptpe_tap *tap = s->f->cells->taps + t;
-        const int end = t + 1 < s->f->cells->tap_count ? tap[1].place : s->f->taps;
+        const int end = t + 1 < s->f->cells->tap_count ? tap[1].place : s->f->tap_columns;
         for (int at = tap->place + tap->size / LANES * LANES; at < end; at += LANES) {
             for (int o = 0; o < s->f->output_size; o++) store(ROW(s->slopes, o) + at, ZERO);
         }

@@ -14,8 +14,8 @@ typedef struct {
 
 static void carve_panel_space(panel_space *p, arena *a, const ptpe_function *f) {
     const size_t limit = (size_t)f->sparse_limit;
-    const int m = f->output_size, width = limit ? f->taps : PANEL;
-    p->tile = carve_matrix(a, limit ? f->taps : smaller(CHUNK, f->taps), PANEL);
+    const int m = f->output_size, width = limit ? f->tap_columns : PANEL;
+    p->tile = carve_matrix(a, limit ? f->tap_columns : smaller(CHUNK, f->tap_columns), PANEL);
     p->partial = carve_matrix(a, m, width), p->across = carve_matrix(a, width, m);
     p->starts = (int *)carve(a, sizeof(int) * ((size_t)m + 1));
     p->places = (int *)carve(a, sizeof(int) * (limit + LANES)), p->entries = carve_reals(a, 1, limit + LANES);
@@ -31,7 +31,7 @@ static int list_entries(const sweep *s, const panel_space *p) {
     for (int o = 0; limit && o < s->f->output_size; o++) {
         const real *row = ROW(s->slopes, o);
         p->starts[o] = count;
-        EACH_VECTOR(i, s->f->taps) {
+        EACH_VECTOR(i, s->f->tap_columns) {
             for (unsigned lanes = lane_bits(load(row + i) != 0); lanes; lanes &= lanes - 1) {
                 const int place = i + lowest_bit(lanes);
                 p->places[count] = place, p->entries[count++] = row[place];
@@ -71,12 +71,12 @@ static void add_sparse_panel(matrix panel, const panel_space *p, int rows, int h
 
 static void sum_sparse(matrix half, const sweep *s, const real *lone, const panel_space *p) {
     const int m = s->f->output_size;
-    for (int j = 0; j < s->f->taps; j += PANEL) {
+    for (int j = 0; j < s->f->tap_columns; j += PANEL) {
         write_tile(s, p, 0, j + PANEL, j);
         start_panel(from(p->partial, 0, j), s, lone, j);
         add_sparse_panel(from(p->partial, 0, j), p, m, j + PANEL);
     }
-    transpose(p->across, p->partial, m, s->f->taps);
+    transpose(p->across, p->partial, m, s->f->tap_columns);
     for (int o = 0; o < m; o++) {
         const int start = p->starts[o], count = p->starts[o + 1] - start;
         for (int k = 0; k < count; k++) p->rows[k] = ROW(p->across, p->places[start + k]);
@@ -86,7 +86,7 @@ static void sum_sparse(matrix half, const sweep *s, const real *lone, const pane
 
 static void sum_dense(matrix half, const sweep *s, const real *lone, const panel_space *p) {
     const int m = s->f->output_size;
-    for (int j = 0; j < s->f->taps; j += PANEL) {
+    for (int j = 0; j < s->f->tap_columns; j += PANEL) {
         start_panel(p->partial, s, lone, j);
         for (int start = 0; start < j + PANEL; start += CHUNK) {
             const int count = smaller(CHUNK, j + PANEL - start);

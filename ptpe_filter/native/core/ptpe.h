@@ -121,7 +121,7 @@ typedef struct ptpe_function {
     int32_t op_count, slots, input_size, known_size, output, output_size;
     int32_t own_size;              /* how many outputs come before the new hidden state */
     int32_t unit_sources, sources; /* units come first and then products, each padded to two vectors */
-    int32_t taps, first_tapped;    /* the columns of T, and the first slot that it needs slopes against */
+    int32_t tap_columns, first_tapped; /* of T, and the first slot that it needs slopes against */
     int32_t sparse_limit;          /* T counts as sparse if it has no more entries than this */
     int32_t order, point_count;
     int32_t has_branches; /* whether values may be NaN or infinite to no harm, because a mask removes them */
@@ -213,9 +213,9 @@ typedef struct {
     double *input, *output, *omega;
     ptrdiff_t stride, omega_stride;
     const double *known, *noise;
-    double independence, sampled;
+    double independence;
     int32_t keeps_orders;
-} ptpe_errand;
+} ptpe_twin_call;
 
 /* The entry points. Each `work` has as many bytes as the matching function counts, and is aligned to 64. */
 typedef struct ptpe_kernel {
@@ -250,8 +250,8 @@ typedef struct ptpe_kernel {
                          void *work);
 
     /* Only in float builds with vectors. It gives 0, and changes nothing, where float is not precise enough. */
-    size_t (*errand_work)(const ptpe_function *function);
-    int (*run_errand)(const ptpe_function *function, ptpe_errand *errand, void *work);
+    size_t (*twin_work)(const ptpe_function *function);
+    int (*linearise_twin)(const ptpe_function *function, const ptpe_twin_call *call, void *work);
 } ptpe_kernel;
 
 #endif

@@ -24,7 +24,7 @@ INLINE int is_by_monomials(const ptpe_function *f) {
 }
 
 static void carve_residual_space(residual_space *r, arena *a, const ptpe_function *f) {
-    r->room = carve_reals(a, (size_t)has_cells(f), (size_t)f->taps);
+    r->room = carve_reals(a, (size_t)has_cells(f), (size_t)f->tap_columns);
     if (f->monomial_degree) r->monomials = carve_monomial_space(a, f);
     if (!is_by_monomials(f)) carve_panel_space(&r->panels, a, f);
 }

@@ -7,7 +7,6 @@
 #define MOST_OUTSIDE R(0.125)
 #define STEEPEST R(10)
 #define SIGNIFICANT R(4)
-#define RIDGE R(1e-4)
 
 /* Fill `varying` with the variance of each output's slope against each latent variable. It is infinite if the closed
  * form is not finite. */
@@ -133,7 +132,7 @@ static void conserve(const linearisation *l) {
     real *ridge = ROW(upper, m), *solved = ROW(upper, m + 1);
     for (int i = 0; i < m; i++) {
         real *row = ROW(upper, i);
-        ridge[i] = RIDGE * LIBM(fabs)(ROW(l->found_omega, i)[i]) + ROUNDING / 2 * l->variances[i];
+        ridge[i] = HALF_DIGITS * LIBM(fabs)(ROW(l->found_omega, i)[i]) + 4 * ROUNDING * l->variances[i];
         ridge[i] += ROUNDING_VARIANCE(l->found.at[i]);
         for (int k = 0; k < i; k++) solved[k] = -ROW(upper, k)[i];
         multiply(from(upper, i, 0), (view){solved, 0, 1}, upper, 1, i, m, 1);
@@ -218,30 +217,25 @@ static void sample(linearisation *l, real weight, int with_jacobian) {
     blend(l->omega, l->omega, l->found_omega, m, m, l->sampled);
 }
 
-/* Run the self-check, if the method has one, on the closed form that `l` holds. */
-static void check_closed_form(linearisation *l, int with_jacobian) {
-    const real weight = PTPE_WITH_CHECK && l->sweep.f->probes ? doubt(l) : 0;
-    if (weight > 0) sample(l, weight, with_jacobian);
-}
-
 /* Gives whether the function's float twin has linearised it. */
-static int ask_twin(linearisation *l, const real *known) {
-#if !PTPE_FLOAT
-    const ptpe_function *f = l->sweep.f;
-    if (has_twin(f) && l->independence > 0) {
-        ptpe_errand errand = {l->input.at, l->output.at,    l->omega.at, l->input.stride, l->omega.stride, known,
-                              l->noise,    l->independence, 0,           l->keeps_orders};
-        if (!f->twin_kernel->run_errand(f->twin, &errand, l->twin_work)) return 0;
-        return l->sampled = errand.sampled, 1;
-    }
-#endif
+static int ask_twin(const linearisation *l, const real *known) {
+#if PTPE_FLOAT
     return (void)l, (void)known, 0;
+#else
+    const ptpe_function *f = l->sweep.f;
+    if (!has_twin(f) || !(l->independence > 0)) return 0;
+    const ptpe_twin_call call = {l->input.at, l->output.at, l->omega.at,     l->input.stride, l->omega.stride,
+                                known,       l->noise,     l->independence, l->keeps_orders};
+    return f->twin_kernel->linearise_twin(f->twin, &call, l->twin_work);
+#endif
 }
 
 /* Linearise by the function's method, with its self-check. With a Jacobian, B must be lower triangular. */
 static void linearise(linearisation *l, const real *known, int with_jacobian) {
+    l->sampled = 0;
+    if (!with_jacobian && ask_twin(l, known)) return;
     if (with_jacobian) linearise_unchecked_with_jacobian(l, known);
-    else if (ask_twin(l, known)) return;
     else linearise_unchecked(l, known, 0);
-    check_closed_form(l, with_jacobian);
+    const real weight = PTPE_WITH_CHECK && l->sweep.f->probes ? doubt(l) : 0;
+    if (weight > 0) sample(l, weight, with_jacobian);
 }

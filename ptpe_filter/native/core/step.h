@@ -171,7 +171,7 @@ static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
         s->l.noise[i] = is_seen || !s->used ? noise_at(s, i, i) : R(INFINITY), passed += is_seen;
     }
     s->l.independence = s->stage->function.twin ? noise_independence(s) : 0;
-    s->l.keeps_orders = s->filter->components > 1; /* a mixture's splits and merges magnify small errors */
+    s->l.keeps_orders = s->filter->components > 1 || s->stage->gate; /* their decisions magnify small errors */
     linearise(&s->l, exact_inputs(s, data), with_jacobian);
 }
 

@@ -1,11 +1,12 @@
 /* Linearise in float for a filter that runs in double, at the steps where the noise hides the difference.
  *
  * Beside noise of variance q, a random error e in each step's mean moves the filter by e / sqrt(q) standard deviations.
- * One that stays the same for n steps moves it sqrt(n) times as far, which TOLERANCE keeps under 0.01 for n up to 400.
+ * One that stays the same for n steps moves it sqrt(n) times as far. A state of variance v remembers about v / q steps.
  * A hidden state has no noise of its own, and is judged by its variance.
  */
 
-#define TOLERANCE R(5e-4)
+#define TOLERANCE R(5e-4)     /* of e / sqrt(q) */
+#define DRIFT R(0.01)         /* of that, times sqrt(v / q) */
 #define WIDEST R(1e-3)        /* the share of the noise that the rounding of an output's variance may be */
 #define WIDEST_HIDDEN R(1e3)  /* the largest variance of a hidden value */
 #define LEAST_NOISE R(1e-16)  /* what is far smaller than this would underflow */
@@ -30,7 +31,7 @@ static void carve_twin(twin *t, arena *a, const ptpe_function *f) {
     if (may_leave_orders(f)) t->orders = carve_order_space(a, f);
 }
 
-static size_t errand_work(const ptpe_function *f) {
+static size_t twin_work(const ptpe_function *f) {
     arena a = {NULL, 0};
     twin t;
     carve_twin(&t, &a, f);
@@ -59,7 +60,7 @@ INLINE int hides_rounding_of(const linearisation *l, int o, real variance) {
     return EPSILON * variance <= WIDEST * l->independence * l->noise[o] && 0 * variance == 0;
 }
 
-/* For each output, the variance of its rounding error, and that of its linear part. */
+/* For each output, the variance of its rounding error and that of its linear part. They replace its two errors. */
 INLINE real *error_variances(const twin *t) { return t->errors.at + t->l.sweep.f->output; }
 INLINE real *linear_variances(const twin *t) { return error_variances(t) + t->errors.stride; }
 
@@ -76,7 +77,8 @@ static int is_precise(const twin *t) {
     }
     int precise = 1;
     for (int o = 0; o < own; o++) {
-        precise &= errors[o] <= TOLERANCE * TOLERANCE * l->independence * l->noise[o];
+        const real noise = l->independence * l->noise[o], share = errors[o] / noise;
+        precise &= share <= TOLERANCE * TOLERANCE && share * variances[o] <= DRIFT * DRIFT * noise;
         precise &= hides_rounding_of(l, o, variances[o]);
     }
     const real typical = mean_of(variances + own, m - own);
@@ -117,27 +119,26 @@ static int has_precise_omega(const linearisation *l) {
     return precise;
 }
 
-static int run_errand(const ptpe_function *f, ptpe_errand *errand, void *work) {
+static int linearise_twin(const ptpe_function *f, const ptpe_twin_call *call, void *work) {
     const int m = f->output_size;
     arena a = {(char *)work, 0};
     twin t;
     linearisation *l = &t.l;
     carve_twin(&t, &a, f);
     for (int o = 0; o < f->own_size; o++) {
-        l->noise[o] = R(errand->noise[o]); /* if it overflows, the self-check would take the reading for missing */
-        if (!(l->noise[o] >= LEAST_NOISE) || isinf(l->noise[o]) != isinf(errand->noise[o])) return 0;
+        l->noise[o] = R(call->noise[o]); /* if it overflows, the self-check would take the reading for missing */
+        if (!(l->noise[o] >= LEAST_NOISE) || isinf(l->noise[o]) != isinf(call->noise[o])) return 0;
     }
-    for (int i = 0; i < f->known_size; i++) t.known[i] = R(errand->known[i]);
-    l->sweep.known = t.known, l->independence = R(errand->independence), l->sampled = 0;
-    round_rows(l->input, errand->input, errand->stride, 1 + f->latent, f->input_size);
+    for (int i = 0; i < f->known_size; i++) t.known[i] = R(call->known[i]);
+    l->sweep.known = t.known, l->independence = R(call->independence);
+    round_rows(l->input, call->input, call->stride, 1 + f->latent, f->input_size);
     clear_padding(&l->sweep), sweep_forward(&l->sweep);
     if (!is_precise(&t)) return 0;
-    find_twin_omega(&t, errand->keeps_orders);
+    find_twin_omega(&t, call->keeps_orders);
     if (!has_precise_omega(l)) return 0;
-    check_closed_form(l, 0);
+    if (f->probes && doubt(l) > 0) return 0; /* the regression on points needs more digits than float has */
     add_jitter(&t);
-    widen_rows(errand->output, errand->stride, l->output, 1 + f->latent, m);
-    widen_rows(errand->omega, errand->omega_stride, l->omega, m, m);
-    errand->sampled = l->sampled;
+    widen_rows(call->output, call->stride, l->output, 1 + f->latent, m);
+    widen_rows(call->omega, call->omega_stride, l->omega, m, m);
     return 1;
 }

@@ -9,7 +9,7 @@
 #define FIT_ERROR R(3e-8)
 #define CERTAIN R(1e-14)
 #define SLACK (16 * EPSILON)
-#define MIXTURE_SLACK (6 * EPSILON) /* as a share of the terms that cancel in a mixture's variance */
+#define MIXTURE_SLACK (3 * EPSILON) /* as a share of the terms that cancel in a mixture's variance */
 #define KINK_SLACK (SLACK + R(4e-12)) /* with the error of `mills` */
 #define FAR R(37)
 #define UNDERFLOW_EXPONENT R(746)
@@ -21,6 +21,7 @@
 
 typedef struct {
     vec mean, gain, residual;
+    vec slack; /* what rounding may have added to `residual`, where that is not already taken off */
     vec a[MOST_TERMS]; /* a[k] for k from 2 to `top` */
 } expansion;
 
@@ -78,16 +79,16 @@ INLINE void mixture(expansion *e, const real *table, int terms, vec mean, vec va
     if (gate_only) {
         gain = sums[0];
         UNROLL for (int k = 2; k <= top; k++) e->a[k] = (k % 2 ? s : s * sign) * sums[k - 1] * over_root(k);
-        e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - MIXTURE_SLACK * centre;
-        e->mean = indicator(side) + sign * centre, e->gain = gain;
+        e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR;
+        e->mean = indicator(side) + sign * centre, e->gain = gain, e->slack = MIXTURE_SLACK * centre;
         return;
     }
     UNROLL for (int k = 2; k <= top; k++) {
         e->a[k] = (var * sums[k - 2] * over_root(k * (k - 1)) - shifts[k]) * (k % 2 ? sign : ONE);
     }
     e->residual = low * centre + var * gain + bump - centre * centre - gain * gain * var;
-    const vec cancelled = vabs(low * centre) + vabs(var * gain) + 8 * sums[0]; /* the last bounds the bump's terms */
-    e->residual -= FIT_ERROR * (1 + low * low) + MIXTURE_SLACK * cancelled;
+    const vec cancelled = vabs(low * centre) + vabs(var * gain) + 16 * sums[0]; /* the last bounds the bump's terms */
+    e->residual -= FIT_ERROR * (1 + low * low), e->slack = MIXTURE_SLACK * cancelled;
     e->mean = centre + choose(side, mean, ZERO), e->gain = indicator(side) + sign * gain;
 }
 
@@ -114,7 +115,7 @@ INLINE void usual_sigmoid(expansion *e, const real *table, int terms, vec mean, 
     e->a[3] = s * (xx * powers[2] - r * powers[1]) * over_root(6);
     e->a[4] = s * sign * x * (xx * powers[3] - 3 * r * powers[2]) * over_root(24);
     e->a[5] = s * (xx * (xx * powers[4] - 6 * r * powers[3]) + 3 * r * r * powers[2]) * over_root(120);
-    e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR - MIXTURE_SLACK * centre;
+    e->residual = centre - gain - centre * centre - gain * gain * var - FIT_ERROR, e->slack = MIXTURE_SLACK * centre;
     e->mean = indicator(side) + sign * centre, e->gain = gain;
 }
 
@@ -129,7 +130,8 @@ INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, 
         real scale = op->unit == PTPE_TANH ? 2 : 1; /* tanh(z) = 2 sigmoid(2 z) - 1 */
         if (top == USUAL_TOP) usual_sigmoid(e, table, op->rows, scale * mean, scale * scale * var, scale * s);
         else mixture(e, table, op->rows, scale * mean, scale * scale * var, scale * s, top, PTPE_SIGMOID);
-        e->mean = scale * e->mean - (scale - 1), e->gain *= scale * scale, e->residual *= scale * scale;
+        e->mean = scale * e->mean - (scale - 1), e->gain *= scale * scale;
+        e->residual *= scale * scale, e->slack *= scale * scale;
         UNROLL for (int k = 2; k <= top; k++) e->a[k] *= scale;
     }
 }
@@ -336,7 +338,7 @@ static void quadrature(expansion *e, const ptpe_op *op, const real *constants, v
 
 INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
                       const int top) {
-    e->residual = ZERO;
+    e->residual = e->slack = ZERO;
     UNROLL for (int k = 2; k <= top; k++) e->a[k] = ZERO;
     switch (op->unit) {
     case PTPE_SIGMOID:
@@ -371,7 +373,8 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
     /* Scale the last two orders up to carry the variance that all of them miss. */
     vec tail = e->a[top] * e->a[top] + e->a[top - 1] * e->a[top - 1], carried = tail;
     UNROLL for (int k = 2; k < top - 1; k++) carried += e->a[k] * e->a[k];
-    vec missing = at_least(e->residual - carried, ZERO), held = tail + R(1e-6) * missing;
+    const vec excess = e->residual - carried; /* it counts in full from twice the slack on */
+    vec missing = at_least(at_most(excess, 2 * (excess - e->slack)), ZERO), held = tail + R(1e-6) * missing;
     vec ratio = choose(held > SQUARABLE, (held + missing) * reciprocal(at_least(held, splat(SQUARABLE))), ONE);
     vec scale = ratio * inverse_sqrt(ratio);
     e->a[top] *= scale, e->a[top - 1] *= scale, e->residual = carried + missing;
