@@ -72,6 +72,10 @@
 
 #include "step.h"
 
+#include "linearise_stage.h"
+
+#include "innovate.h"
+
 #include "directions.h"
 
 #include "reduced_step.h"

@@ -104,7 +104,7 @@ typedef struct {
  * With probes, it is PTPE with its self-check, and the points stand by.
  *
  * Without operations, the caller has linearised the function. The known input then holds the mean (output_size), the
- * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in step.h defines it.
+ * columns of G (latent, output_size), Omega, and each output's term size as `measure_terms` in innovate.h defines it.
  * A `point_count` of 1 then says that the caller used points, whose differences lose digits. */
 typedef struct ptpe_function {
     const ptpe_op *ops;
