@@ -10,6 +10,7 @@ import torch
 
 from ..arrays import ArrayLike, broadcast_batches, gradients
 from ..capture.function import Function
+from ..dynamics import NARX
 from ..errors import FilterError
 from ..filters.options import Options
 from ..filters.ranks import suggested_rank
@@ -114,8 +115,8 @@ def summary(
     lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
     if certain:
         lines.append(f"  known inputs alone drive {len(certain)} of those, so they carry no covariance")
-    if rank:
-        lines.append(f"  that is a large hidden state: rank={rank} should filter it much faster, and almost as well")
+    if rank and not isinstance(model.f, NARX):  # each lag has its own noise, so no few directions stand for them all
+        lines.append(f"  that is a large hidden state: try rank={rank}, which is much faster and warns if too low")
     for stage, forward, _ in splits:
         lines += _describe(stage.function, options.method, stage.space.angles)
         if forward and forward.program:

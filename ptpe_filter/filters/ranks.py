@@ -1,7 +1,6 @@
 """What to tell users of the rank that their model needs."""
 
 from ..errors import warn
-from ..gaussian.reduced import MOST_DROPPED
 
 TOO_LOW = "rank=[0-9]+ is too low"  # how the warning begins
 
@@ -18,7 +17,7 @@ def suggested_rank(states: int, hidden: int) -> int | None:
 def warn_too_low(rank: int | None, place: str) -> None:
     """`place` names the step and the track, as `errors.place_of` does."""
     warn(
-        f"rank={rank} is too low{place}: it drops over {MOST_DROPPED:.0%} of the hidden state's variance in one step, "
-        "so the filter may be overconfident. Raise it until the results stop changing",
+        f"rank={rank} is too low{place}: one step drops much of the hidden state's variance, so the filter may be "
+        "overconfident. Raise it until the results stop changing",
         RuntimeWarning,
     )

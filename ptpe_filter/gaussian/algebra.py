@@ -14,7 +14,7 @@ from ..linalg.tolerances import half_digits
 from ..moments.base import Linearisation
 from ..nests import map_tensors
 from .joint import Joint, Latent, Readout
-from .reduced import MOST_DROPPED, AnyGaussian, ReducedGaussian
+from .reduced import AnyGaussian, ReducedGaussian, most_dropped
 from .space import Space
 
 
@@ -116,7 +116,7 @@ def drops_much(before: ReducedGaussian, stage: Linearised, after: AnyGaussian, s
     if out.residual is not None:
         total = total + linalg.diagonal(out.residual)[:, stage.size :].sum(-1)
     kept = _sum_of_squares(after.factor[:, rows], *([] if slope is None else [slope[:, rows]]))
-    return kept < (1 - MOST_DROPPED) * total
+    return kept < (1 - most_dropped(before.rank)) * total
 
 
 def _sum_of_squares(*matrices: Tensor) -> Tensor:

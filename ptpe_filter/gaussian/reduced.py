@@ -29,10 +29,20 @@ from .square_root import Gaussian, SqrtGaussian
 
 Form = type[SqrtGaussian] | type[CovGaussian]
 
-# The share of the hidden variance that one step may drop without a warning. With trained LSTMs of 16 and 128 cells,
-# ranks that stayed below it changed the coverage by under 0.01, and those that lost 0.03 or more went beyond it.
-MOST_DROPPED = 0.25
+# Of the hidden variance, what one step may drop without a warning: see `most_dropped`. With trained LSTMs of 16 and 128
+# cells, ranks that stayed below both changed the coverage by under 0.01.
+_MOST_DROPPED = 0.25
+_MOST_DROPPED_COLUMNS = 0.6
 _START_ROUNDS = 3  # of subspace iteration, to find the leading directions of a belief that comes from elsewhere
+
+
+def most_dropped(rank: int) -> float:
+    """The share of the hidden variance that one step may drop without a warning.
+
+    A step that drops about as much as an average column holds cuts into directions that are as large as those it keeps.
+    A delay line does so at every step and any rank, however small that share is.
+    """
+    return min(_MOST_DROPPED, _MOST_DROPPED_COLUMNS / rank)
 
 
 class ReducedGaussian(NamedTuple):

@@ -371,6 +371,18 @@ def test_it_warns_once_if_the_rank_is_too_low(route, is_sensor):
         assert len(caught) == 1 and str(caught[0].message).startswith("rank=2 is too low")
 
 
+def seasonal_model(lags):
+    return pf.StateSpaceModel(
+        pf.NARX(lambda past: 0.85 * past[:, :1] + 0.1 * past[:, -1:], lags=lags), [[1.0]], Q=1, R=4, x0=[0.0], P0=1
+    )
+
+
+@pytest.mark.parametrize("rank", [16, 30])
+def test_it_warns_of_a_small_share_that_is_lost_at_every_step(route, rank):
+    with pytest.warns(RuntimeWarning, match=f"rank={rank} is too low"):
+        pf.filter(seasonal_model(40), np.zeros((120, 1)), rank=rank, **route)
+
+
 def test_it_is_silent_if_the_rank_is_enough(route):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -379,4 +391,4 @@ def test_it_is_silent_if_the_rank_is_enough(route):
 
 def test_the_summary_suggests_a_rank_for_a_large_hidden_state():
     assert "rank=16" in pf.summary(lstm_model(32), method="ekf")
-    assert "rank" not in pf.summary(lstm_model(8), method="ekf")
+    assert "rank" not in pf.summary(lstm_model(8), method="ekf") + pf.summary(seasonal_model(80))

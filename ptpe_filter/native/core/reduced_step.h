@@ -8,7 +8,8 @@
  * along with the hidden state.
  */
 
-#define MOST_DROPPED R(0.25) /* of the hidden variance, as in gaussian/reduced.py */
+#define MOST_DROPPED R(0.25) /* see `most_dropped` in gaussian/reduced.py */
+#define MOST_DROPPED_COLUMNS R(0.6)
 
 typedef struct reduction {
     int kept, earlier, latent; /* how many of each kind of row the joint has */
@@ -258,5 +259,6 @@ static int drops_much(const step *s) {
     const reduction *r = s->reduction;
     if (!compresses(s->stage)) return 0;
     clear(r->variances, r->followers), add_squares(r->variances, r->result, s->readings + r->kept, r->followers);
-    return sum_of(r->variances, r->followers) < (1 - MOST_DROPPED) * r->total;
+    const real dropped = r->total - sum_of(r->variances, r->followers);
+    return dropped > MOST_DROPPED * r->total || dropped * R(r->kept) > MOST_DROPPED_COLUMNS * r->total;
 }
