@@ -13,11 +13,11 @@ class _Cost(NamedTuple):
     stack: int
 
 
-_PLAIN = {"float": _Cost(44_000, 2_600), "double": _Cost(62_000, 4_200)}
+_PLAIN = {"float": _Cost(45_000, 2_900), "double": _Cost(65_500, 4_500)}
 _ITERATIONS = {"float": _Cost(3_000, 350), "double": _Cost(3_500, 400)}  # on top of that
-_MIXTURES = {"float": _Cost(6_000, 700), "double": _Cost(7_000, 750)}  # likewise
-_CHECK = {"float": _Cost(4_500, 550), "double": _Cost(5_500, 650)}  # likewise
-_SUBSTEPS = {"float": _Cost(4_500, 300), "double": _Cost(5_500, 400)}  # likewise
+_MIXTURES = {"float": _Cost(6_000, 850), "double": _Cost(7_000, 900)}  # likewise
+_CHECK = {"float": _Cost(6_000, 550), "double": _Cost(7_500, 650)}  # likewise
+_SUBSTEPS = {"float": _Cost(6_000, 300), "double": _Cost(7_000, 400)}  # likewise
 _RANK = {"float": _Cost(5_000, 200), "double": _Cost(6_000, 200)}  # likewise
 _STACK_PER_ORDER = {"float": 140, "double": 200}
 _CODE_PER_NAMED_SENSOR = 100

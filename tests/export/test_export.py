@@ -120,12 +120,18 @@ def test_the_default_build_is_the_same_core_with_no_warning_and_no_heap(tmp_path
         {"components": 2},
         {"iterations": 2, "components": 2},
         {"rank": 4},
+        {"dt": 0.1},
     ],
 )
 def test_it_runs_on_a_cortex_m4_within_the_stated_memory(dtype, options, tmp_path):
     gcc = "arm-none-eabi-gcc"
     need(gcc)
-    case = zoo.case("recurrent" if "rank" in options else "units")
+    case = zoo.case("units")  # which takes the most stack
+    if "rank" in options:
+        recurrent = zoo.case("recurrent")
+        case = zoo.Case(zoo.model(recurrent.model.f, case.model.h, P0=0.05), case.z, recurrent.u)
+    if "dt" in options:
+        case.model.f = pf.Continuous(lambda x: -x.sin(), substeps=2)
     needs = pf.export_c(case.model, tmp_path, dtype=dtype, gate=0.99, u=case.u, **options)
     assert "warning" not in run("make", "cortex-m4", folder=tmp_path)
     alone = ["-nostartfiles", "--specs=nosys.specs", "-Wl,-e,kalman_init", "kalman_m4.o", "-lm", "-o", "alone.elf"]
