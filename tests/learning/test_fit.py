@@ -303,14 +303,14 @@ def test_only_unfrozen_weights_move_and_their_old_gradients_stay():
 
 
 def test_a_long_log_is_never_filtered_whole(monkeypatch):
-    z, sizes, real = np.random.default_rng(6).normal(0, 2, (3000, 1)), [], likelihood.run_problem
+    z, sizes, real = np.random.default_rng(6).normal(0, 2, (3000, 1)), [], likelihood.try_problem
 
     def spy(problem, options):
         sizes.append(sum(problem.readings.track_lengths))
         return real(problem, options)
 
     monkeypatch.setattr(likelihood, "_RESULT_BYTES", 2e5)
-    monkeypatch.setattr(likelihood, "run_problem", spy)
+    monkeypatch.setattr(likelihood, "try_problem", spy)
     model = pf.StateSpaceModel([[0.5]], [[1.0]], Q=1.0, R=1.0, x0=[0.0], P0=1)
     history = pf.fit(model, z, learn="R", epochs=2)
     assert max(sizes) < 1000

@@ -53,9 +53,9 @@ def runtime(model, *inputs):
 
 
 def filtered(net, size, outputs, u=None, engine="native"):
-    """Three steps with `net` as h. A fallback would be an error."""
+    """Three steps with `net` as h, in float64 throughout. A fallback would be an error."""
     model = pf.StateSpaceModel(np.eye(size), net, Q=0.1, R=0.5, x0=np.linspace(0.2, 1, size), P0=0.2)
-    track = pf.filter(model, weights(3, outputs).astype(float), u, engine=engine)
+    track = pf.filter(model, weights(3, outputs).astype(float), u, method=pf.PTPE(shortcuts=False), engine=engine)
     return np.r_[track.mean.ravel(), track.cov.ravel()]
 
 
