@@ -1,7 +1,7 @@
 # Every target sets up what it needs: a virtual environment in .venv, pinned tools, and the native build.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard ptpe_filter/native/*.[ch] ptpe_filter/native/core/*)
+NATIVE := $(wildcard ptpe_filter/native/*.[ch] ptpe_filter/native/*/*.[ch])
 
 .PHONY: demo test lint gpu benchmarks setup
 

@@ -1,7 +1,7 @@
 """Push a Gaussian through a function."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,9 +26,11 @@ from .capture.function import Function
 from .errors import FilterError
 from .moments.base import Site, central_differences
 from .moments.linearise import lineariser_for, warn_if_fallback
-from .moments.methods import Method, native_obstacle, resolve_method
+from .moments.methods import Method, PointMethod, native_obstacle, resolve_method
+from .native.autograd import NO_GRADIENT, through_core
 from .native.kernels import check_engine, choose_engine, kernel_for
 from .native.transform import NativeTransform
+from .native.weights import WeightGradients, gradient_obstacle
 
 _MOST_LIGHT_INPUTS = 256  # in one light call, which holds the GIL
 _MOST_LIGHT_CALLS = 16  # shapes and types for which one is kept ready
@@ -79,7 +81,7 @@ class Transform:
         fn: A module or function of `(x, *known_inputs)`, written for one vector or for a batch.
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
             On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
-        engine: "native", "torch", or "auto" for native wherever it can run and no gradient is needed.
+        engine: "native", "torch", or "auto" for native wherever it can run.
     """
 
     def __init__(self, fn: Callable[..., Any], method: str | Method = "ptpe", engine: str = "auto") -> None:
@@ -120,9 +122,13 @@ class Transform:
             given = torch.cat([flatten_batch(torch.atleast_1d(x), batch, 1) for x in (centre[..., :0], *known)], -1)
             inputs = flatten_batch(centre, batch, 1), flatten_batch(matrix, batch, 2), function.complete(given)
             keeps_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *function.weights))
-            obstacle = "it keeps no gradients" if keeps_graph else native_obstacle(self._method)
+            obstacle = native_obstacle(self._method) or (
+                gradient_obstacle([function], inputs, centre) if keeps_graph else ""
+            )
             if choose_engine(self._engine, kind, obstacle, [function]) == "torch":
                 parts = _in_torch(function, self._method, batch, *inputs)
+            elif keeps_graph:
+                parts = _Propagation(function, self._method, batch).run(*inputs)
             else:
                 native = NativeTransform(function, self._method, kernel_for(kind.dtype), batch)
                 parts = _in_core(native, batch, *inputs)
@@ -166,7 +172,7 @@ def _call_lightly(light: _LightCall, *arguments: ArrayLike) -> list[Array] | Non
 
 def _in_core(native: NativeTransform, batch: tuple[int, ...], mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
     """The fields of `Moments`. `input_jacobian` is against the function's whole known input."""
-    results, failed = native.propagate(torch.cat([mean, cov.flatten(1), known], 1).numpy(force=True))
+    results, failed = native.propagate(_rows(mean, cov, known))
     if failed >= 0:
         raise _not_finite(failed, batch)
     return list(map(torch.from_numpy, native.arrays(results)))
@@ -188,6 +194,59 @@ def _in_torch(
     if not (finite := linalg.all_finite(out.mean, total)).all():
         raise _not_finite(int((~finite).nonzero()[0]), batch)
     return [out.mean, total, cross, jacobian, residual, known_jacobian, out.was_sampled]
+
+
+class _Inputs(NamedTuple):
+    """All that the moments depend on, or the gradients against that."""
+
+    mean: Tensor
+    cov: Tensor
+    known: Tensor
+    constants: Sequence[Tensor]
+
+
+class _Propagation:
+    """`_in_core` as a `Reversible`, which works in float64. Gradients through points are left to the torch engine."""
+
+    def __init__(self, function: Function, method: Method, batch: tuple[int, ...]) -> None:
+        self._function, self._method, self._batch, self._kernel = function, method, batch, kernel_for(torch.float64)
+        self._native = NativeTransform(function, method, self._kernel, (math.prod(batch),), reversible=True)
+
+    def run(self, mean: Tensor, cov: Tensor, known: Tensor) -> list[Tensor]:
+        inputs = _Inputs(mean.double(), cov.double(), known.double(), self._function.constants(Kind(False).like))
+        *parts, sampled = through_core(self, inputs)
+        return [*(part.to(mean.dtype) for part in parts), sampled]
+
+    def forward(self, inputs: _Inputs) -> tuple[list[Tensor], list[Tensor]]:
+        parts = _in_core(self._native, self._batch, *inputs[:3])
+        return parts, [parts[3].clone(), parts[6].clone()]
+
+    def backward(self, inputs: _Inputs, kept: Sequence[Tensor], grads: list[Tensor]) -> _Inputs | None:
+        (mean, cov, known, constants), (jacobian, sampled) = inputs, kept
+        if isinstance(self._method, PointMethod) or sampled.any():
+            return None
+        (count, m, n), k = jacobian.shape, known.shape[-1]
+        on_mean, on_cov, on_cross, on_jacobian, on_residual, on_slopes = (
+            jacobian.new_zeros(count, *shape) if grad is NO_GRADIENT else grad
+            for grad, shape in zip(grads, ((m,), (m, m), (n, m), (m, n), (m, m), (m, k)), strict=False)
+        )
+        # cov = J P Jᵀ + Ω, and cross_cov = P Jᵀ.
+        through_cov = linalg.symmetric(on_cov) @ jacobian
+        on_jacobian = torch.cat([on_jacobian + (2 * through_cov + on_cross.mT) @ cov, on_slopes], -1)
+        direct = linalg.symmetric((through_cov + on_cross.mT).mT @ jacobian)
+        weights = WeightGradients(self._function, constants, self._kernel)
+        given = [grad.contiguous().numpy() for grad in (on_mean, on_residual + on_cov, on_jacobian)]
+        rows = torch.from_numpy(self._native.reverse(_rows(mean, cov, known), given, weights.new_sums()))
+        on_mean, on_cov, on_known = rows.split([n, n * n, k], 1)
+        return _Inputs(on_mean, on_cov.unflatten(1, (n, n)) + direct, on_known, weights.totals())
+
+    def in_torch(self, inputs: _Inputs) -> list[Tensor]:
+        return _in_torch(self._function.with_constants(inputs.constants), self._method, self._batch, *inputs[:3])
+
+
+def _rows(mean: Tensor, cov: Tensor, known: Tensor) -> np.ndarray:
+    """As the core takes them."""
+    return torch.cat([mean, cov.flatten(1), known], 1).numpy(force=True)
 
 
 def _through_hosted(function: Function, slopes: Tensor, given: Tensor) -> Tensor:
@@ -222,6 +281,6 @@ def propagate(
         known_inputs: Each a scalar or (..., k).
         method: "ptpe", "ekf", "ukf", "ckf", "monte-carlo", or a `PTPE`, `UKF` or `MonteCarlo` object.
             On the torch engine also "ptpe-full", "ptpe-layerwise", "pl-dnn", or a `Layerwise` or `PLDNN` object.
-        engine: "native", "torch", or "auto" for native wherever it can run and no gradient is needed.
+        engine: "native", "torch", or "auto" for native wherever it can run.
     """
     return Transform(fn, method, engine)(mean, cov, *known_inputs)

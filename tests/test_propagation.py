@@ -184,7 +184,6 @@ def test_a_transform_can_be_copied():
         (lambda: pf.propagate(np.eye(2), [1, 2], 1), "fn must be"),
         (lambda: pf.propagate(nn.Linear(3, 1), [1, 2], 1), r"fn failed on an input of shape \(2,\).*shapes cannot"),
         (lambda: pf.propagate(torch.log, [[1.0], [-9.0]], 1), "NaN.*entry 1"),
-        (lambda: pf.propagate(nn.Linear(1, 1), torch.ones(1), 1, engine="native"), "no gradients"),
     ],
 )
 def test_bad_arguments_are_named(call, words):

@@ -1,5 +1,6 @@
 """A user's function, captured: its Program where it has one, and a way to call it where it has not."""
 
+import copy
 import math
 from collections.abc import Collection, Sequence
 
@@ -156,6 +157,12 @@ class Function:
     def constants(self, like: Tensor) -> Sequence[Tensor]:
         """The Program's constants from today's weights, in the dtype and on the device of `like`."""
         return self._lowered.constants.run(like.new_empty(0)) if self._lowered else ()
+
+    def with_constants(self, constants: Sequence[Tensor]) -> "Function":
+        """The same function, whose Program has these constants whatever becomes of its weights."""
+        fixed = copy.copy(self)
+        vars(fixed).update(constants=lambda _: constants)
+        return fixed
 
     def complete(self, known: Tensor) -> Tensor:
         """The Program's whole known input (..., k'), from the given one (..., k)."""

@@ -1,5 +1,7 @@
 """Run a job in the C core: whole tracks in one call, with threads across tracks."""
 
+import ctypes
+import functools
 import itertools
 import math
 import threading
@@ -15,40 +17,55 @@ from torch import Tensor
 from ..arrays import distinct
 from ..errors import require_memory
 from ..gaussian.distributions import certain_rows
-from ..model.stage import Stage
 from ..moments.methods import Method
 from ..native import structs
 from ..native.kernels import core, kernel_for, thread_count
 from ..native.packing import address
 from .job import Failure, Job, Report, Result, StageFailed, progress
 from .native_stage import REPORT_SCALARS, NativeFilter, NativeStage, report_field, report_size
-from .options import Options
 
 WORTH_THREADS = 3e6  # multiplications, below which threads cost more than they save
 
 
-def run(job: Job[NativeStage]) -> Result:
-    """The state is shown once in each step, after the last stage."""
-    assert sum(job.shows_state) == 1
-    filter = NativeFilter(
-        job.start.space, job.start.size, job.options, kernel_for(job.kind.dtype), certain_rows(job.start)
-    )
-    beliefs, size = filter.rows_of(job.start), filter.space.size
-    means, covs = _results(job, size), _results(job, size, size)
-    sampled = job.kind.like.new_zeros(job.tracks, job.steps, dtype=torch.bool)
-    reports = [_report_rows(job, each.stage) for each in job.stages]
-    # Each of these lists holds a feed's tensors, which must live until the run ends.
-    streams = [[*map(_dense_rows, feed), rows] for feed, rows in zip(job.feeds, reports, strict=True)]
-    streams[-1] += [means, covs, sampled]
-    feeds = [
-        structs.Feed(
-            addressof(each.struct), *map(_stream, own), reports_prediction=job.options.readings and each.stage.measures
-        )
-        for each, own in zip(job.stages, streams, strict=True)
-    ]
-    totals = Run(filter, job.stages, feeds, job.options.method, job.steps, job.lengths, job.smooth).on(beliefs.numpy())
-    fields = [_report(rows, each.stage, job.options) for rows, each in zip(reports, job.stages, strict=True)]
-    return Result(means, covs, torch.from_numpy(totals).to(beliefs.dtype), filter.belief_in(beliefs), sampled, fields)
+Recording = Callable[[structs.Job], structs.RecordedJob]  # makes a job one of the reverse pass's
+
+
+class NativeJob:
+    """A job, laid out for the core. The state is shown once in each step, after the last stage.
+
+    Attributes:
+        beliefs: (tracks, ·), which a run advances in place.
+        reports: For each stage, room for its reports (tracks, T, ·), if any are wanted.
+    """
+
+    def __init__(self, job: Job[NativeStage], *, with_results: bool = True) -> None:
+        assert sum(job.shows_state) == 1
+        kernel, size = kernel_for(job.kind.dtype), job.start.space.size
+        self._job = job
+        self.filter = NativeFilter(job.start.space, job.start.size, job.options, kernel, certain_rows(job.start))
+        # Each of these lists holds a feed's tensors, which must live until the run ends.
+        self._streams = [list(map(dense_rows, feed)) for feed in job.feeds]
+        if with_results:
+            self.beliefs, self.reports = (
+                self.filter.rows_of(job.start),
+                [_report_rows(job, each) for each in job.stages],
+            )
+            sampled = job.kind.like.new_zeros(job.tracks, job.steps, dtype=torch.bool)
+            self._shown = _results(job, size), _results(job, size, size), sampled
+            for own, rows in zip(self._streams, self.reports, strict=True):
+                own.append(rows)
+            self._streams[-1] += self._shown
+        feeds = [
+            structs.Feed(addressof(each.struct), *map(stream, own), reports_prediction="z_mean" in each.wanted_fields)
+            for each, own in zip(job.stages, self._streams, strict=True)
+        ]
+        self.run = Run(self.filter, job.stages, feeds, job.options.method, job.steps, job.lengths, job.smooth)
+
+    def result(self, recording: Recording | None = None) -> Result:
+        """Run it."""
+        totals = torch.from_numpy(self.run.on(self.beliefs.numpy(), recording)).to(self.beliefs.dtype)
+        (means, covs, sampled), reports = self._shown, list(map(_report, self.reports, self._job.stages))
+        return Result(means, covs, totals, self.filter.belief_in(self.beliefs), sampled, reports)
 
 
 def _results(job: Job[NativeStage], *shape: int) -> Tensor:
@@ -57,30 +74,20 @@ def _results(job: Job[NativeStage], *shape: int) -> Tensor:
     return room if job.lengths is None else room.fill_(math.nan)
 
 
-def _wanted_fields(stage: Stage, options: Options) -> list[str]:
-    """Of the stage's `Report`."""
-    is_wanted = dict.fromkeys(Report._fields, stage.measures and options.readings) | {
-        "rejected": stage.measures and options.gate is not None,
-        "too_long": stage.substeps > 0,
-        "drops_much": stage.may_drop and options.rank is not None,
-    }
-    return [field for field in Report._fields if is_wanted[field]]
-
-
-def _report_rows(job: Job[NativeStage], stage: Stage) -> Tensor | None:
-    if not (wanted := _wanted_fields(stage, job.options)):
+def _report_rows(job: Job[NativeStage], native: NativeStage) -> Tensor | None:
+    if not (wanted := native.wanted_fields):
         return None
-    return _results(job, report_size(stage.size) if "z_mean" in wanted else REPORT_SCALARS)
+    return _results(job, report_size(native.stage.size) if "z_mean" in wanted else REPORT_SCALARS)
 
 
-def _report(rows: Tensor | None, stage: Stage, options: Options) -> Report:
+def _report(rows: Tensor | None, native: NativeStage) -> Report:
     if rows is None:
         return Report()
-    wanted = _wanted_fields(stage, options)
-    return Report(**{name: torch.from_numpy(report_field(rows.numpy(), stage.size, name).copy()) for name in wanted})
+    fields = {name: report_field(rows.numpy(), native.stage.size, name) for name in native.wanted_fields}
+    return Report(**{name: torch.from_numpy(field.copy()) for name, field in fields.items()})
 
 
-def _dense_rows(tensor: Tensor | None) -> Tensor | None:
+def dense_rows(tensor: Tensor | None) -> Tensor | None:
     """The same data (tracks, T, ...), with each step's entries contiguous. Broadcast axes stay broadcast."""
     if tensor is None or not tensor.numel():
         return None
@@ -88,7 +95,8 @@ def _dense_rows(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor.stride()[2:] == dense_strides else distinct(tensor).contiguous().expand(tensor.shape)
 
 
-def _stream(tensor: Tensor | None) -> structs.Stream:
+def stream(tensor: Tensor | None) -> structs.Stream:
+    """Of data (tracks, T, ...) whose rows are dense."""
     if tensor is None:
         return structs.Stream()
     (track, step, *_), size = tensor.stride(), tensor.itemsize
@@ -107,28 +115,38 @@ class Run:
     lengths: Sequence[int] | None = None
     smooth: bool = False
 
-    def on(self, beliefs: np.ndarray) -> np.ndarray:
-        """Advance `beliefs` (tracks, ·) in place, and give each track's log-likelihood. Raises `StageFailed`."""
-        kernel, tracks = self.filter.kernel, len(beliefs)
+    @functools.cached_property
+    def _arrays(self) -> tuple[ctypes.Array[structs.Feed], np.ndarray | None]:
         lengths = None if self.lengths is None else np.array(self.lengths, np.int64)
-        feeds, totals = (structs.Feed * len(self.feeds))(*self.feeds), np.zeros(tracks)
+        return (structs.Feed * len(self.feeds))(*self.feeds), lengths
+
+    def struct(
+        self, beliefs: np.ndarray | None = None, totals: np.ndarray | None = None, first: int = 0, end: int = 0
+    ) -> structs.Job:
+        """For the tracks from number `first` up to `end`. Without any, it serves to measure."""
+        feeds, lengths = self._arrays
+        pointers = addressof(self.filter.struct), addressof(feeds), address(lengths), address(beliefs), address(totals)
+        return structs.Job(
+            *pointers, first_track=first, end_track=end, steps=self.steps, feed_count=len(feeds), smooth=self.smooth
+        )
+
+    def on(self, beliefs: np.ndarray, recording: Recording | None = None) -> np.ndarray:
+        """Advance `beliefs` (tracks, ·) in place, and give each track's log-likelihood. Raises `StageFailed`."""
+        kernel, tracks, totals = self.filter.kernel, len(beliefs), np.zeros(len(beliefs))
         cost = tracks * self.steps * sum(stage.cost(self.filter.size) for stage in self.stages) if tracks > 1 else 0
         threads = min(tracks, thread_count()) if cost > WORTH_THREADS else 1
-        pointers = addressof(self.filter.struct), addressof(feeds), address(lengths), address(beliefs), address(totals)
-        pieces = [
-            structs.Job(
-                *pointers, first_track=first, end_track=end, steps=self.steps, feed_count=len(feeds), smooth=self.smooth
-            )
-            for first, end in _shares(tracks, lengths, threads)
-        ]
-        work = core.job_work(kernel.address, addressof(pieces[0]))
+        pieces = [self.struct(beliefs, totals, *share) for share in _shares(tracks, self._arrays[1], threads)]
+        measure, enter = core.job_work, core.run
+        if recording:  # a recorded job begins with its plain one, and so has the same address
+            pieces, measure, enter = [recording(each).job for each in pieces], core.recorded_job_work, core.run_recorded
+        work = measure(kernel.address, addressof(pieces[0]))
         require_memory(
             threads * work, f"{'smoothing' if self.smooth else 'filtering'} {self.steps:,} steps of this model"
         )
 
         def run_piece(piece: structs.Job, tick: Callable[[], object]) -> int:
             space = kernel.workspace(work)
-            return int(core.run(kernel.address, addressof(piece), address(space), tick))
+            return int(enter(kernel.address, addressof(piece), address(space), tick))
 
         with progress(tracks * self.steps) as done:
 

@@ -42,17 +42,21 @@ class NativeStage:
         kernel: Kernel,
         rank: int | None = None,
         certain: CertainRows = NONE_CERTAIN,
+        *,
+        reversible: bool = False,
     ) -> None:
-        """It takes beliefs that have the `certain` rows, and that are reduced if there is a `rank`."""
+        """It takes beliefs that have the `certain` rows, and that are reduced if there is a `rank`. The reverse pass
+        needs one that is `reversible`.
+        """
         self.stage, self.split, self._options, self._rank = stage, split_stage(stage, certain), options, rank
         stage, forward, places = self.split
         latent = stage.width_at(rank) + stage.noisy_size
         needs_jacobian = stage.substeps > 0 or (options.iterations > 1 and not stage.is_linear)
-        self.parts = [pack_function(stage.function, options.method, kernel, latent, stage.space.angles, needs_jacobian)]
-        if stage.noise_function:
-            self.parts.append(pack_function(stage.noise_function.function, EKF(), kernel, 0))
-        if forward:
-            self.parts.append(pack_function(forward, EKF(), kernel, 0))
+        function, *at_points = self.split.functions
+        self.parts = [
+            pack_function(function, options.method, kernel, latent, stage.space.angles, needs_jacobian, reversible),
+            *(pack_function(each, EKF(), kernel, 0, reversible=reversible) for each in at_points),
+        ]
         gates = stage.measures and options.gate is not None
         self.gate = np.array(options.gate_limits(stage.size), kernel.numpy_type) if gates else None
         self.struct = structs.Stage(
@@ -72,6 +76,17 @@ class NativeStage:
             substeps=stage.substeps,
             certain_start=places.start,
         )
+
+    @functools.cached_property
+    def wanted_fields(self) -> list[str]:
+        """Of its `Report`, in a run over whole sequences."""
+        stage, options = self.stage, self._options
+        is_wanted = dict.fromkeys(Report._fields, stage.measures and options.readings) | {
+            "rejected": stage.measures and options.gate is not None,
+            "too_long": stage.substeps > 0,
+            "drops_much": stage.may_drop and options.rank is not None,
+        }
+        return [field for field in Report._fields if is_wanted[field]]
 
     def cost(self, size: int) -> int:
         """Roughly, the multiplications of one step for a state of `size` uncertain values."""

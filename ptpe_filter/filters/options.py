@@ -13,6 +13,8 @@ from ..model.stage import Stage
 from ..moments.methods import PTPE, Method, native_obstacle
 from ..native.kernels import check_engine, choose_engine
 
+_ONLINE_GRADIENTS = "it keeps no gradients from step to step, but only through whole sequences, as in pf.filter"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -52,9 +54,12 @@ class Options:
         """Results follow the type of the data, but gradients need tensors."""
         return kind._replace(numpy=False) if self.differentiable else kind
 
-    def engine_for(self, kind: Kind, stages: Iterable[Stage] = ()) -> str:
-        """Either "native" or "torch". Raises if the native engine is asked for and cannot run these."""
-        obstacle = "it keeps no gradients" if self.differentiable else native_obstacle(self.method)
+    def engine_for(self, kind: Kind, stages: Iterable[Stage] = (), gradient_obstacle: str = _ONLINE_GRADIENTS) -> str:
+        """Either "native" or "torch". Raises if the native engine is asked for and cannot run these.
+
+        `gradient_obstacle` is why it could not find gradients, if it could not. By default the filter is online.
+        """
+        obstacle = native_obstacle(self.method) or (gradient_obstacle if self.differentiable else "")
         return choose_engine(
             self.engine, kind, obstacle, [function for stage in stages for function in stage.functions]
         )

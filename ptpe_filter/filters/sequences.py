@@ -13,8 +13,9 @@ from ..moments.linearise import warn_if_fallback
 from ..moments.methods import Method, resolve_method
 from ..native.kernels import kernel_for
 from ..nests import map_tensors, unflatten
-from . import native_run, torch_run
+from . import native_gradients, torch_run
 from .job import Job, Ready, Report, Result, StageFailed
+from .native_run import NativeJob
 from .native_stage import NativeStage
 from .options import Options
 from .ranks import warn_too_low
@@ -149,7 +150,7 @@ def warn_if_too_long(problem: Problem, result: Result) -> bool:
 def try_problem(problem: Problem, options: Options, *, smooth: bool = False) -> Result:
     """As `run_problem`, for a model that is only being tried, so that nothing warns of its steps."""
     readings, kind = problem.readings, problem.readings.kind
-    engine = options.engine_for(kind, problem.stages)
+    engine = engine_for(problem, options, smooth=smooth)
     for stage in problem.stages:
         warn_if_fallback(stage.function, options.method)
     _require_room(problem, options, keeps_records=smooth and engine == "torch")
@@ -163,14 +164,21 @@ def try_problem(problem: Problem, options: Options, *, smooth: bool = False) -> 
     certain = certain_rows(problem.start)
     try:
         with gradients(options.differentiable):
+            if engine == "native" and options.differentiable:
+                return native_gradients.run(job(problem.stages))
             if engine == "native":
                 kernel, rank = kernel_for(kind.dtype), rank_of(problem, options)
-                return native_run.run(
-                    job([NativeStage(each, options, kernel, rank, certain) for each in problem.stages])
-                )
+                stages = [NativeStage(each, options, kernel, rank, certain) for each in problem.stages]
+                return NativeJob(job(stages)).result()
             return torch_run.run(job([TorchStage(each, options, kind.like, certain) for each in problem.stages]))
     except StageFailed as failed:
         raise readings.error(failed.cause, failed.step, failed.track) from None
+
+
+def engine_for(problem: Problem, options: Options, *, smooth: bool = False) -> str:
+    """Either "native" or "torch". Raises if the native engine is asked for and cannot run the problem."""
+    obstacle = native_gradients.obstacle(problem, options, smooth=smooth) if options.differentiable else ""
+    return options.engine_for(problem.readings.kind, problem.stages, obstacle)
 
 
 def rank_of(problem: Problem, options: Options) -> int | None:

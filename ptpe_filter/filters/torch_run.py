@@ -4,18 +4,21 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import require_memory
 from ..gaussian.certain import PartlyCertain, Uncertain
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian, uncertain_part, with_uncertain
 from ..model.stage import Feed
 from ..nests import choose, leaves_of, map_tensors, zip_tensors
 from .gaussian import GaussianFilter, without_rejected
+from .graph_size import GraphSize
 from .graphs import replayed
 from .iterated import Pass, settle
 from .job import Failure, Job, Report, Result, StageFailed, progress
@@ -225,10 +228,11 @@ class _Run:
         total = like.new_zeros(job.tracks, dtype=like.dtype if self.device.type == "mps" else torch.float64)
         failures = like.new_zeros(job.tracks, len(job.stages), dtype=torch.int64)  # at each track's first failed step
         good_steps, series = torch.zeros_like(failures[:, 0]), list[_Series]()
-        step = self.stepper()
+        step, graph = self.stepper(), GraphSize()
         with progress(job.steps) as done:
             for t, feeds in enumerate(_each_step(job.feeds, job.steps)):
-                out = step(belief, feeds, None if self.ended is None else self.ended[:, t])
+                with self.room_for_graphs(t, graph):
+                    out = step(belief, feeds, None if self.ended is None else self.ended[:, t])
                 if (like.is_cpu or not self.is_captured) and out.failures.any():  # a GPU is asked once, at the end
                     raise self.failure(out.failures, torch.full_like(good_steps, t))
                 failures = choose(failures.any(1), failures, out.failures)
@@ -246,6 +250,16 @@ class _Run:
             raise self.failure(failures, good_steps)
         finished = iter(series)
         return belief, total.to(like.dtype), map_tensors(out.reports, lambda _: next(finished).finish(self.ended))
+
+    @contextmanager
+    def room_for_graphs(self, t: int, graph: GraphSize) -> Iterator[None]:
+        """A context for step `t`. After the third, it raises if such a graph for every step would not fit in memory."""
+        job = self.job
+        with graph.measuring() if t in (1, 2) and job.steps > 2 and torch.is_grad_enabled() else nullcontext():
+            yield
+        if t == 2:
+            what = f"the gradients for {job.tracks:,} tracks of {job.steps:,} steps, on the torch engine,"
+            require_memory(job.steps * graph.added, what, self.device)
 
     def failure(self, failures: Tensor, steps: Tensor) -> StageFailed:
         track, stage = failures.nonzero()[0].tolist()

@@ -17,7 +17,7 @@ from ..gaussian.joint import Latent
 from ..gaussian.reduced import AnyGaussian
 from ..gaussian.space import Space
 from ..linalg.tolerances import half_digits
-from ..model.forward import split_stage
+from ..model.forward import SplitStage, split_stage
 from ..model.stage import Feed, Stage
 from ..moments.base import Linearisation, Lineariser, Site
 from ..moments.linearise import lineariser_for
@@ -40,8 +40,10 @@ class TorchStage:
         stage: That rest, which takes the uncertain part of a belief.
     """
 
-    def __init__(self, stage: Stage, options: Options, like: Tensor, certain: CertainRows = NONE_CERTAIN) -> None:
-        stage, forward, places = split_stage(stage, certain)
+    def __init__(
+        self, stage: Stage | SplitStage, options: Options, like: Tensor, certain: CertainRows = NONE_CERTAIN
+    ) -> None:
+        stage, forward, places = stage if isinstance(stage, SplitStage) else split_stage(stage, certain)
         self.stage, self.forward, self._like = stage, ForwardPass(forward, places, like), like
         self.lineariser = lineariser_for(stage.function, options.method, like, stage.space.angles)
         self._about_belief: Lineariser | NativeLineariser = self.lineariser

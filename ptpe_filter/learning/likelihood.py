@@ -1,9 +1,11 @@
 """The log-likelihood of a whole log and its gradient, in bounded memory.
 
 The log is filtered in *blocks*, each a stretch of one or more tracks, and every track's belief is carried from one
-block to the next. For a gradient, a block is cut into short *windows*, which run side by side.
+block to the next. The native engine goes back through a block in one pass. On the torch engine, where a step costs as
+much for one track as for many, a block is cut into short *windows*, which run side by side.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,9 +18,10 @@ from torch import Tensor
 
 from ..arrays import flatten_batch
 from ..errors import FilterError, require_memory
+from ..filters.graph_size import GraphSize
 from ..filters.job import Report, Result
 from ..filters.options import Options
-from ..filters.sequences import rank_of, try_problem, warn_if_rank_too_low, warn_if_too_long
+from ..filters.sequences import engine_for, rank_of, try_problem, warn_if_rank_too_low, warn_if_too_long
 from ..gaussian.certain import PartlyCertain
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import (
@@ -73,6 +76,11 @@ class Likelihood:
     def stages(self) -> list[Stage]:
         return self._problem.stages
 
+    @functools.cached_property
+    def has_native_gradients(self) -> bool:
+        with self.unknowns.tracked():
+            return engine_for(self._problem, replace(self._options, differentiable=True)) == "native"
+
     # Planning
 
     def plan_for_differences(self) -> None:
@@ -102,17 +110,12 @@ class Likelihood:
 
     def _graph_bytes(self, block: Block) -> int:
         """How much autograd saves while the block is filtered."""
-        storages = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor.detach()
-
+        graph = GraphSize()
         with self.unknowns.tracked():
             values = self._move_to(self.unknowns.origin.clone().requires_grad_())
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            with graph.measuring():
                 self._filter(values, block, self._prior(values, block), replace(self._options, differentiable=True))
-        return sum(storage.nbytes() for storage in storages.values())
+        return graph.added
 
     # Filtering
 
@@ -296,6 +299,8 @@ class Likelihood:
 
     def _windows(self, values: Values, block: Block, start: Distribution) -> tuple[list[Stretch], Tensor]:
         """A block's windows, earliest first, and the packed belief before each. Only the first ones keep a graph."""
+        if self.has_native_gradients:
+            return block, self._packed(start)
         # Without hidden state, one run gives every belief.
         whole = self._filter(values, block, start, self._options) if start.size == self._space.size else None
         begin, rows, starts = block[0].begin, list(range(len(block))), [self._packed(start)]

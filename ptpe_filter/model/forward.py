@@ -30,6 +30,18 @@ class SplitStage(NamedTuple):
     forward: Function | None = None  # (certain values, known input) ↦ (their new values, the known input of `rest`)
     places: range = range(0)  # of the stage's own among all the certain values
 
+    @property
+    def functions(self) -> list[Function]:
+        """Those of the rest, and then any forward pass."""
+        return [*self.rest.functions, self.forward] if self.forward else self.rest.functions
+
+    def with_constants(self, constants: Sequence[Sequence[Tensor]]) -> "SplitStage":
+        """With the given ones for each of its `functions`."""
+        fixed = [function.with_constants(own) for function, own in zip(self.functions, constants, strict=True)]
+        captured, *noise = (part._replace(function=own) for part, own in zip(self.rest.parts, fixed, strict=False))
+        rest = replace(self.rest, captured=captured, noise_function=noise[0] if noise else None)
+        return SplitStage(rest, fixed[-1] if self.forward else None, self.places)
+
 
 class _FunctionPart(Function):
     """A part of a captured function, which shares its weights and goes stale with it."""

@@ -28,9 +28,13 @@ class Layout:
         latent: int,
         order: int,
         shortcuts: bool,
+        reversible: bool = False,
     ) -> None:
-        """Dense maps keep their transposes where slopes go back to values of level `lowest` or above."""
-        self.program, self.kernel, self.lowest, self.slots = program, kernel, lowest, Slots(program, kernel)
+        """Dense maps keep their transposes where slopes go back to values of level `lowest` or above. If it is
+        `reversible`, no result takes the place of another, and the monomials have what the reverse pass needs.
+        """
+        self.program, self.kernel, self.lowest = program, kernel, lowest
+        self.slots = Slots(program, kernel, keeps_values=reversible)
         self._latent, self._order = latent, order
         self._given = [constant.numpy() for constant in constants]
         self._numbers: list[tuple[int, np.ndarray]] = []
@@ -44,8 +48,10 @@ class Layout:
         self._cells = residual_plan.PackedCells(program, self.slots) if plan.way == "cells" else None
         self._monomial_degree, self._monomial_ways, self._monomial_factors = plan.monomial_degree, 0, 0
         if plan.monomial_degree:
-            factors, half_ways = residual_plan.monomials(latent, plan.monomial_degree)
+            factors, half_ways, raised = residual_plan.monomials(latent, plan.monomial_degree)
             self._monomial_ways, self._monomial_factors = self._keep(half_ways), self._keep_indices(factors)
+            if reversible:
+                self._keep_indices(raised)
         if max(self._count, self.slots.count) > _MOST_SLOTS:
             raise ValueError(f"the native engine holds at most {_MOST_SLOTS:,} weights, and this has {self._count:,}")
         self.indices, self.constants = np.concatenate(self._indices), self._joined_numbers()

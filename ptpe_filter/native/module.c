@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "core/ptpe.h"
+#include "reverse/ptpe_reverse.h"
 
 #include "arguments.h"
 
@@ -41,6 +42,16 @@ FUNCTION(job_work) { return PyLong_FromSize_t(KERNEL->job_work(ADDRESS(const ptp
 
 FUNCTION(function_work) { return PyLong_FromSize_t(KERNEL->function_work(ADDRESS(const ptpe_function *, 1))); }
 
+FUNCTION(record_size) { return PyLong_FromSize_t(KERNEL->reverse->record_size(ADDRESS(const ptpe_job *, 1))); }
+
+FUNCTION(recorded_job_work) {
+    return PyLong_FromSize_t(KERNEL->reverse->job_work(ADDRESS(const ptpe_recorded_job *, 1)));
+}
+
+FUNCTION(reverse_moments_work) {
+    return PyLong_FromSize_t(KERNEL->reverse->moments_work(ADDRESS(const ptpe_function *, 1)));
+}
+
 /* Long calls, which release the GIL */
 
 #define SECONDS_BETWEEN_TICKS 0.05
@@ -74,17 +85,33 @@ static int supervise(ptpe_job *job) {
     return !result;
 }
 
-/* run(kernel, job, work, tick) gives the failure, if any. */
-FUNCTION(run) {
+/* From the arguments (kernel, job, work, tick), it gives any failure. A recorded job begins with a plain one. */
+static PyObject *run_supervised(PyObject *const *args, int is_recorded) {
     const ptpe_kernel *kernel = KERNEL;
     ptpe_job *job = ADDRESS(ptpe_job *, 1);
     void *work = ADDRESS(void *, 2);
     supervisor s = {args[3], PyEval_SaveThread(), seconds() + SECONDS_BETWEEN_TICKS};
     int failure;
     job->should_stop = supervise, job->context = &s;
-    WITHOUT_DENORMALS(failure = kernel->run(job, work));
+    WITHOUT_DENORMALS(failure = is_recorded ? kernel->reverse->run((ptpe_recorded_job *)job, work)
+                                            : kernel->run(job, work));
     PyEval_RestoreThread(s.thread);
     return failure == PTPE_STOPPED ? NULL : PyLong_FromLong(failure);
+}
+
+FUNCTION(run) { return run_supervised(args, 0); }
+
+FUNCTION(run_recorded) { return run_supervised(args, 1); }
+
+/* reverse_moments(kernel, call, work) */
+FUNCTION(reverse_moments) {
+    const ptpe_kernel *kernel = KERNEL;
+    const ptpe_moment_gradients *call = ADDRESS(const ptpe_moment_gradients *, 1);
+    void *work = ADDRESS(void *, 2);
+    Py_BEGIN_ALLOW_THREADS
+    WITHOUT_DENORMALS(kernel->reverse->moments(call, work));
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
 }
 
 /* linearise(kernel, function, count, inputs, known, results, work) */
@@ -343,17 +370,19 @@ FUNCTION(kernels) {
 
 /* For a test of structs.py. */
 FUNCTION(sizes) {
-    return Py_BuildValue("(nnnnnnnn)", sizeof(ptpe_op), sizeof(ptpe_filter), sizeof(ptpe_stage), sizeof(ptpe_feed),
-                         sizeof(ptpe_job), sizeof(belief_plan), sizeof(stage_plan), sizeof(transform_plan));
+    return Py_BuildValue("(nnnnnnnnnnn)", sizeof(ptpe_op), sizeof(ptpe_filter), sizeof(ptpe_stage), sizeof(ptpe_feed),
+                         sizeof(ptpe_job), sizeof(belief_plan), sizeof(stage_plan), sizeof(transform_plan),
+                         sizeof(ptpe_feed_gradients), sizeof(ptpe_recorded_job), sizeof(ptpe_moment_gradients));
 }
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(stage_work), METHOD(belief_work), METHOD(check_work), METHOD(job_work),  METHOD(function_work),
-    METHOD(run),        METHOD(linearise),   METHOD(propagate),  METHOD(unchanged), METHOD(moments),
-    METHOD(assign),     METHOD(read_call),   METHOD(advance),    METHOD(transform), METHOD(kernels),
-    METHOD(sizes),      {NULL, NULL, 0, NULL},
+    METHOD(stage_work), METHOD(belief_work), METHOD(check_work), METHOD(job_work), METHOD(function_work),
+    METHOD(record_size), METHOD(recorded_job_work), METHOD(reverse_moments_work),
+    METHOD(run), METHOD(run_recorded), METHOD(reverse_moments), METHOD(linearise), METHOD(propagate),
+    METHOD(unchanged), METHOD(moments), METHOD(assign), METHOD(read_call), METHOD(advance), METHOD(transform),
+    METHOD(kernels), METHOD(sizes), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_core", NULL, -1, methods, NULL, NULL, NULL, NULL};

@@ -49,13 +49,21 @@ class PackedFunction:
     """A function with a copy of today's weights. It owns everything that `struct` points to.
 
     Its input has `latent` columns, and its outputs at `angles` may jump by 2π. With `jacobian`, it can give J too.
+    If it is `reversible`, the reverse pass can go back through it.
 
     Attributes:
         twin: The same in float, which the core runs in its place wherever the noise hides the difference. Or None.
     """
 
     def __init__(
-        self, function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[int], jacobian: bool
+        self,
+        function: Function,
+        method: Method,
+        kernel: Kernel,
+        latent: int,
+        angles: Sequence[int],
+        jacobian: bool,
+        reversible: bool,
     ) -> None:
         if obstacle := native_obstacle(method):
             raise ValueError(obstacle)
@@ -67,13 +75,22 @@ class PackedFunction:
         with torch.no_grad():
             constants = [constant.detach() for constant in function.constants(like)]
             periods = lineariser.periods if points else None
-        lowest, order = Level.KNOWN if jacobian else Level.NONLINEAR, lineariser.order
+        lowest, order = Level.KNOWN if jacobian or reversible else Level.NONLINEAR, lineariser.order
         self.angles = angle_flags(angles, function.size)
         is_checked = isinstance(lineariser, CheckedLineariser)
         arrays = points and points.offsets, check.probes(latent) if is_checked else None, periods
 
         def pack(kernel: Kernel, *, shortcuts: bool) -> _Packed:
-            layout = Layout(program, constants, kernel, lowest=lowest, latent=latent, order=order, shortcuts=shortcuts)
+            layout = Layout(
+                program,
+                constants,
+                kernel,
+                lowest=lowest,
+                latent=latent,
+                order=order,
+                shortcuts=shortcuts,
+                reversible=reversible,
+            )
             own = [None if array is None else np.ascontiguousarray(array, kernel.numpy_type) for array in arrays]
             struct = layout.struct()
             struct.angles, struct.own_size = address(self.angles), function.own_size
@@ -97,10 +114,16 @@ _MOST_PACKINGS = 8
 
 
 def pack_function(
-    function: Function, method: Method, kernel: Kernel, latent: int, angles: Sequence[int] = (), jacobian: bool = False
+    function: Function,
+    method: Method,
+    kernel: Kernel,
+    latent: int,
+    angles: Sequence[int] = (),
+    jacobian: bool = False,
+    reversible: bool = False,
 ) -> PackedFunction:
     """Packed with today's weights. A packing is reused for as long as those keep their values."""
-    kept, key = _packed.setdefault(function, {}), (method, kernel, latent, tuple(angles), jacobian)
+    kept, key = _packed.setdefault(function, {}), (method, kernel, latent, tuple(angles), jacobian, reversible)
     packed = kept.get(key)
     if packed is None or not core.unchanged((), packed.snapshots):
         if len(kept) >= _MOST_PACKINGS:

@@ -88,6 +88,7 @@ class Monomials(NamedTuple):
 
     factors: np.ndarray  # (count, 2): the numbers of two lower ones, of which the variables come first
     half_ways: np.ndarray  # (count,): half the ways to order its variables
+    raised: np.ndarray  # (those below the highest degree, from 1 on, variables): the numbers of their products
 
 
 @functools.lru_cache(maxsize=16)
@@ -101,7 +102,8 @@ def monomials(latent: int, top: int) -> Monomials:
         half = len(variables) // 2
         factors.append((numbers[variables[:half]], numbers[variables[half:]]))
         ways.append(math.factorial(len(variables)) // math.prod(map(math.factorial, Counter(variables).values())))
-    return Monomials(np.array(factors, np.int32), np.array(ways, float) / 2)
+    raised = [[numbers[tuple(sorted((*each, c)))] for c in range(latent)] for each in listed if len(each) < top]
+    return Monomials(np.array(factors, np.int32), np.array(ways, float) / 2, np.array(raised, np.int32))
 
 
 class PackedCells:

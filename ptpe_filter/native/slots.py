@@ -17,10 +17,10 @@ class Slots:
         sources: Those, and two for each product.
     """
 
-    def __init__(self, program: Program, kernel: Kernel) -> None:
+    def __init__(self, program: Program, kernel: Kernel, *, keeps_values: bool = False) -> None:
         self.kernel = kernel
         # Without vectors the core may be an export, which has little memory.
-        in_place = _units_in_place(program) if kernel.lanes == 1 else set()
+        in_place = _units_in_place(program) if kernel.lanes == 1 and not keeps_values else set()
         self.starts: list[int] = []
         end = 0
         for block, op in enumerate(program.ops):

@@ -1,4 +1,4 @@
-"""The structures of core/ptpe.h, arguments.h and module.c, field for field."""
+"""The structures of core/ptpe.h, reverse/ptpe_reverse.h, arguments.h and module.c, field for field."""
 
 from ctypes import Structure, c_double, c_int32, c_int64, c_void_p, py_object, sizeof
 from typing import Any
@@ -82,6 +82,28 @@ class Job(Structure):
     )
 
 
+class WeightGradients(Structure):
+    _fields_ = _fields((c_void_p, "sums places"))
+
+
+class FeedGradients(Structure):
+    _fields_ = _fields(
+        (Stream, "known z noise input_noise reports means covs"), (WeightGradients, "function noise_function forward")
+    )
+
+
+class RecordedJob(Structure):
+    _fields_ = _fields((Job, "job"), (Stream, "records"), (c_void_p, "feeds log_likelihoods beliefs"))
+
+
+class MomentGradients(Structure):
+    _fields_ = _fields(
+        (c_void_p, "function inputs mean residual_cov jacobian results"),
+        (WeightGradients, "weights"),
+        (c_int64, "count"),
+    )
+
+
 class Shape(Structure):
     _fields_ = _fields((c_int32, "axes"), (c_int64 * MOST_AXES, "sizes"))
 
@@ -121,4 +143,5 @@ class TransformPlan(Structure):
     )
 
 
-SIZES = tuple(map(sizeof, (Op, Filter, Stage, Feed, Job, BeliefPlan, StagePlan, TransformPlan)))  # as `core.sizes()`
+_PLANS, _GRADIENTS = (BeliefPlan, StagePlan, TransformPlan), (FeedGradients, RecordedJob, MomentGradients)
+SIZES = tuple(map(sizeof, (Op, Filter, Stage, Feed, Job, *_PLANS, *_GRADIENTS)))  # as `core.sizes()`

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import addressof
 
 import numpy as np
@@ -22,10 +22,12 @@ class NativeTransform:
     Results come as one buffer, which `arrays` takes apart.
     """
 
-    def __init__(self, function: Function, method: Method, kernel: Kernel, batch: tuple[int, ...]) -> None:
+    def __init__(
+        self, function: Function, method: Method, kernel: Kernel, batch: tuple[int, ...], *, reversible: bool = False
+    ) -> None:
         self._function, self._kernel, self._batch, self._dtype = function, kernel, batch, kernel.numpy_type
         n, m, k = function.target.uncertain_size, function.size, function.known_size
-        self._packed = pack_function(function, method, kernel, n, jacobian=True)
+        self._packed = pack_function(function, method, kernel, n, jacobian=True, reversible=reversible)
         self._work = core.function_work(kernel.address, addressof(self._packed.struct))
         shapes = [(*batch, *tail) for tail in ((m,), (m, m), (n, m), (m, n), (m, m), (m, k))]
         offsets = itertools.accumulate((math.prod(shape) * self._dtype.itemsize for shape in shapes), initial=0)
@@ -39,6 +41,17 @@ class NativeTransform:
         """For checked `rows` of mean, covariance and whole known input. Also the first that failed, or −1."""
         head, work = (self._kernel.address, addressof(self._packed.struct)), self._kernel.workspace(self._work)
         results: tuple[bytearray, int] = core.propagate(*head, len(rows), address(rows), address(work))
+        return results
+
+    def reverse(self, rows: np.ndarray, grads: Sequence[np.ndarray], weights: structs.WeightGradients) -> np.ndarray:
+        """The gradients against `rows`, where `propagate` gave the closed form. It adds to those against the weights.
+
+        `grads` are against the mean, the residual's covariance, and both Jacobians side by side.
+        """
+        kernel, function, results = self._kernel, addressof(self._packed.struct), np.empty_like(rows)
+        call = structs.MomentGradients(function, *map(address, (rows, *grads, results)), weights, len(rows))
+        work = kernel.workspace(core.reverse_moments_work(kernel.address, function))
+        core.reverse_moments(kernel.address, addressof(call), address(work))
         return results
 
     def light_call(self) -> Callable[..., bytearray | None]:

@@ -51,6 +51,15 @@ static real pushed(const projection *p, const real *mean, int size, int count, i
     return x;
 }
 
+/* x = P^-1 x, for the covariance P of the active states, whose factor `find_goals` has left in `lower`. */
+static void solve_active(const projection *p, real *x, int count) {
+    solve_lower(p->lower, count, count, x, 1);
+    for (int k = count - 1; k >= 0; k--) {
+        for (int j = k + 1; j < count; j++) x[k] -= p->lower[j * count + k] * x[j];
+        x[k] /= p->lower[k * count + k];
+    }
+}
+
 /* The pushes that put every active state exactly on its bound. */
 static void find_goals(const projection *p, const real *mean, int size, int count) {
     for (int k = 0; k < count; k++) {
@@ -62,11 +71,7 @@ static void find_goals(const projection *p, const real *mean, int size, int coun
         row[k] = LIBM(sqrt)(left > floor ? left : floor);
         p->goals[k] = bound_of(p->filter, p->active[k], p->sides[k]) - mean[p->active[k]];
     }
-    solve_lower(p->lower, count, count, p->goals, 1);
-    for (int k = count - 1; k >= 0; k--) {
-        for (int j = k + 1; j < count; j++) p->goals[k] -= p->lower[j * count + k] * p->goals[j];
-        p->goals[k] /= p->lower[k * count + k];
-    }
+    solve_active(p, p->goals, count);
 }
 
 /* Move the pushes towards their goals, until one would turn into a pull. Gives that one, or -1. */
@@ -98,8 +103,8 @@ static int activate_worst(const projection *p, const real *mean, int size, int c
     return worst > 0;
 }
 
-/* `p->rows` must hold the first rows of the covariance of `mean` (size). */
-static void project_mean(const projection *p, real *mean, int size) {
+/* `p->rows` must hold the first rows of the covariance of `mean` (size). Gives how many states are active. */
+static int project_mean(const projection *p, real *mean, int size) {
     const int n = p->filter->state_size;
     int count = 0;
     for (int round = 0; round < 10 * n; round++) { /* only a cycle caused by rounding gets to the end */
@@ -117,10 +122,12 @@ static void project_mean(const projection *p, real *mean, int size) {
     }
     for (int i = 0; i < size; i++) mean[i] = pushed(p, mean, size, count, i);
     for (int i = 0; i < n; i++) mean[i] = clamped(p->filter, i, mean[i]);
+    return count;
 }
 
-/* Bring a Gaussian's mean within the bounds, and wrap its angles. */
-static void constrain_gaussian(const projection *p, real *gaussian, int size) {
+/* Bring a Gaussian's mean within the bounds, and wrap its angles. Gives how many states it has pushed. */
+static int constrain_gaussian(const projection *p, real *gaussian, int size) {
+    int count = 0;
     unwrap_to_arcs(p->filter, gaussian);
     if (is_outside(p->filter, gaussian)) {
         for (int i = 0; i < p->filter->state_size; i++) {
@@ -129,9 +136,10 @@ static void constrain_gaussian(const projection *p, real *gaussian, int size) {
                     dot(FACTOR_ROW(gaussian, size, i), FACTOR_ROW(gaussian, size, j), i + 1);
             }
         }
-        project_mean(p, gaussian, size);
+        count = project_mean(p, gaussian, size);
     }
     wrap_angles(p->filter->angles, gaussian, p->filter->state_size);
+    return count;
 }
 
 /* Likewise, for the mean and covariance of the model's own states. */

@@ -32,10 +32,16 @@ INLINE real ramp(real share, real start, real end) {
     return share <= start ? 0 : share < end ? (share - start) / (end - start) : 1;
 }
 
-/* The largest share of residuals in the variance of a dense map's input, where units come after it. */
-static real dropped_share(const sweep *s) {
+/* A dense map, the variance of its input, and the share of residuals in that, which it drops. */
+typedef struct {
+    const ptpe_op *op;
+    real whole, share;
+} dropping;
+
+/* The one that drops the largest share, of those that units come after. */
+static dropping worst_dropping(const sweep *s) {
     const ptpe_op *op = s->f->ops + s->f->op_count - 1;
-    real largest = 0;
+    dropping worst = {NULL, 0, 0};
     while (op > s->f->ops && op->source < 0) op--;
     for (; op > s->f->ops; op--) {
         if (op->kind != PTPE_DENSE || op->a_level != PTPE_LEVEL_NONLINEAR) continue;
@@ -45,9 +51,11 @@ static real dropped_share(const sweep *s) {
             residuals += only(load(ROW(s->values, s->latent + 1) + op->a + i), op->a_size - i);
         }
         const real dropped = lane_sum(residuals), whole = dropped + lane_sum(linear);
-        if (dropped > NEGLIGIBLE && 0 * whole == 0) largest = greater(largest, dropped / whole);
+        if (dropped > NEGLIGIBLE && 0 * whole == 0 && dropped / whole > worst.share) {
+            worst = (dropping){op, whole, dropped / whole};
+        }
     }
-    return largest;
+    return worst;
 }
 
 /* Fill a row of `residuals` for each of a group of `probes`, with each source's orders from 2 on. Opposite probes share
@@ -72,6 +80,16 @@ INLINE void probe_sources(matrix residuals, const sweep *s, const real *probes, 
     }
 }
 
+/* f - g at probe p of the group that has just run, for a vector of outputs from number i on. */
+INLINE vec miss_at(const linearisation *l, int p, int i) {
+    const ptpe_function *f = l->sweep.f;
+    vec miss = load(ROW(check_rows(l), p) + f->output + i) - load(l->output.at + i) - load(ROW(l->expected, p) + i);
+    for (int o = i; f->periods && o < smaller(f->output_size, i + LANES); o++) {
+        LANE(miss, o - i) += turns(f, o, LANE(miss, o - i));
+    }
+    return miss;
+}
+
 /* For each output, add the squares of f - g at a group of `probes` to `missed`, and those of f - mean to `spread`. */
 static void probe_group(const linearisation *l, const real *probes) {
     const sweep *s = &l->sweep;
@@ -86,11 +104,7 @@ static void probe_group(const linearisation *l, const real *probes) {
     multiply(l->expected, (view){probes, f->latent, 1}, from(l->output, 1, 0), GROUP, f->latent, f->output_size, 1);
     EACH_VECTOR(i, f->output_size) {
         for (int p = 0; p < GROUP; p++) {
-            const vec expected = load(ROW(l->expected, p) + i);
-            vec miss = load(ROW(values, p) + f->output + i) - load(l->output.at + i) - expected;
-            for (int o = i; f->periods && o < smaller(f->output_size, i + LANES); o++) {
-                LANE(miss, o - i) += turns(f, o, LANE(miss, o - i));
-            }
+            const vec expected = load(ROW(l->expected, p) + i), miss = miss_at(l, p, i);
             store(l->missed + i, load(l->missed + i) + miss * miss);
             store(l->spread + i, load(l->spread + i) + (expected + miss) * (expected + miss));
         }
@@ -157,7 +171,7 @@ static real doubt(const linearisation *l) {
     find_variances(l);
     const real share = worst_share(l, l->missed, l->variances), further = ramp(share, DOMINANT_SHARE);
     real weight = ramp(share, NONLINEAR_SHARE);
-    if (weight < 1) weight = greater(weight, ramp(dropped_share(&l->sweep), DROPPED_SHARE));
+    if (weight < 1) weight = greater(weight, ramp(worst_dropping(&l->sweep).share, DROPPED_SHARE));
     if (weight > 0) weight *= probe(l, 0, 1);
     return further > weight ? greater(weight, further * probe(l, 1, FURTHER_GROUPS)) : weight;
 }

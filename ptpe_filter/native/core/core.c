@@ -114,6 +114,11 @@
 
 #include "sequence.h"
 
+/* Gradients */
+#if !PTPE_FLOAT
+#include "../reverse/reverse.h"
+#endif
+
 const ptpe_kernel PTPE_KERNEL = {
     .lanes = LANES,
     .real_size = sizeof(real),
@@ -132,6 +137,9 @@ const ptpe_kernel PTPE_KERNEL = {
 #if IS_TWIN
     .twin_work = twin_work,
     .linearise_twin = linearise_twin,
+#endif
+#if !PTPE_FLOAT
+    .reverse = &REVERSE,
 #endif
 };
 

@@ -69,14 +69,19 @@ INLINE vec factor_at(const real *at, mask dropped, const int masks) {
     return masks ? choose(dropped, ZERO, load(at)) : load(at);
 }
 
+/* Which of a vector of a mask's results, from number i on, it drops. */
+INLINE mask dropped_by(const sweep *s, const ptpe_op *op, int i) {
+    const real *mean = s->values.at;
+    return vabs(load(mean + op->b + i)) <= choose(0 * load(mean + op->a + i) != 0, splat(UNLIKELY), ZERO);
+}
+
 /* A product, or with `masks` a mask. */
 INLINE void sweep_product(const sweep *s, const ptpe_op *op, const int masks) {
     const int r = s->latent;
     real *mean = s->values.at, *extra = extra_variances(s);
     EACH_VECTOR(i, op->size) {
         const int count = op->size - i, a = op->a + i, b = op->b + i, out = op->out + i;
-        const vec chance = vabs(load(mean + b)), least = choose(0 * load(mean + a) != 0, splat(UNLIKELY), ZERO);
-        const mask dropped = chance <= least;
+        const mask dropped = dropped_by(s, op, i);
         const vec mean_a = factor_at(mean + a, dropped, masks), mean_b = factor_at(mean + b, dropped, masks);
         const vec extra_a = factor_at(extra + a, dropped, masks), extra_b = factor_at(extra + b, dropped, masks);
         vec var_a = ZERO, var_b = ZERO, cov = ZERO;

@@ -88,12 +88,17 @@ static real noise_independence(const step *s) {
     return share;
 }
 
-/* Linearise about the input that is in place. The self-check judges the outputs that count, or all if none does. */
-static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
+/* The self-check judges the outputs that count, or all if none does. */
+INLINE void write_judged_noise(const step *s) {
     for (int i = 0, passed = 0; s->l.has_omega && i < s->stage->size; i++) {
         const int is_seen = passed < s->used && s->seen[passed] == i;
         s->l.noise[i] = is_seen || !s->used ? noise_at(s, i, i) : R(INFINITY), passed += is_seen;
     }
+}
+
+/* Linearise about the input that is in place. */
+static void linearise_input(step *s, const ptpe_data *data, int with_jacobian) {
+    write_judged_noise(s);
     s->l.independence = s->stage->function.twin ? noise_independence(s) : 0;
     s->l.keeps_orders = s->filter->components > 1 || s->stage->gate; /* their decisions magnify small errors */
     linearise(&s->l, exact_inputs(s, data), with_jacobian);
@@ -131,11 +136,14 @@ static int write_substep_rate(step *s, matrix to, const real *mean, const ptpe_d
     return s->noise_is_valid;
 }
 
-/* Start the substeps from the moments `about`, or without them from those of `gaussian`. */
-static void start_substeps(const step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
+/* Start the substeps from the moments `about`, or without them from those of `gaussian`. Gives whether the noise is
+ * valid there. */
+static int start_substeps(step *s, const real *gaussian, const ptpe_data *data, leading_moments about) {
     integrator *w = s->integrator;
-    const int n = w->n, q = s->stage->noisy_size;
+    const int n = s->stage->size, q = s->stage->noisy_size;
     const real *input_noise = (const real *)data->input_noise;
+    arena room = s->integrator_room;
+    carve_integrator(w, &room, &s->stage->function);
     begin_substeps(w, s->stage, exact_inputs(s, data));
     copy_reals(w->mean, about.at ? about.at : gaussian, n), copy_reals(w->mean + n, (const real *)data->known, q);
     if (about.at) {
@@ -147,6 +155,26 @@ static void start_substeps(const step *s, const real *gaussian, const ptpe_data 
     for (int i = 0; i < q; i++) {
         for (int j = 0; j < q; j++) ROW(w->cov, n + i)[n + j] = (input_noise[i * q + j] + input_noise[j * q + i]) / 2;
     }
+    const int is_valid = write_substep_rate(s, w->at_start, w->mean, data);
+    copy_matrix(w->at_end, w->at_start, n, n);
+    return is_valid;
+}
+
+/* Linearise the next substep, and join it. Gives whether the noise is valid at its end. */
+static int take_substep(step *s, const ptpe_data *data) {
+    integrator *w = s->integrator;
+    linearisation *l = &s->l;
+    int is_valid = 1;
+    write_substep_input(w, l, &s->small);
+    place_check(&w->check, l->input, !w->done);
+    linearise(l, w->known, 1);
+    check_substep(&w->check, l, w->halved, s->stage->substeps);
+    if (s->stage->noise.op_count) {
+        clip_state(s->filter, w->clipped, l->output.at);
+        is_valid = write_substep_rate(s, w->at_end, w->clipped, data);
+    }
+    join_substep(w, l);
+    return is_valid;
 }
 
 /* Linearise each substep in turn, and leave the whole step's linearisation and noise as those of any other stage. */
@@ -154,22 +182,8 @@ static void linearise_substeps(step *s, const real *gaussian, const ptpe_data *d
     integrator *w = s->integrator;
     linearisation *l = &s->l;
     const int n = s->stage->size;
-    arena room = s->integrator_room;
-    carve_integrator(w, &room, &s->stage->function);
-    start_substeps(s, gaussian, data, about);
-    int is_valid = write_substep_rate(s, w->at_start, w->mean, data);
-    copy_matrix(w->at_end, w->at_start, n, n);
-    while (w->done < s->stage->substeps) {
-        write_substep_input(w, l, &s->small);
-        place_check(&w->check, l->input, !w->done);
-        linearise(l, w->known, 1);
-        check_substep(&w->check, l, w->halved, s->stage->substeps);
-        if (s->stage->noise.op_count) {
-            clip_state(s->filter, w->clipped, l->output.at);
-            is_valid &= write_substep_rate(s, w->at_end, w->clipped, data);
-        }
-        join_substep(w, l);
-    }
+    int is_valid = start_substeps(s, gaussian, data, about);
+    while (w->done < s->stage->substeps) is_valid &= take_substep(s, data);
     copy_matrix(l->jacobian, w->jacobian, w->p, n), l->sampled = w->sampled;
     if (l->has_omega) copy_matrix(l->omega, w->residual, n, n);
     copy_corner(w->product.at, n, w->noise.at, w->noise.stride, n, n);

@@ -66,18 +66,25 @@ static void project(const monomial_space *w, const int32_t *factors, int count, 
     }
 }
 
+/* Fill `stored` for the orders up to `top`. Products stop at order 2, so theirs are only the variables. */
+static void store_monomials(const sweep *s, matrix stored, int top) {
+    const int32_t *factors = s->f->indices + s->f->monomial_factors;
+    const int r = s->latent, units = s->f->unit_sources;
+    copy_matrix(stored, s->directions, r, s->f->sources);
+    for (int p = 0, count = stored_count(r, top) - r; p < count; p++) {
+        const real *left = ROW(stored, factors[2 * p]), *right = ROW(stored, factors[2 * p + 1]);
+        EACH_VECTOR(i, units) store(ROW(stored, r + p) + i, load(left + i) * load(right + i));
+    }
+}
+
 /* From the orders up to `top`, and the uncorrelated variances `lone`. */
 static void sum_monomials(matrix omega, const sweep *s, const monomial_space *w, const real *lone, int top) {
     const ptpe_function *f = s->f;
     const int m = f->output_size, r = s->latent, units = f->unit_sources;
     const int32_t *factors = f->indices + f->monomial_factors;
     const real *ways = s->constants + f->monomial_ways;
-    const matrix stored = w->stored, sums = w->sums, scaled = w->scaled_sums;
-    copy_matrix(stored, s->directions, r, f->sources);
-    for (int p = 0, count = stored_count(r, top) - r; p < count; p++) {
-        const real *left = ROW(stored, factors[2 * p]), *right = ROW(stored, factors[2 * p + 1]);
-        EACH_VECTOR(i, units) store(ROW(stored, r + p) + i, load(left + i) * load(right + i));
-    }
+    const matrix sums = w->sums, scaled = w->scaled_sums;
+    store_monomials(s, w->stored, top);
     scale_rows(w->weighted, s->slopes, lone, m, f->sources);
     dot_rows(omega, s->slopes, w->weighted, m, f->sources, m);
     EACH_VECTOR(i, m) scale_gains(from(omega, 0, i), from(omega, 0, i), splat(R(0.5)), m, LANES);

@@ -252,6 +252,8 @@ typedef struct ptpe_kernel {
     /* Only in float builds with vectors. It gives 0, and changes nothing, where float is not precise enough. */
     size_t (*twin_work)(const ptpe_function *function);
     int (*linearise_twin)(const ptpe_function *function, const ptpe_twin_call *call, void *work);
+
+    const struct ptpe_reverse *reverse; /* only in double builds: see reverse/ptpe_reverse.h */
 } ptpe_kernel;
 
 #endif

@@ -8,6 +8,15 @@
 #define STEEPEST R(10)
 #define SIGNIFICANT R(4)
 
+/* For a vector of sources from number i on, the variance of each one's slope along its direction. */
+INLINE vec steepness_at(const sweep *s, int i) {
+    vec sum = ZERO;
+    for (int k = 2; k <= (i < s->f->unit_sources ? s->top : 2); k++) {
+        sum += R(k) * load(ROW(s->orders, k - 2) + i) * load(ROW(s->orders, k - 2) + i);
+    }
+    return sum;
+}
+
 /* Fill `varying` with the variance of each output's slope against each latent variable. It is infinite if the closed
  * form is not finite. */
 static void find_slope_variance(const linearisation *l) {
@@ -15,13 +24,7 @@ static void find_slope_variance(const linearisation *l) {
     real finite = 0;
     for (int o = 0; o < s->f->output_size; o++) finite += 0 * (l->output.at[o] + l->variances[o]);
     real *steepness = ROW(l->probed, 0), *shares = ROW(l->probed, 1);
-    EACH_VECTOR(i, s->f->sources) {
-        vec sum = ZERO;
-        for (int k = 2; k <= (i < s->f->unit_sources ? s->top : 2); k++) {
-            sum += R(k) * load(ROW(s->orders, k - 2) + i) * load(ROW(s->orders, k - 2) + i);
-        }
-        store(steepness + i, sum);
-    }
+    EACH_VECTOR(i, s->f->sources) store(steepness + i, steepness_at(s, i));
     for (int c = 0; c < s->latent; c++) {
         const real *direction = ROW(s->directions, c);
         EACH_VECTOR(i, s->f->sources) {
@@ -98,30 +101,48 @@ static void write_found_cov(const linearisation *l) {
     for (int o = 0; o < m; o++) l->variances[o] = ROW(l->changes, o)[o];
 }
 
+/* The variance that the gains at the mean give output o, over that which the points have found. */
+static real local_excess(const linearisation *l, int o) {
+    real square = 0;
+    for (int c = 1; c <= l->sweep.latent; c++) square += ROW(l->output, c)[o] * ROW(l->output, c)[o];
+    return square / (l->variances[o] + ROUNDING_VARIANCE(l->found.at[o]));
+}
+
 /* Of the gains at the mean, from 0 to 1. */
 static real plausibility(const linearisation *l) {
     real worst = 0;
-    for (int o = 0; o < l->sweep.f->output_size; o++) {
-        real square = 0;
-        for (int c = 1; c <= l->sweep.latent; c++) square += ROW(l->output, c)[o] * ROW(l->output, c)[o];
-        worst = greater(worst, square / (l->variances[o] + ROUNDING_VARIANCE(l->found.at[o])));
-    }
+    for (int o = 0; o < l->sweep.f->output_size; o++) worst = greater(worst, local_excess(l, o));
     return 1 - ramp(worst, STEEPEST * STEEPEST, 2 * STEEPEST * STEEPEST);
 }
 
-/* Replace `varying` by the part of each gain's move from the local one that is kept. */
+/* Replace `varying` by the part of each gain's move from the local one that is kept, and `missed` by the
+ * variance of each output's chance correlations. */
 static void weigh_moves(const linearisation *l) {
     const int m = l->sweep.f->output_size, pairs = l->sweep.f->point_count / 2;
-    for (int o = 0; o < m; o++) l->missed[o] = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(pairs);
+    for (int o = 0; o < m; o++) {
+        const real rounding = ROUNDING * ROUNDING * l->variances[o] + ROUNDING_VARIANCE(l->found.at[o]);
+        l->missed[o] = LIBM(fabs)(ROW(l->found_omega, o)[o]) / R(pairs) + rounding;
+    }
     EACH_VECTOR(i, m) {
-        const vec mean = load(l->found.at + i);
-        const vec error = load(l->missed + i) + ROUNDING * ROUNDING * load(l->variances + i) + ROUNDING_VARIANCE(mean);
+        const vec error = load(l->missed + i);
         for (int c = 0; c < l->sweep.latent; c++) {
             const vec move = load(ROW(l->found, c + 1) + i) - load(ROW(l->output, c + 1) + i);
             const vec beyond = move * move - SIGNIFICANT * SIGNIFICANT * error;
             const vec signal = load(ROW(l->varying, c) + i) + choose(beyond > 0, beyond, ZERO);
             store(ROW(l->varying, c) + i, choose(0 * signal == 0, signal / (signal + error) * move, move));
         }
+    }
+}
+
+/* Replace `columns` (m, r) by (U' U)^-1 times them, for an `upper` factor U. */
+static void solve_factored(matrix columns, matrix upper, int m, int r) {
+    for (int i = 0; i < m; i++) { /* forward substitution, for every column at once */
+        multiply(from(columns, i, 0), (view){upper.at + i, 0, upper.stride}, columns, 1, i, r, -1);
+        EACH_VECTOR(c, r) store(ROW(columns, i) + c, load(ROW(columns, i) + c) * (-1 / ROW(upper, i)[i]));
+    }
+    for (int i = m - 1; i >= 0; i--) { /* and back */
+        multiply(from(columns, i, 0), as_is(from(upper, i, i + 1)), from(columns, i + 1, 0), 1, m - i - 1, r, -1);
+        EACH_VECTOR(c, r) store(ROW(columns, i) + c, load(ROW(columns, i) + c) * (-1 / ROW(upper, i)[i]));
     }
 }
 
@@ -140,14 +161,7 @@ static void conserve(const linearisation *l) {
         for (int j = 0; j < m; j++) row[j] = j < i ? 0 : j == i ? pivot : row[j] / pivot;
     }
     transpose(columns, l->varying, r, m);
-    for (int i = 0; i < m; i++) { /* forward substitution, for every latent variable at once */
-        multiply(from(columns, i, 0), (view){upper.at + i, 0, upper.stride}, columns, 1, i, r, -1);
-        EACH_VECTOR(c, r) store(ROW(columns, i) + c, load(ROW(columns, i) + c) * (-1 / ROW(upper, i)[i]));
-    }
-    for (int i = m - 1; i >= 0; i--) { /* and back */
-        multiply(from(columns, i, 0), as_is(from(upper, i, i + 1)), from(columns, i + 1, 0), 1, m - i - 1, r, -1);
-        EACH_VECTOR(c, r) store(ROW(columns, i) + c, load(ROW(columns, i) + c) * (-1 / ROW(upper, i)[i]));
-    }
+    solve_factored(columns, upper, m, r);
     for (int c = 0; c < r; c++) {
         for (int i = 0; i < m; i++) ROW(l->varying, c)[i] -= ridge[i] * ROW(columns, i)[c];
     }
@@ -192,28 +206,38 @@ static void blend_jacobian(const linearisation *l, real trust) {
     add_regressed_slopes(l, from(l->found, 1, 0), l->sampled);
 }
 
-/* Give the points at most this `weight`. */
-static void sample(linearisation *l, real weight, int with_jacobian) {
+/* Put the closed form aside, linearise at the mean, and run the points. Gives whether those gains are finite. */
+static int take_points(const linearisation *l, int with_jacobian) {
     const ptpe_function *f = l->sweep.f;
-    const int m = f->output_size, r = f->latent;
-    copy_matrix(l->closed, l->output, r + 1, m);
+    copy_matrix(l->closed, l->output, f->latent + 1, f->output_size);
     find_slope_variance(l);
     sweep_locally(l, with_jacobian);
-    const real has_gains = R(has_finite_gains(l));
-    scale_local_gains(l, has_gains);
+    const int has_gains = has_finite_gains(l);
+    scale_local_gains(l, R(has_gains));
     run_all_points(l, check_rows(l), CHECK_ROWS);
-    for (int o = 0; o < m; o++) {
+    for (int o = 0; o < f->output_size; o++) {
         if (period_of(f, o) > 0) unwrap_output(l, o);
     }
-    const real reliance = centre_values(l);
-    regress_changes(l, l->found, l->found_omega), write_found_cov(l);
-    const real trust = has_gains * plausibility(l);
+    return has_gains;
+}
+
+/* From the points' regression to what stands in for the closed form, given the `trust` in the gains at the mean. */
+static void settle_found(const linearisation *l, real trust) {
+    const ptpe_function *f = l->sweep.f;
     scale_local_gains(l, trust);
     remove_chance(l);
-    for (int o = 0; o < m; o++) l->found.at[o] += turns(f, o, l->found.at[o] - l->closed.at[o]);
-    l->sampled = weight * reliance;
+    for (int o = 0; o < f->output_size; o++) l->found.at[o] += turns(f, o, l->found.at[o] - l->closed.at[o]);
+}
+
+/* Give the points at most this `weight`. */
+static void sample(linearisation *l, real weight, int with_jacobian) {
+    const int m = l->sweep.f->output_size, has_gains = take_points(l, with_jacobian);
+    l->sampled = weight * centre_values(l);
+    regress_changes(l, l->found, l->found_omega), write_found_cov(l);
+    const real trust = has_gains ? plausibility(l) : 0;
+    settle_found(l, trust);
     if (with_jacobian && l->sampled > 0) blend_jacobian(l, trust);
-    blend(l->output, l->closed, l->found, r + 1, m, l->sampled);
+    blend(l->output, l->closed, l->found, l->sweep.latent + 1, m, l->sampled);
     blend(l->omega, l->omega, l->found_omega, m, m, l->sampled);
 }
 

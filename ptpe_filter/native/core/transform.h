@@ -57,6 +57,18 @@ static void difference_known(transform *t, real *slopes, real weight) {
     }
 }
 
+/* `input` holds a mean, a covariance and the known input. */
+static void place_moments(const transform *t, const real *input) {
+    const linearisation *l = &t->l;
+    const int n = l->sweep.f->input_size;
+    for (int c = 0; c <= n; c++) clear(ROW(l->input, c), n);
+    copy_reals(l->input.at, input, n), copy_reals(t->known, input + n + n * n, l->sweep.f->known_size);
+    load_symmetric(&t->factoring, input + n, n);
+    factor_lower(&t->factoring, n);
+    write_columns(from(l->input, 1, 0), &t->factoring, n);
+    clear(l->noise, l->sweep.f->output_size);
+}
+
 static int64_t propagate_each(const ptpe_function *f, int64_t count, const void *inputs, const ptpe_moments *results,
                               void *work) {
     const int n = f->input_size, m = f->output_size, k = f->known_size;
@@ -65,17 +77,11 @@ static int64_t propagate_each(const ptpe_function *f, int64_t count, const void 
     carve_transform(&t, &a, f);
     const linearisation *l = &t.l;
     for (int64_t track = 0; track < count; track++) {
-        const real *input = (const real *)inputs + track * (n + n * n + k);
         real *mean = (real *)results->mean + track * m, *cov = (real *)results->cov + track * m * m;
         real *cross = (real *)results->cross_cov + track * n * m, *jacobian = (real *)results->jacobian + track * m * n;
         real *residual = (real *)results->residual_cov + track * m * m;
         real *slopes = k ? (real *)results->known_jacobian + track * m * k : NULL;
-        for (int c = 0; c <= n; c++) clear(ROW(l->input, c), n);
-        copy_reals(l->input.at, input, n), copy_reals(t.known, input + n + n * n, k);
-        load_symmetric(&t.factoring, input + n, n);
-        factor_lower(&t.factoring, n);
-        write_columns(from(l->input, 1, 0), &t.factoring, n);
-        clear(l->noise, m);
+        place_moments(&t, (const real *)inputs + track * (n + n * n + k));
         linearise(&t.l, t.known, 1);
         results->sampled[track] = l->sampled > 0;
         for (int o = 0; o < m; o++) {

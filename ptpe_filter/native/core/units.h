@@ -119,6 +119,18 @@ INLINE void usual_sigmoid(expansion *e, const real *table, int terms, vec mean, 
     e->mean = indicator(side) + sign * centre, e->gain = gain;
 }
 
+/* The sigmoid or tanh. */
+INLINE void logistic_unit(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s,
+                          const int top) {
+    const real *table = constants + op->data[0];
+    const real scale = op->unit == PTPE_TANH ? 2 : 1; /* tanh(z) = 2 sigmoid(2 z) - 1 */
+    if (top == USUAL_TOP) usual_sigmoid(e, table, op->rows, scale * mean, scale * scale * var, scale * s);
+    else mixture(e, table, op->rows, scale * mean, scale * scale * var, scale * s, top, PTPE_SIGMOID);
+    e->mean = scale * e->mean - (scale - 1), e->gain *= scale * scale;
+    e->residual *= scale * scale, e->slack *= scale * scale;
+    UNROLL for (int k = 2; k <= top; k++) e->a[k] *= scale;
+}
+
 INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s,
                         const int top) {
     const real *table = constants + op->data[0];
@@ -127,12 +139,7 @@ INLINE void smooth_unit(expansion *e, const ptpe_op *op, const real *constants, 
     } else if (op->unit == PTPE_SILU || op->unit == PTPE_GELU) {
         mixture(e, table, op->rows, mean, var, s, top, PTPE_SILU);
     } else {
-        real scale = op->unit == PTPE_TANH ? 2 : 1; /* tanh(z) = 2 sigmoid(2 z) - 1 */
-        if (top == USUAL_TOP) usual_sigmoid(e, table, op->rows, scale * mean, scale * scale * var, scale * s);
-        else mixture(e, table, op->rows, scale * mean, scale * scale * var, scale * s, top, PTPE_SIGMOID);
-        e->mean = scale * e->mean - (scale - 1), e->gain *= scale * scale;
-        e->residual *= scale * scale, e->slack *= scale * scale;
-        UNROLL for (int k = 2; k <= top; k++) e->a[k] *= scale;
+        logistic_unit(e, op, constants, mean, var, s, top);
     }
 }
 
@@ -279,11 +286,17 @@ static void power_unit(expansion *e, int p, vec mean, vec var, vec s, int top) {
     e->mean = moment, e->gain = R(p) * before;
 }
 
+/* Where a pole or log1p takes its Taylor series: at least s from the pole, or else well outside the domain. */
+INLINE vec taylor_point(const ptpe_op *op, vec mean, vec s) {
+    const real p = R(op->params[0]);
+    if (op->unit == PTPE_LOG1P) return choose(1 + mean < -3 * s, mean, at_least(mean, s - 1));
+    if (p < 0 && p == LIBM(floor)(p)) return choose(mean < 0, at_most(mean, -s), at_least(mean, s));
+    return choose(mean < -3 * s, mean, at_least(mean, s));
+}
+
 static void pole_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s, int count) {
     const real p = R(op->params[0]);
-    vec at = at_least(mean, s);
-    if (p < 0 && p == LIBM(floor)(p)) at = choose(mean < 0, at_most(mean, -s), at);
-    else at = choose(mean < -3 * s, mean, at);
+    const vec at = taylor_point(op, mean, s);
     tangent t = by_lane(op, NULL, at, count);
     vec half_curve = (p - 1) / 2 * t.slope * (var / choose(at == 0, ONE, at));
     e->mean = t.value + half_curve, e->gain = t.slope;
@@ -291,7 +304,7 @@ static void pole_unit(expansion *e, const ptpe_op *op, vec mean, vec var, vec s,
 }
 
 static void log1p_expansion(expansion *e, const ptpe_op *op, vec mean, vec var, vec s, int count) {
-    tangent t = by_lane(op, NULL, choose(1 + mean < -3 * s, mean, at_least(mean, s - 1)), count);
+    tangent t = by_lane(op, NULL, taylor_point(op, mean, s), count);
     vec half_curve = R(-0.5) * var * t.slope * t.slope;
     e->mean = t.value + half_curve, e->gain = t.slope;
     e->a[2] = root_of(2) * half_curve, e->residual = 2 * half_curve * half_curve;
@@ -336,7 +349,8 @@ static void quadrature(expansion *e, const ptpe_op *op, const real *constants, v
     e->residual = e->residual / total - SLACK * SLACK * e->mean * e->mean;
 }
 
-INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
+/* The exact coefficients up to order `top`. */
+INLINE void series_to(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
                       const int top) {
     e->residual = e->slack = ZERO;
     UNROLL for (int k = 2; k <= top; k++) e->a[k] = ZERO;
@@ -370,14 +384,36 @@ INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, ve
         break;
     default: quadrature(e, op, constants, mean, s, top, count);
     }
-    /* Scale the last two orders up to carry the variance that all of them miss. */
-    vec tail = e->a[top] * e->a[top] + e->a[top - 1] * e->a[top - 1], carried = tail;
-    UNROLL for (int k = 2; k < top - 1; k++) carried += e->a[k] * e->a[k];
-    const vec excess = e->residual - carried; /* it counts in full from twice the slack on */
-    vec missing = at_least(at_most(excess, 2 * (excess - e->slack)), ZERO), held = tail + R(1e-6) * missing;
-    vec ratio = choose(held > SQUARABLE, (held + missing) * reciprocal(at_least(held, splat(SQUARABLE))), ONE);
-    vec scale = ratio * inverse_sqrt(ratio);
-    e->a[top] *= scale, e->a[top - 1] *= scale, e->residual = carried + missing;
+}
+
+#define UNCORRELATED_SHARE R(1e-6) /* a tail below this share of the missing variance leaves that uncorrelated */
+
+/* The last two orders of a series, which are scaled up to carry the variance that all of its orders miss. */
+typedef struct {
+    vec own, carried; /* the variance of those two, and of all orders */
+    vec excess;       /* of the residual's variance over `carried` */
+    vec missing;      /* that, less what may be rounding: it counts in full from twice the slack on */
+    vec held, scale;  /* scale^2 = 1 + missing / held */
+} series_tail;
+
+INLINE series_tail tail_of(const expansion *e, const int top) {
+    series_tail t;
+    t.carried = t.own = e->a[top] * e->a[top] + e->a[top - 1] * e->a[top - 1];
+    UNROLL for (int k = 2; k < top - 1; k++) t.carried += e->a[k] * e->a[k];
+    t.excess = e->residual - t.carried;
+    t.missing = at_least(at_most(t.excess, 2 * (t.excess - e->slack)), ZERO);
+    t.held = t.own + UNCORRELATED_SHARE * t.missing;
+    const vec over = reciprocal(at_least(t.held, splat(SQUARABLE)));
+    const vec ratio = choose(t.held > SQUARABLE, (t.held + t.missing) * over, ONE);
+    t.scale = ratio * inverse_sqrt(ratio);
+    return t;
+}
+
+INLINE void expand_to(expansion *e, const ptpe_op *op, const real *constants, vec mean, vec var, vec s, int count,
+                      const int top) {
+    series_to(e, op, constants, mean, var, s, count, top);
+    const series_tail t = tail_of(e, top);
+    e->a[top] *= t.scale, e->a[top - 1] *= t.scale, e->residual = t.carried + t.missing;
 }
 
 /* The expansion to order `top`, of which the last two orders carry the tail. Only the first `count` lanes matter. */
