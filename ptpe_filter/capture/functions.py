@@ -217,6 +217,14 @@ def linear(x: Operand, weight: Operand, bias: Operand = None) -> Value:
     return out if bias is None else out + bias
 
 
+def grouped_linear(x: Value, weight: Operand, bias: Operand = None) -> Value:
+    """As `Builder.dense`, for a `weight` (groups, out, in) and a `bias` (groups, out) that may depend on the input."""
+    if isinstance(weight, Constant) and not isinstance(bias, Value):
+        return x.builder.dense(x, weight, bias)
+    out: Value = matmul(x, weight.map(Tensor.transpose, -1, -2))
+    return out if bias is None else out + bias.map(Tensor.unsqueeze, 1)
+
+
 def matmul(a: Operand, b: Operand) -> Any:
     if isinstance(a, Constant) and isinstance(b, Constant):
         return a.map(torch.matmul, b)

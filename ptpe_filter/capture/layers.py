@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .builder import Constant, Operand, Value
-from .functions import average, join, linear, maximum, ramp, total, tournament
+from .functions import average, grouped_linear, join, linear, maximum, ramp, total, tournament
 from .tape import Unsupported
 
 
@@ -92,17 +92,16 @@ def _zero_padded(x: Value, ids: Tensor) -> Value:
 
 
 def convolution(
-    x: Value, weight: Constant, bias: Operand, stride: Any, padding: Any, dilation: Any, groups: int
+    x: Operand, weight: Operand, bias: Operand, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Value:
     """A gather of the windows, then one small dense map shared by all of them."""
-    if not isinstance(weight, Constant) or isinstance(bias, Value):
-        raise Unsupported("a convolution whose weights depend on the input")
+    x = x.builder.value(x)
     if len(x.shape) < len(weight.shape):
         return convolution(x[None], weight, bias, stride, padding, dilation, groups)[0]
     windows = _windows(x.ids, len(weight.shape) - 2, weight.shape[2:], stride, padding, dilation)
     batch, _, *places, _ = windows.shape
     rows = windows.flatten(2, -2).unflatten(1, (groups, -1)).permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)
-    out = x.builder.dense(
+    out = grouped_linear(
         _zero_padded(x, rows),
         weight.map(lambda w: w.flatten(1).unflatten(0, (groups, -1))),
         bias and bias.map(Tensor.reshape, (groups, -1)),
@@ -160,8 +159,10 @@ State = Sequence[Value]
 Cell = Callable[[Value, State], State]
 
 
-def _joint(w_ih: Constant, w_hh: Constant, b_ih: Operand, b_hh: Operand) -> Callable[[Value, Value], Value]:
-    """The input's and the hidden state's affine maps as one."""
+def _joint(w_ih: Operand, w_hh: Operand, b_ih: Operand, b_hh: Operand) -> Callable[[Value, Value], Value]:
+    """The input's and the hidden state's affine maps, as one if their weights are constants."""
+    if isinstance(w_ih, Value) or isinstance(w_hh, Value):
+        return lambda x, h: linear(x, w_ih, b_ih) + linear(h, w_hh, b_hh)
     weight, bias = w_ih.map(lambda a, b: torch.cat([a, b], 1), w_hh), b_ih + b_hh if b_ih and b_hh else b_ih or b_hh
     return lambda x, h: linear(join([x, h], -1), weight, bias)
 
@@ -209,14 +210,12 @@ CELLS: dict[str, Callable[..., Cell]] = {
 }
 
 
-def _values(x: Operand, hidden: Any, weights: Sequence[Operand]) -> list[Value]:
-    if any(isinstance(weight, Value) for weight in weights):
-        raise Unsupported("a recurrent layer whose weights depend on the input")
+def _values(x: Operand, hidden: Any) -> list[Value]:
     return [x.builder.value(part) for part in (x, *(hidden if isinstance(hidden, list | tuple) else [hidden]))]
 
 
 def recurrent_cell(kind: str, x: Operand, hidden: Any, *weights: Operand) -> State:
-    x, *state = _values(x, hidden, weights)
+    x, *state = _values(x, hidden)
     return CELLS[kind](*weights)(x, state)
 
 
@@ -225,7 +224,7 @@ def recurrent(kind: str, x: Operand, hidden: Any, weights: Sequence[Constant], *
     if not isinstance(weights, list | tuple) or not isinstance(settings[0], bool):
         raise Unsupported("a packed sequence")
     has_biases, layers, _, _, both_ways, batch_first = settings
-    x, *start = _values(x, hidden, weights)
+    x, *start = _values(x, hidden)
     time, directions = int(batch_first), 1 + both_ways
     steps = [Value(x.builder, ids) for ids in x.ids.unbind(time)]
     count, finals = len(weights) // (layers * directions), list[State]()

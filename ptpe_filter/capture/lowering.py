@@ -5,7 +5,7 @@ view of the storage is the same view of the shadow, and a write is a write of id
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +16,14 @@ from torch import Tensor
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
 from . import dtypes, systems
+from .aliases import positions_among, shares_memory
 from .builder import Builder, Constant, Value
 from .choices import where
+from .dataflow import with_leaves_apart
 from .lookups import READS
 from .moves import MOVES
 from .ordering import position_of_extreme
+from .owners import Owners
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
 from .rewrites import rewritten
 from .rules import FACTORIES, FIXED_ARGUMENTS, RULES
@@ -39,12 +42,14 @@ class Lowered:
 
 
 class _Lowering:
-    def __init__(self, tape: Tape, inputs: Sequence[Tensor], uncertain: int) -> None:
-        """The first `uncertain` of the tape's inputs are uncertain, and the rest known."""
-        self.tape, self.device = tape, inputs[0].device
+    def __init__(self, tape: Tape, inputs: Sequence[Tensor], uncertain: int, unknowns: Sequence[Tensor]) -> None:
+        """The first `uncertain` of the tape's inputs are uncertain, and the rest known. See `lower` for `unknowns`."""
+        self.tape, self.device, self.unknowns = tape, inputs[0].device, unknowns
         like = torch.empty(0, dtype=torch.float32 if self.device.type == "mps" else torch.float64, device=self.device)
         self.journal = Journal(tape.leaves, written_slots(tape.calls), like)
-        self.builder = Builder(self.journal, sum(tensor.numel() for tensor in inputs[:uncertain]))
+        sizes = [tensor.numel() for tensor in inputs[:uncertain]]
+        sizes.insert(1, sum(tensor.numel() for tensor in unknowns))
+        self.builder = Builder(self.journal, sum(sizes))
         self.shadows: dict[int, Tensor] = {}
         self.uncertain: set[int] = set()  # storages that cannot be replayed
         self.guards: list[Ref] = []  # tensors whose values have shaped the Program
@@ -52,14 +57,47 @@ class _Lowering:
         self.selections: dict[int, Selection] = {}  # by storage
         self.unwritten: set[int] = set()  # the reads by a mask that have not been written back, by slot
         self.known_size = 0
-        parts = self.builder.state.ids.split([tensor.numel() for tensor in inputs[:uncertain]])
-        for ref, ids in zip(tape.inputs, parts, strict=False):
+        first, self.unknown_ids, *others = self.builder.state.ids.split(sizes)
+        for ref, ids in zip(tape.inputs, (first, *others), strict=False):
             self.store(ref, ids.view(ref.shape))
             self.uncertain.add(ref.storage)
         for ref, tensor in zip(tape.inputs[uncertain:], inputs[uncertain:], strict=True):
             self.journal.values[ref.slot] = tensor.clone()
             self.store(ref, self.known_input(ref).ids)
         self.given_size = self.known_size
+        if unknowns:
+            self.shadow_unknowns()
+
+    def shadow_unknowns(self) -> None:
+        """Give a shadow to each storage from outside that holds an unknown."""
+        for ref in leaves_of(([(call.args, call.kwargs) for call in self.tape.calls], self.tape.outputs), Ref):
+            leaf = self.tape.leaves.get(ref.slot)
+            if leaf is not None and not self.varies(ref) and shares_memory(leaf, self.unknowns):
+                self.promote(ref)
+                whole = leaf.detach().as_strided((self.tape.storage_sizes[ref.storage],), (1,), 0)
+                self.shadows[ref.storage] = self.with_unknowns(whole, self.shadows[ref.storage])
+                self.uncertain.add(ref.storage)
+
+    def with_unknowns(self, tensor: Tensor, ids: Tensor) -> Tensor:
+        """The `ids` of a tensor's constant values, with the input's own wherever an element is an unknown."""
+        positions = positions_among(tensor, self.unknowns)
+        assert positions is not None
+        return torch.where(positions < 0, ids, self.unknown_ids[positions])
+
+    def read_weight(self, weight: Tensor) -> Ref | Value:
+        """One of a stored Program's own tensors, which are no arguments of its call."""
+        ref = self.journal.add_leaf(weight)
+        if not shares_memory(weight, self.unknowns):
+            return ref
+        return Value(self.builder, self.with_unknowns(weight, self.builder.value(self.operand(ref)).ids))
+
+    def hides_unknown(self, call: Call) -> bool:
+        """Whether `call` is that of a module which reads an unknown where the tape does not see it."""
+        if not self.unknowns or call.name not in ("program", "elementwise"):
+            return False
+        owner = call.kwargs["owner"]
+        weights = [] if owner is None else Owners(owner).weights()
+        return any(shares_memory(weight, self.unknowns) for weight in weights)
 
     def known_input(self, ref: Ref) -> Value:
         self.known_size += math.prod(ref.shape)
@@ -106,10 +144,12 @@ class _Lowering:
             call = replace(call, args=(stand_in, *call.args[1:]))
         refs = leaves_of((call.args, call.kwargs), Ref)
         storages = {ref.storage for ref in refs}
-        varying, uncertain = storages & self.shadows.keys(), storages & self.uncertain
+        is_hidden = self.hides_unknown(call)
+        varying, uncertain = is_hidden or storages & self.shadows.keys(), is_hidden or storages & self.uncertain
         if not call.outputs:  # Python has read values
             if varying:
                 source = "the state" if uncertain else "a known input"
+                source += " or of an unknown" if uncertain and self.unknowns else ""
                 raise Unsupported(f"Python or NumPy code reads values of {source}, as in a branch, float() or np.array")
             for ref in refs:
                 self.fixed(ref)
@@ -205,9 +245,14 @@ class _Lowering:
         if mask := self.mask_of(call):
             return self.write_by_mask(call, mask)
         if name == "elementwise":
+            if self.hides_unknown(call):
+                raise Unsupported(
+                    "a module that is declared elementwise holds an unknown, which its table cannot follow"
+                )
             return self.tabulate(call)
         if name == "program":
-            return call.kwargs["owner"].inline(self.builder, self.builder.value(self.operand(call.args[0])))
+            rows = self.builder.value(self.operand(call.args[0]))
+            return call.kwargs["owner"].inline(self.builder, rows, self.read_weight)
         if rule is None and name not in MOVES:
             if call.has_tag(torch.Tag.pointwise) and len(leaves_of((call.args, call.kwargs), Ref)) == 1:
                 return self.tabulate(call)
@@ -262,11 +307,12 @@ class _Lowering:
             self.guards.append(self.journal.derive(Watch(table), self.journal.add_leaf(table.probes())))
         return table.as_unit(self.builder.value(self.operand(leaves_of(call.args, Ref)[0])))
 
-    def finish(self) -> Lowered:
+    def finish(self, completed: Callable[[Value], Value] | None) -> Lowered:
         if self.unwritten or any(ref.storage in self.selections for ref in self.tape.outputs):
             raise Unsupported(MISUSE)  # Python may have read a length, which the tape cannot see
         ids = [self.builder.value(self.operand(ref)).ids.flatten() for ref in self.tape.outputs]
-        program, constants = self.builder.finish(Value(self.builder, torch.cat(ids)), self.given_size)
+        output = Value(self.builder, torch.cat(ids))
+        program, constants = self.builder.finish(completed(output) if completed else output, self.given_size)
         program, constants, guards = rewritten(program, constants, self.journal)
         self.guards += guards
         ops, hosted, size = [], [], self.given_size
@@ -281,13 +327,25 @@ class _Lowering:
 
 
 @torch.no_grad()
-def lower(tape: Tape, inputs: Sequence[Tensor], uncertain: int) -> Lowered:
-    """Lower a tape that ran on `inputs`, of which the first `uncertain` are uncertain. Raises `Unsupported`."""
+def lower(
+    tape: Tape,
+    inputs: Sequence[Tensor],
+    uncertain: int,
+    unknowns: Sequence[Tensor] = (),
+    completed: Callable[[Value], Value] | None = None,
+) -> Lowered:
+    """Lower a tape that ran on `inputs`, of which the first `uncertain` are uncertain. Raises `Unsupported`.
+
+    The `unknowns` are weights that join the Program's uncertain input, right after the first of the tape's.
+    `completed` gives the Program's output from the tape's, which is flat.
+    """
     with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
-        lowering = _Lowering(tape, inputs, uncertain)
+        if unknowns:
+            tape = with_leaves_apart(tape, {slot for slot, x in tape.leaves.items() if shares_memory(x, unknowns)})
+        lowering = _Lowering(tape, inputs, uncertain, unknowns)
         for call in tape.calls:
             try:
                 lowering.step(call)
             except Unsupported as reason:
                 raise Unsupported(f"{reason} ({call.where})") from None
-        return lowering.finish()
+        return lowering.finish(completed)

@@ -84,6 +84,7 @@ def simulate(
     """Draw states and readings from the model itself: `x, z = simulate(model, 100)`.
 
     The functions run on the drawn points, with no approximation, and states are clipped to the model's bounds.
+    Each run draws any unknowns too, and their drift.
     Results follow the type of `start`, or else of `x0`.
 
     Args:
@@ -115,6 +116,7 @@ def simulate(
             result[:, t] = sampler.step(state, t)
     if stages[0].substeps:
         samplers[0].check_lengths(torch.cat([first_states, results[0]], 1)[:, :steps])
+    results[0] = results[0][..., : definition.state_size].contiguous()
     x, *z = (kind.give(result.reshape(*readings.batch, *result.shape[1:])) for result in results)
     return Simulation(x, definition.presented(dict(zip(definition.sensors, z, strict=True))))
 

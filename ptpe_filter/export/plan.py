@@ -2,6 +2,7 @@
 
 from ctypes import addressof
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel
+from ..model.unknowns import Unknowns
 from ..moments.methods import EKF
 from ..native.kernels import Kernel, core
 from ..native.packing import PackedFunction, pack_function
@@ -36,6 +38,19 @@ class ExportedStage:
     encoder: PackedFunction | None  # of its first hidden state
 
 
+class ExportedUnknowns(NamedTuple):
+    """All of a model's unknowns together."""
+
+    mean: np.ndarray  # (p,), at the start
+    P0: np.ndarray  # (p, p)
+    Q: np.ndarray  # (p, p)
+
+
+def _exported_unknowns(unknowns: Unknowns, kind: Kind) -> ExportedUnknowns:
+    covs = (unknowns.with_cov(kind.like.reshape(0, 0), letter) for letter in ("P0", "Q"))
+    return ExportedUnknowns(*(part.numpy(force=True) for part in (unknowns.with_mean(kind.like), *covs)))
+
+
 class Plan:
     """A model and its options, checked and captured for C.
 
@@ -45,7 +60,8 @@ class Plan:
         start: (N + 1, N), the first mean of the uncertain state and then its covariance's factor. With a rank, it is
             (rank + 1, N), and has the factor's columns.
         certain: (K,), the first hidden values that are certain, if there are any.
-        deviations: (n,), of the model's own states at the start.
+        deviations: (n + p,), of the model's own states and its unknowns at the start.
+        unknowns: What C needs to join the unknowns to a user's x, P and Q, if there are any.
     """
 
     def __init__(self, model: StateSpaceModel, examples: Inputs, options: Options, dtype: torch.dtype) -> None:
@@ -66,6 +82,7 @@ class Plan:
         self.start = pack(ReducedGaussian.of(gaussian, rank) if rank else gaussian).numpy()
         self.certain = whole.values.numpy() if isinstance(whole, PartlyCertain) else None
         self.deviations = first.chol.norm(dim=1).numpy()
+        self.unknowns = _exported_unknowns(self.definition.unknowns, kind) if self.definition.unknowns else None
 
     def _exported(self, stage: Stage, kind: Kind) -> ExportedStage:
         for function in stage.functions:

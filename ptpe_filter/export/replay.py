@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
 
     x: np.ndarray  # (n,)
     P: np.ndarray  # (n, n)
+    unknowns: np.ndarray  # (2, p): their means, and their standard deviations
     innovation: np.ndarray  # (m,)
     innovation_cov: np.ndarray  # (m, m)
     scores: np.ndarray  # (3,): the log-likelihood, the NIS, and whether the gate rejected the reading
@@ -46,6 +47,7 @@ class Scales(NamedTuple):
     """The units in which an outcome's differences count."""
 
     x: np.ndarray  # (n,)
+    unknowns: np.ndarray  # (p,)
     innovation: np.ndarray  # (m,)
 
 
@@ -110,9 +112,10 @@ def _scales(plan: Plan, data: Data, outcomes: list[Outcome]) -> list[Scales]:
         extents.append(np.abs(np.nan_to_num(z)).max(0) + widest)
     before = plan.deviations
     for call, outcome in enumerate(outcomes):
-        after, innovation = _deviations(outcome.P), _deviations(outcome.innovation_cov)
-        x = after + _ROUNDING_SHARE * (np.abs(outcome.x) + before)
-        scales.append(Scales(x, innovation + _ROUNDING_SHARE * extents[call % count]))
+        mean, after = np.append(outcome.x, outcome.unknowns[0]), np.append(_deviations(outcome.P), outcome.unknowns[1])
+        x, unknowns = np.split(after + _ROUNDING_SHARE * (np.abs(mean) + before), [len(outcome.x)])
+        innovation = _deviations(outcome.innovation_cov) + _ROUNDING_SHARE * extents[call % count]
+        scales.append(Scales(x, unknowns, innovation))
         before = after
     return scales
 
@@ -122,7 +125,9 @@ def _difference(plan: Plan, found: Outcome, expected: Outcome, scales: Scales) -
     with np.errstate(invalid="ignore"):  # an impossible reading has infinite scores
         changes = [ours - theirs for ours, theirs in zip(found, expected, strict=True)]
         changes[0] = plan.definition.space.wrap(torch.from_numpy(changes[0])).numpy()
-        units = [*(unit for scale in scales for unit in (scale, np.outer(scale, scale))), 1 + np.abs(expected.scores)]
+        x, unknowns, innovation = scales
+        units = [x, np.outer(x, x), np.tile(unknowns, 2), innovation, np.outer(innovation, innovation)]
+        units.append(1 + np.abs(expected.scores))
         change, unit = (np.concatenate([part.ravel() for part in parts]) for parts in (changes, units))
         return float(np.nanmax(np.divide(np.abs(change), unit, out=np.zeros_like(unit), where=unit > 0)))
 
@@ -140,7 +145,7 @@ def _filter(plan: Plan, dtype: torch.dtype) -> KalmanFilter:
 
 def _predict(plan: Plan, kf: KalmanFilter, inputs: np.ndarray) -> Outcome:
     kf.predict(inputs[:-1] if plan.u_size else None, dt=float(inputs[-1]) if plan.takes_dt else None)
-    return Outcome(_wide(kf.x), _wide(kf.P), np.empty(0), np.empty((0, 0)), np.zeros(3))
+    return Outcome(_wide(kf.x), _wide(kf.P), _unknowns(kf), np.empty(0), np.empty((0, 0)), np.zeros(3))
 
 
 def _update(kf: KalmanFilter, update: ExportedStage, z: np.ndarray) -> Outcome:
@@ -148,7 +153,13 @@ def _update(kf: KalmanFilter, update: ExportedStage, z: np.ndarray) -> Outcome:
     kf.update({sensor: z} if is_named else z)
     reported = kf.innovation, kf.innovation_cov, kf.nis, kf.rejected
     innovation, cov, nis, rejected = (_wide(value[sensor] if is_named else value) for value in reported)
-    return Outcome(_wide(kf.x), _wide(kf.P), innovation, cov, np.array([_wide(kf.log_likelihood), nis, rejected]))
+    scores = np.array([_wide(kf.log_likelihood), nis, rejected])
+    return Outcome(_wide(kf.x), _wide(kf.P), _unknowns(kf), innovation, cov, scores)
+
+
+def _unknowns(kf: KalmanFilter) -> np.ndarray:
+    parts = (_wide(torch.stack([each.mean.flatten(), each.std.flatten()])) for each in kf.unknowns.values())
+    return np.concatenate([np.empty((2, 0)), *parts], 1)
 
 
 def _wide(values: Tensor) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 
 from ..errors import require_memory
 from ..filters.native_stage import report_size
+from ..model.unknowns import Unknowns
 from ..moments.linearise import lineariser_for
 from ..moments.methods import PTPE
 from ..native.packing import PackedFunction
@@ -105,7 +106,24 @@ def _struct_arrays(plan: Plan) -> dict[str, int]:
     report = report_size(max(update.stage.size for update in plan.updates))
     arrays = {"belief": belief, "next": belief, "report": report, "next_report": report}
     arrays |= {"inputs": plan.u_size + 1, "known": max(1, *(len(each.sources) for each in plan.stages))}
-    return arrays if components == 1 else arrays | {"mean": size, "cov": size * size}
+    if components > 1 or plan.unknowns:
+        arrays |= {"mean": size, "cov": size * size}
+    return arrays | {"joined_mean": size, "joined_cov": size * size} if plan.unknowns else arrays
+
+
+class _UnknownText(NamedTuple):
+    """What the header says of one unknown."""
+
+    word: str  # that ends its C name
+    name: str
+    shape: tuple[int, ...]
+    start: int  # among the values of all of them
+
+
+def _unknown_texts(unknowns: Unknowns) -> list[_UnknownText]:
+    rows, words = unknowns.augmentation().rows, literals.identifiers(list(unknowns))
+    pairs = zip(words, unknowns.shapes, strict=True)
+    return [_UnknownText(word, name, shape, rows[name].start) for word, (name, shape) in pairs]
 
 
 def _multiplications(plan: Plan) -> tuple[int, int]:
@@ -132,6 +150,8 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
     updates = [_define(constants, plan, f"own_h{i}", update, suffixes[i]) for i, update in enumerate(plan.updates)]
     start, certain = constants.array("own_start", plan.start), constants.array("own_certain", plan.certain)
     layout = constants.structure("own_layout", plan.filter.struct, plan.filter.arrays)
+    joined = plan.unknowns._asdict() if plan.unknowns else {}
+    joined = {field: constants.array(f"own_unknown_{field}", values) for field, values in joined.items()}
     arrays, (usual, worst) = _struct_arrays(plan), _multiplications(plan)
     demands = Demands(
         real=real,
@@ -157,6 +177,8 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
         "demands": demands,
         "arrays": arrays,
         "states": list(zip(literals.identifiers(definition.state_names), definition.state_names, strict=True)),
+        "unknowns": _unknown_texts(definition.unknowns),
+        "joined": joined,
         "predict": predict,
         "updates": updates,
         "definitions": constants.definitions,
@@ -165,7 +187,7 @@ def render(plan: Plan, replay: Replay, name: str, real: str) -> tuple[dict[str, 
         "layout": layout,
         "replay": replay,
         "given": np.concatenate([replay.data.inputs, *replay.data.z], 1).astype(plan.start.dtype),
-        "angles": np.array(definition.space.angle_flags(definition.size), np.uint8),
+        "angles": np.array(definition.space.angle_flags(definition.state_size), np.uint8),
     }
     paths = {"filter.h": f"{name}.h", "filter.c": f"{name}.c", "check.c": f"{name}_check.c", "Makefile": "Makefile"}
     files = {path: _templates().get_template(f"{kind}.jinja").render(given).encode() for kind, path in paths.items()}

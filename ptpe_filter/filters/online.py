@@ -27,6 +27,7 @@ from ..gaussian.distributions import (
     Distribution,
     as_gaussian,
     flattened,
+    own_moments,
     uncertain_part,
     whole_mean,
     with_own_mean,
@@ -36,6 +37,7 @@ from ..model.belief import Belief, belief_of, starting_belief
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs, step_vector
 from ..model.state_space import StateSpaceModel, definition_of
+from ..model.unknowns import UnknownEstimate
 from ..moments.methods import Method, resolve_method
 from ..nests import map_tensors, unflatten
 from .history import History, PastStep, private_copy
@@ -224,8 +226,11 @@ class KalmanFilter:
                 results = self._history.smooth(self._stepper, self._estimate)
             except StageFailed as failed:
                 raise filter_error(failed.cause, None, failed.track, self._batch) from None
-            mean, cov, log_likelihood, sampled = map(self._kind.give, unflatten(results, self._batch))
-            return Track(mean, cov, log_likelihood, self.belief, self.model.state_names, sampled=sampled)
+            results = unflatten(results, self._batch)
+            unknowns, moments = self._unknowns.estimates(*results[:2], self._kind), self._unknowns.without(*results[:2])
+            mean, cov, log_likelihood, sampled = map(self._kind.give, (*moments, *results[2:]))
+            names = self.model.state_names
+            return Track(mean, cov, log_likelihood, self.belief, names, sampled=sampled, unknowns=unknowns)
 
     def _updates(self, z: ArrayLike, u: ArrayLike, R: ArrayLike, h: Any) -> list[Call]:
         """A call for each sensor that `z` names."""
@@ -336,7 +341,8 @@ class KalmanFilter:
     def x(self) -> Array:
         """A copy of the mean (..., n). Assign to change it. A mixture's components move together."""
         estimate = self._estimate
-        return estimate.engine.mean(estimate.belief)
+        mean = estimate.engine.mean(estimate.belief)
+        return mean[..., : -self._unknowns.size] if self._unknowns.size else mean
 
     @x.setter
     def x(self, value: ArrayLike) -> None:
@@ -345,18 +351,21 @@ class KalmanFilter:
                 return
             with gradients(self._stepper.options.differentiable):
                 belief = self._estimate.distribution()
-                x = require_finite(step_vector(value, "x", self._kind, self._batch, belief.space.size), "x")
-                moved = with_own_mean(uncertain_part(belief), flatten_batch(x, self._batch, 1))
+                size = belief.space.size - self._unknowns.size
+                x = require_finite(step_vector(value, "x", self._kind, self._batch, size), "x")
+                mean = torch.cat([flatten_batch(x, self._batch, 1), own_moments(belief)[0][:, size:]], -1)
+                moved = with_own_mean(uncertain_part(belief), mean)
                 self._restart(self._stepper.start(with_uncertain(belief, moved)))
 
     @property
     def P(self) -> Array:
         """A copy of the covariance (..., n, n).
 
-        Assigning it keeps the hidden state's distribution given `x`, and makes a mixture one Gaussian.
+        Assigning it keeps the distribution of unknowns and hidden states given `x`, and makes a mixture one Gaussian.
         """
         estimate = self._estimate
-        return estimate.engine.cov(estimate.belief)
+        cov, count = estimate.engine.cov(estimate.belief), self._unknowns.size
+        return cov[..., :-count, :-count] if count else cov
 
     @P.setter
     def P(self, value: ArrayLike) -> None:
@@ -365,14 +374,23 @@ class KalmanFilter:
                 return
             with gradients(self._stepper.options.differentiable):
                 belief = self._estimate.distribution()
-                cov = as_covariance(value, belief.space.size, "P", self._kind)
+                cov = as_covariance(value, belief.space.size - self._unknowns.size, "P", self._kind)
                 require_within(cov.shape[:-2], self._batch, "P")
                 changed = as_gaussian(uncertain_part(belief)).with_leading_cov(flatten_batch(cov, self._batch, 2))
                 self._restart(self._stepper.start(with_uncertain(belief, changed)))
 
+    @_Overridable
+    def unknowns(self) -> dict[str, UnknownEstimate]:
+        """For each of the model's unknowns by name, its `mean` and `std`, both (..., *shape)."""
+        if not self._unknowns:
+            return {}
+        estimate = self._estimate
+        mean, cov = (torch.as_tensor(read(estimate.belief)) for read in (estimate.engine.mean, estimate.engine.cov))
+        return self._unknowns.estimates(mean, cov, self._kind)
+
     @property
     def belief(self) -> Belief:
-        """The whole Gaussian, hidden state included. Assigning one over `x` alone restarts the hidden state."""
+        """The whole Gaussian, with any unknowns and hidden state. Assigning one over `x` alone restarts those."""
         return belief_of(unflatten(self._estimate.distribution(), self._batch), self._kind)
 
     @belief.setter
@@ -380,7 +398,7 @@ class KalmanFilter:
         if value is None:
             raise TypeError("belief must be a Belief, got None")
         with self._lock, gradients(self._stepper.options.differentiable):
-            definition = definition_of(self.model)
+            definition = self._stepper.definition()
             belief = starting_belief(definition, value, self._kind, "belief")
             require_within(belief.batch, self._batch, "belief")
             if belief.size != self._estimate.engine.layout.size:
@@ -390,6 +408,8 @@ class KalmanFilter:
             self._restart(self._stepper.start(flattened(belief, self._batch)))
 
     def _assign_lightly(self, value: ArrayLike, *, is_mean: bool) -> bool:
+        if self._unknowns.size:  # the engine would take the value for theirs too
+            return False
         engine = self._estimate.engine
         belief = engine.assigned(self._estimate.belief, as_numpy(value), is_mean=is_mean)
         if belief is not None:
@@ -411,6 +431,7 @@ class KalmanFilter:
         # A model keeps its sensors' names for life.
         self._sensor_names = tuple(definition.sensors) if definition.has_named_sensors else ()
         self._by_sensor = definition.by_sensor
+        self._unknowns = definition.unknowns  # for their names and shapes, which a filter keeps for life
 
         def own(belief: Distribution) -> Distribution:
             converted = map_tensors(belief, lambda x: x.to(saved.kind.device, saved.kind.dtype))
@@ -430,6 +451,7 @@ class KalmanFilter:
             return unflatten(estimate.distribution(), self._batch)
 
         with self._lock:
+            self._stepper.definition()  # it raises if the belief no longer fits the model
             reports = self._last_update
             if isinstance(reports, tuple):
                 reports = {call.sensor: estimate.whole_report() for call, estimate in zip(*reports, strict=True)}
@@ -465,6 +487,7 @@ _OWN_ATTRIBUTES = frozenset(
         "_stepper",
         "_sensor_names",
         "_by_sensor",
+        "_unknowns",
         "_estimate",
         "_history",
         "_last_predict",

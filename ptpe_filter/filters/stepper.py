@@ -21,6 +21,7 @@ from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, certain_rows, loosened, whole_mean
 from ..gaussian.space import Space
 from ..model.compiled import CompiledModel, GivenMatrix
+from ..model.definition import Definition
 from ..model.inputs import Inputs, step_vector
 from ..model.parts import as_map, check_matrix
 from ..model.stage import Feed, Stage, flat_feed
@@ -120,7 +121,7 @@ class Stepper:
         self._usual_engine, self._has_lag = options.engine_for(kind), has_lag
         self._engines: dict[tuple[str, Layout], Engine] = {}
         self._prepared: dict[Hashable, _Prepared] = {}
-        self._stand_ins = StandIns()
+        self._stand_ins, self._unknown_shapes = StandIns(), definition_of(model).unknowns.shapes
         self._warned_of = set[str]()
         self._too_few_substeps = 0  # the last number of them that has had a warning
         self._has_warned_of_rank = False
@@ -131,9 +132,19 @@ class Stepper:
         names = {prepared.step.engine.name for prepared in self._prepared.values()}
         return "torch" if "torch" in names else self._usual_engine
 
+    def definition(self) -> Definition:
+        """The model's, whose unknowns must still be those that the filter's beliefs hold."""
+        definition = definition_of(self.model)
+        if (shapes := definition.unknowns.shapes) != self._unknown_shapes:
+            raise ValueError(
+                f"the model's unknowns are now {dict(shapes)}, and this filter began with "
+                f"{dict(self._unknown_shapes)}: build another KalmanFilter"
+            )
+        return definition
+
     def start(self, belief: Distribution) -> Estimate:
         """From any belief with one flat axis of tracks."""
-        space = definition_of(self.model).space
+        space = self.definition().space
         engine = self._engine(self._usual_engine, space, belief.size, certain_rows(belief))
         return Estimate(engine, engine.init(belief.in_space(space)))
 
@@ -177,7 +188,7 @@ class Stepper:
     def recapture(self, estimate: Estimate) -> Estimate:
         """Forget every step, and make those ready that need no inputs. Hidden states may join the estimate."""
         self._prepared.clear()
-        definition = definition_of(self.model)
+        definition = self.definition()
         without_inputs = CompiledModel(definition, Inputs())
         for equation in definition.equations:
             if not without_inputs.needs_inputs(equation):
@@ -245,12 +256,12 @@ class Stepper:
 
     def _prepare(self, estimate: Estimate, call: Call) -> tuple[_Prepared, Inputs]:
         """What serves `call`, made anew as far as the model has changed, and the call's checked inputs."""
-        (key, matrix), definition = _call_key(call), definition_of(self.model)
+        (key, matrix), definition = _call_key(call), self.definition()
         inputs = Inputs.of_step(call.u, call.dt, self._kind, self._batch)
         if matrix is not None:
             matrix = as_map(matrix, "h")
             assert isinstance(matrix, Tensor)
-            check_matrix(matrix, "h", definition.size, square=False)
+            check_matrix(matrix, "h", definition.state_size, square=False)
             inputs = inputs._replace(matrix=self._kind.take(matrix, "h").flatten())
 
         old = self._prepared.get(key)

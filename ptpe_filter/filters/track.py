@@ -1,6 +1,7 @@
 """The result of filtering or smoothing a sequence."""
 
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..arrays import Array
 from ..model.belief import Belief
+from ..model.unknowns import UnknownEstimate
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +23,7 @@ class Track:
         mean: (..., T, n)
         cov: (..., T, n, n)
         log_likelihood: (...), the sum over steps of log p(z[t] | z[:t]).
-        final: The belief after the last step, hidden state included. Pass it as `start` to go on from there.
+        final: The belief after the last step, with any unknowns and hidden state. Pass it as `start` to go on.
         state_names: The model's.
         z_mean: (..., T, m), each reading as predicted just before it.
         z_cov: (..., T, m, m), the covariance S of that prediction and of the innovation, R included.
@@ -30,6 +32,7 @@ class Track:
         nis: (..., T), νᵀ S⁻¹ ν over what was read, or NaN if nothing was. It is not divided by the count.
         step_log_likelihood: (..., T), log p(z[t] | z[:t]): 0 if missing or rejected, and −∞ if impossible.
         sampled: (..., T), true where points stood in for the closed form of `f` or of some sensor: see `PTPE`.
+        unknowns: For each of the model's unknowns by name, its `mean` and `std`, both (..., T, *shape).
     """
 
     mean: Array
@@ -44,6 +47,7 @@ class Track:
     nis: Any = None
     step_log_likelihood: Any = None
     sampled: Array = None
+    unknowns: dict[str, UnknownEstimate] = field(default_factory=dict)
 
     @property
     def std(self) -> Array:
@@ -53,15 +57,41 @@ class Track:
     def to_frame(self) -> Any:
         """A pandas frame with a row for each step, and the columns `name` and `name_std` for each state.
 
+        Each entry of an unknown follows likewise, under a name such as "mass" or "weight[0,1]".
         Several tracks are told apart by the index levels "track" ("track_0", "track_1", ... for more axes) and "step".
         """
         import pandas as pd
 
-        mean, std = (x.numpy(force=True) if isinstance(x, Tensor) else x for x in (self.mean, self.std))
-        *batch, steps, size = mean.shape
+        mean, std = as_array(self.mean), as_array(self.std)
+        *batch, steps, _ = mean.shape
         levels = ["track"] if len(batch) == 1 else [f"track_{i}" for i in range(len(batch))]
         index = pd.MultiIndex.from_product([*map(range, batch), range(steps)], names=[*levels, "step"])
         columns = [*self.state_names, *(f"{name}_std" for name in self.state_names)]
-        frame = pd.DataFrame(np.concatenate([mean, std], -1).reshape(-1, 2 * size), index, columns)
+        parts = [mean, std]
+        for name, values in unknown_columns(self):
+            columns.append(unused(name, columns))
+            parts.append(values[..., None])
+        frame = pd.DataFrame(np.concatenate(parts, -1).reshape(-1, len(columns)), index, columns)
         frame = frame if batch else frame.set_axis(pd.RangeIndex(steps, name="step"))
         return frame[~np.isnan(mean).all(-1).ravel()]
+
+
+def unknown_columns(track: Track) -> Iterator[tuple[str, np.ndarray]]:
+    """A name and the values (..., T) for the mean of each entry of the unknowns, and then for each one's deviation."""
+    for part, suffix in (("mean", ""), ("std", "_std")):
+        for name, estimate in track.unknowns.items():
+            values = as_array(getattr(estimate, part))
+            shape = values.shape[track.mean.ndim - 1 :]
+            for index in np.ndindex(shape):
+                entry = f"[{','.join(map(str, index))}]" if np.prod(shape) > 1 else ""
+                yield f"{name}{entry}{suffix}", values[(..., *index)]
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """`name`, with as many underscores after it as set it apart."""
+    return unused(name + "_", taken) if name in taken else name
+
+
+def as_array(values: Array) -> np.ndarray:
+    """From any device."""
+    return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)

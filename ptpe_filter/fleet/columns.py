@@ -1,12 +1,11 @@
 """The columns of a table of estimates."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 import numpy as np
-from torch import Tensor
 
 from ..arrays import Array
-from ..filters.track import Track
+from ..filters.track import Track, as_array, unknown_columns, unused
 from ..io.logs import names
 from ..io.logs.reading import Chunk
 from .binding import Binding
@@ -17,7 +16,12 @@ Column = tuple[str, np.ndarray]  # its name, and a value for each step
 def columns_of(binding: Binding, chunk: Chunk, track: Track) -> dict[str, np.ndarray]:
     """For the rows of `chunk`, which the track may go on past. Where two would share a name, a state keeps it."""
     columns: dict[str, np.ndarray] = {}
-    for name, values in (*_states(track), *_rejections(binding, track), *_readings(binding, track)):
+    for name, values in (
+        *_states(track),
+        *unknown_columns(track),
+        *_rejections(binding, track),
+        *_readings(binding, track),
+    ):
         columns[unused(name, columns)] = values[: len(chunk)]
     return columns if chunk.time is None else {unused("time", columns): chunk.time} | columns
 
@@ -53,13 +57,3 @@ def _sensor_column(binding: Binding, sensor: str, name: str) -> str:
 def _of_sensor(reported: Array, sensor: str) -> np.ndarray:
     """From a field of a `Track`, which is a dict for named sensors."""
     return as_array(reported[sensor] if isinstance(reported, dict) else reported)
-
-
-def as_array(values: Array) -> np.ndarray:
-    """From any device."""
-    return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
-
-
-def unused(name: str, taken: Container[str]) -> str:
-    """`name`, with as many underscores after it as set it apart."""
-    return unused(name + "_", taken) if name in taken else name

@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..filters.track import unused
 from ..io.logs.writing import as_text, format_of, table_writer
-from .columns import unused
 
 
 def merge(parts: Mapping[str, Path], out: Path, format: str | None) -> None:

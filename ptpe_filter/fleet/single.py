@@ -13,12 +13,13 @@ from ..errors import FilterError, memory_limit
 from ..filters import sequences
 from ..filters.native_stage import report_size
 from ..filters.online import KalmanFilter
-from ..filters.track import Track
+from ..filters.track import Track, as_array
 from ..io.logs.reading import Chunk, Log
 from ..io.logs.writing import to_table
 from ..model.belief import Belief
+from ..model.unknowns import UnknownEstimate
 from .binding import Binding
-from .columns import as_array, columns_of
+from .columns import columns_of
 
 _NUMBERS = 1 << 22  # in the covariances of one piece
 _LEAST_WINDOW = 4096  # rows
@@ -56,6 +57,7 @@ class Run:
     def __init__(self, binding: Binding, log: Log) -> None:
         self._binding, self._log, self._start = binding, log, binding.start
         self.rows, self.log_likelihood = 0, 0.0
+        self._estimated = binding.sizes.states + binding.model.unknowns.size  # values with a covariance at each row
         self._online: KalmanFilter | None = None
         self._online_belief: Belief | None = None  # the last that `_online` gave
 
@@ -66,7 +68,7 @@ class Run:
         return self._smoothed() if settings.smooth else self._filtered()
 
     def _filtered(self) -> Iterator[tuple[Chunk, Track]]:
-        size = max(1, _NUMBERS // (self._binding.sizes.states**2 + self._reported_numbers()))
+        size = max(1, _NUMBERS // (self._estimated**2 + self._reported_numbers()))
         for chunk in self._chunks():
             if self._log.live and len(chunk) <= _FEW and self._binding.settings.device == "cpu":
                 for row in range(len(chunk)):
@@ -92,9 +94,12 @@ class Run:
     def _require_room(self, rows: int) -> None:
         """Refuse as soon as the rows read so far show that the whole log would not fit."""
         sizes, limit = self._binding.sizes, memory_limit(torch.device(self._binding.settings.device))
-        whole, columns = sizes.states + sizes.hidden, sum(sizes.readings.values()) + sizes.u + 3
+        whole, columns = self._estimated + sizes.hidden, sum(sizes.readings.values()) + sizes.u + 3
         per_row = 8 * (
-            2 * whole * (whole + 1) + sizes.states * (sizes.states + 3) + 2 * columns + 2 * self._reported_numbers()
+            2 * whole * (whole + 1)
+            + self._estimated * (self._estimated + 3)
+            + 2 * columns
+            + 2 * self._reported_numbers()
         )
         total = rows / (self._log.fraction or 1)
         if total * per_row > limit:
@@ -162,7 +167,8 @@ class Run:
             reported["step_log_likelihood"] = kf.log_likelihood  # of all sensors together, as in a table
         x, P = kf.x[..., None, :], kf.P[..., None, :, :]
         fields = {field: _as_one_step(value) for field, value in reported.items()}
-        return Track(x, P, kf.log_likelihood, self._online_belief, model.state_names, **fields)
+        unknowns = {name: UnknownEstimate(*map(_as_one_step, (x.mean, x.std))) for name, x in kf.unknowns.items()}
+        return Track(x, P, kf.log_likelihood, self._online_belief, model.state_names, unknowns=unknowns, **fields)
 
     def _chunks(self) -> Iterator[Chunk]:
         """The log's, with a note of what the results would hide."""

@@ -5,15 +5,17 @@ import torch
 from ..arrays import Array, ArrayLike, Kind, as_covariance, broadcast_batches, require_finite
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.distributions import Distribution, as_gaussian, whole_mean
+from ..gaussian.mixtures import Mixture
 from ..gaussian.space import Space
 from ..nests import map_tensors
 from .definition import Definition
 
 
 class Belief:
-    """A Gaussian over a filter's whole state: the model's `n` states, then any hidden state. It never changes.
+    """A Gaussian over a filter's whole state: the model's `n` states, any unknowns, then any hidden state.
 
-    One that comes from a filter with `components` also keeps those, and a filter that starts from it goes on with them.
+    It never changes. One that comes from a filter with `components` also keeps those, and a filter that starts from it
+    goes on with them.
 
     Args:
         mean: (..., N)
@@ -52,15 +54,33 @@ def kind_of_start(definition: Definition, start: Belief | None) -> Kind:
 
 
 def starting_belief(definition: Definition, start: Belief | None, kind: Kind, name: str = "start") -> Distribution:
-    """The user's `start`, or else N(x0, P0), in the type of `kind` and the model's space. It may lack hidden states."""
+    """The user's `start`, or else N(x0, P0), in the type of `kind` and the model's space. It may lack hidden states.
+
+    Where it is over x alone, the unknowns join it as they start.
+    """
     if start is None:
-        return _gaussian(definition.x0, definition.P0, ("x0", "P0"), kind).in_space(definition.space)
+        prior = _gaussian(definition.x0, definition.P0, ("x0", "P0"), kind)
+        return definition.unknowns.with_prior(prior, definition.space)
     if not isinstance(start, Belief):
         raise TypeError(f"{name} must be a Belief, such as track.final or kf.belief, got {type(start).__name__}")
     distribution = start._distribution  # noqa: SLF001
+    distribution = map_tensors(distribution, lambda x: x.to(kind.device, kind.dtype))
+    if definition.unknowns:
+        distribution = _with_unknowns(definition, distribution, name)
     if distribution.size < definition.size:
-        raise ValueError(f"{name} has {distribution.size} values, and the model has {definition.size} states")
-    return map_tensors(distribution, lambda x: x.to(kind.device, kind.dtype)).in_space(definition.space)
+        raise ValueError(f"{name} has {distribution.size} values, and the model has {definition.sizes_in_words}")
+    return distribution.in_space(definition.space)
+
+
+def _with_unknowns(definition: Definition, belief: Distribution, name: str) -> Distribution:
+    unknowns, space = definition.unknowns, definition.space
+    if belief.size == definition.state_size and isinstance(belief, Mixture):
+        return Mixture(belief.weights, unknowns.with_prior(CovGaussian.of(belief.components), space))
+    if belief.size == definition.state_size:
+        return unknowns.with_prior(CovGaussian.of(as_gaussian(belief)), space)
+    if belief.space.size not in (definition.size, belief.size):  # its hidden values would be taken for unknowns
+        raise ValueError(f"{name} comes from a model with other unknowns: this one has {definition.sizes_in_words}")
+    return belief
 
 
 def _gaussian(mean: ArrayLike, cov: ArrayLike, names: tuple[str, str], kind: Kind) -> CovGaussian:

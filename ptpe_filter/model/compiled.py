@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Kind
+from ..capture.augmented import AugmentedFunction, Output
 from ..capture.calling import Target
 from ..capture.function import Function
 from ..capture.signature import Signature, is_required
@@ -26,6 +27,7 @@ from .forward import can_split, staying_certain
 from .inputs import Inputs, first_row, side_by_side
 from .parts import angle_positions, check_matrix, slot_of
 from .stage import Stage
+from .unknowns import NO_UNKNOWNS
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class GivenMatrix:
 
 
 class CompiledModel:
-    """A model's stages, and the layout of the filter's state: x, f's hidden state, and then each sensor's.
+    """A model's stages, and the layout of the filter's state: x, any unknowns, f's hidden state, then each sensor's.
 
     It never changes. A function is captured when its stage is first asked for, so a sensor that is not read needs none
     of its inputs. The model keeps the capture, and it is checked against the function once here.
@@ -53,7 +55,7 @@ class CompiledModel:
         """Functions are tried near the first rows of `inputs` and of `mean` (..., N), which is x0 by default."""
         self.definition, self.inputs = definition, inputs.first_row()
         mean = Kind(True).take(definition.x0, "x0") if mean is None else mean
-        self._example = first_row(mean)[: definition.size]
+        self._example = first_row(mean)[: definition.state_size]
         self._captured: dict[Equation, Captured] = {}
         self._encoders: dict[Equation, Function] = {}
         self._stages: dict[tuple[Equation, bool], Stage] = {}
@@ -69,6 +71,9 @@ class CompiledModel:
         """Of one of the model's equations. With `noise_is_given`, a covariance takes the place of the model's noise."""
         key = equation, noise_is_given
         if key not in self._stages:
+            if self.definition.unknowns and not self._stages:
+                self.capture(equation)
+                self._require_unknowns_used()
             self._stages[key] = self._stage(equation, self.capture(equation), noise_is_given)
         return self._stages[key]
 
@@ -107,6 +112,7 @@ class CompiledModel:
             noise_function=noise,
             encoder=self.encoder(equation),
             input_noise=None if equation.measures else definition.input_noise,
+            unknowns=NO_UNKNOWNS if equation.measures else definition.unknowns,
             state_size=definition.size,
             space=space if equation.measures else definition.space,
             hidden=self._hidden_rows[equation] if equation.is_recurrent else range(0),
@@ -114,6 +120,19 @@ class CompiledModel:
             substeps=equation.substeps,
             slots=slots,
         )
+
+    def _require_unknowns_used(self) -> None:
+        """Raise for an unknown that neither f nor any h depends on. A function that lacks an input cannot tell yet."""
+        unknowns, functions = self.definition.unknowns, list[Function]()
+        for equation in self.definition.equations:
+            function, signature = equation.function, equation.signature()
+            if isinstance(function, Continuous) and hasattr(function, "derivative_signature"):
+                signature = replace(signature, u=function.derivative_signature.u)  # `forward` accepts u in any case
+            lacks_input = any(getattr(signature, key) and key not in self.inputs.given for key in ("u", "dt"))
+            if lacks_input or not unknowns.unused_by(functions):
+                return
+            functions += filter(None, (self.capture(equation).function, self.encoder(equation)))
+        unknowns.require_used_by(functions)
 
     # Hidden states
 
@@ -160,7 +179,8 @@ class CompiledModel:
         own = self.definition.size
         if belief.size not in (own, self.size):
             raise ValueError(
-                f"{name} has {belief.size} values, and the model has {own} states and {self.size - own} hidden ones"
+                f"{name} has {belief.size} values, and the model has {self.definition.sizes_in_words} and "
+                f"{self.size - own} hidden ones"
             )
         if belief.size == self.size:
             return belief
@@ -218,9 +238,10 @@ class CompiledModel:
     def encoder(self, equation: Equation) -> Function | None:
         """The equation's encoder, if it has one. It gives the hidden state flat."""
         if (source := equation.encoder) and equation not in self._encoders:
-            target = Target(f"hidden= of {equation.name}", source, FlatEncoder(source), self.definition.size)
+            target = Target(f"hidden= of {equation.name}", source, FlatEncoder(source), self.definition.state_size)
             target = replace(target, routing=f"(x), with x of shape (1, {target.size})")
-            found = self.definition.captures.find(target.name, id(source), lambda: self._run_capture(target, ()))
+            way = id(source), *self.definition.unknowns.values()
+            found = self.definition.captures.find(target.name, way, lambda: self._run_capture(target, ()))
             self._encoders[equation] = found.function
         return self._encoders.get(equation)
 
@@ -228,10 +249,11 @@ class CompiledModel:
         """The equation's noise function, which may ask for the hidden state of its `owner`."""
         signature = equation.noise_signature()
         hidden = owner.target.hidden if signature.hidden else None
-        return self._capture(equation.noise, equation.noise_name, signature, self.definition.captures, hidden=hidden)
+        output, captures = Output.SAME if equation.measures else Output.PROCESS_NOISE, self.definition.captures
+        return self._capture(equation.noise, equation.noise_name, signature, captures, output, hidden=hidden)
 
     def _capture_function(self, equation: Equation, captures: Captures) -> Captured:
-        function, name, size = equation.function, equation.name, self.definition.size
+        function, name, size = equation.function, equation.name, self.definition.state_size
         if isinstance(function, GivenMatrix):
             assert self.inputs.matrix is not None
             target = Target(name, function, function, size, (tuple(self.inputs.matrix.shape),))
@@ -245,6 +267,7 @@ class CompiledModel:
             name,
             signature,
             captures,
+            Output.SAME if equation.measures else Output.STATE,
             hidden=hidden_like(encoder) if encoder else None,
             in_substeps=equation.substeps > 0,
             noisy=not equation.measures and self.definition.input_noise is not None,
@@ -258,6 +281,7 @@ class CompiledModel:
         name: str,
         signature: Signature,
         captures: Captures,
+        output: Output,
         *,
         hidden: object = None,
         in_substeps: bool = False,
@@ -284,18 +308,21 @@ class CompiledModel:
         def capture() -> Captured:
             start = source.hidden if isinstance(source, Recurrent) and not callable(source.hidden) else hidden
             routing = signature.describe([*takes, "hidden"] if recurrent else takes)
-            target = Target(name, source, call, self.definition.size, shapes, start, recurrent, int(noisy))
-            captured = self._run_capture(replace(target, warn_of_hidden=warn_of_hidden, routing=routing), takes)
+            target = Target(name, source, call, self.definition.state_size, shapes, start, recurrent, int(noisy))
+            captured = self._run_capture(replace(target, warn_of_hidden=warn_of_hidden, routing=routing), takes, output)
             if is_equation:
                 captured.function.warn_if_forgetful()
             return captured
 
         way = id(source), takes, shapes, in_substeps, noisy, tuple(part.shape for part in leaves_of(hidden, Tensor))
-        return captures.find(name, way, capture)
+        return captures.find(name, (*way, *self.definition.unknowns.values()), capture)
 
-    def _run_capture(self, target: Target, takes: tuple[str, ...]) -> Captured:
+    def _run_capture(self, target: Target, takes: tuple[str, ...], output: Output = Output.SAME) -> Captured:
         known = [self.inputs.given[field].to(self._example) for field in takes]
-        return Captured(Function(target, torch.cat([self._example, *known])), takes)
+        example, unknowns = torch.cat([self._example, *known]), self.definition.unknowns
+        if unknowns:
+            return Captured(AugmentedFunction(target, example, unknowns.augmentation(), output), takes)
+        return Captured(Function(target, example), takes)
 
 
 def _warn_of_lost_noise(function: Function, noise: Captured | None, name: str) -> None:

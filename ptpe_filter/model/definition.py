@@ -12,6 +12,7 @@ from ..capture.signature import Signature
 from ..dynamics import Recurrent, substeps_of
 from ..gaussian.space import Space
 from .captures import Captures
+from .unknowns import Unknowns
 
 Value = TypeVar("Value")
 Part = Tensor | Callable[..., Any]  # a matrix or a covariance, or a function in its place
@@ -106,7 +107,8 @@ class Definition:
     P0: Tensor
     input_noise: Tensor | None
     forms: Mapping[str, Form]  # in which each covariance was given, by name, apart from those of named sensors
-    space: Space  # of the model's own states
+    unknowns: Unknowns
+    space: Space  # of the filter's own states: x, and then the unknowns. `x0`, `P0` and `Q` are those of x alone.
     state_names: tuple[str, ...]
     gives_numpy: bool  # whether x0 was given as anything but a tensor
     captures: Captures  # which outlive this record
@@ -118,7 +120,18 @@ class Definition:
 
     @property
     def size(self) -> int:
+        """Of x and the unknowns together."""
         return self.space.size
+
+    @property
+    def state_size(self) -> int:
+        """Of x alone, as the user's functions and results have it."""
+        return self.space.size - self.unknowns.size
+
+    @property
+    def sizes_in_words(self) -> str:
+        """For messages."""
+        return f"{self.state_size} states" + (f" and {self.unknowns.size} unknown values" if self.unknowns else "")
 
     @property
     def equations(self) -> list[Equation]:

@@ -13,6 +13,7 @@ from ..nests import map_tensors
 from .captures import Captured
 from .definition import Equation, Slot, slots_hold
 from .inputs import Inputs, side_by_side
+from .unknowns import Unknowns
 
 
 class Feed(NamedTuple):
@@ -33,7 +34,8 @@ class Stage:
     noise_function: Captured | None
     encoder: Function | None  # gives the first hidden state, and has no part in a step
     input_noise: Tensor | None  # the model's, for a predict
-    state_size: int  # of x
+    unknowns: Unknowns  # those that end y, which are the model's in a predict and none in an update
+    state_size: int  # of x, which here includes the model's unknowns
     space: Space  # of y
     hidden: range  # the rows of the filter's state that hold the function's hidden state
     dt_index: int  # where the known input holds dt if that scales the noise, and else −1
@@ -133,10 +135,16 @@ class Stage:
 
     def noise_cov(self, kind: Kind, given: ArrayLike = None) -> Tensor | None:
         """The checked covariance (..., m, m) of the added noise: `given`, or the model's. None for a function."""
+        cov = self.own_noise_cov(kind, given)
+        return None if cov is None else self.unknowns.with_cov(cov, "Q")
+
+    def own_noise_cov(self, kind: Kind, given: ArrayLike = None) -> Tensor | None:
+        """As `noise_cov`, in the user's size: without the drift of the unknowns."""
         if self.noise_function:
             return None
-        cov = self.equation.covariance(self.size) if given is None else given
-        return as_covariance(cov, self.size, self.equation.noise_name, kind)
+        size = self.size - self.unknowns.size
+        cov = self.equation.covariance(size) if given is None else given
+        return as_covariance(cov, size, self.equation.noise_name, kind)
 
     def input_cov(self, kind: Kind) -> Tensor | None:
         """The checked covariance (..., q, q) of the noise on u, if there is any."""

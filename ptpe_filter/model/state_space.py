@@ -1,6 +1,8 @@
 """The state-space model: what the user gave, checked and held as a module."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike, Kind, as_tensor, covariance_matrix
+from ..capture.aliases import shares_memory
 from ..errors import require_memory
+from ..gaussian.bounds import Bounds
 from ..gaussian.space import Space
 from .captures import Captures
 from .definition import Definition, Equation, Form, NoisyNetwork, Part, Slot, total_noise
@@ -27,6 +31,7 @@ from .parts import (
     own_tensor,
     slot_of,
 )
+from .unknowns import Unknown, Unknowns
 
 _CONVERTERS = {"f": as_map, "h": as_map, "Q": as_noise, "R": as_noise} | dict.fromkeys(
     ("P0", "input_noise"), as_stored_covariance
@@ -55,6 +60,8 @@ class StateSpaceModel(nn.Module):
         bounds: (lower, upper), each a number or (n,), with None or infinity for no bound. A mean that falls outside
             moves to the most probable point within.
         state_names: For tables, plots and files. By default "x0", "x1" and so on.
+        unknowns: Tensors of `f` or `h` for the filter to estimate along with x, each as an `Unknown`, by name.
+            `Track.unknowns` and `KalmanFilter.unknowns` give the estimates. Every other argument speaks of x alone.
     """
 
     f: Any
@@ -68,6 +75,7 @@ class StateSpaceModel(nn.Module):
     measurement_angles: Any
     bounds: Any
     state_names: Any
+    unknowns: Any
 
     def __init__(
         self,
@@ -83,12 +91,14 @@ class StateSpaceModel(nn.Module):
         input_noise: ArrayLike = None,
         bounds: tuple[ArrayLike, ArrayLike] | None = None,
         state_names: Sequence[str] | None = None,
+        unknowns: Mapping[str, Unknown] | None = None,
     ) -> None:
         super().__init__()
         self._captures = Captures()
         self._definition: Definition | None = None
         self._forms: dict[str, Form] = {}
         self._noise_sums: dict[str, tuple[Part, Part, nn.Module]] = {}  # by name: see `_with_own_noise`
+        self.unknowns = unknowns
         self.x0, self.P0, self.f, self.h, self.Q, self.R = x0, P0, f, h, Q, R
         self.state_angles, self.measurement_angles, self.input_noise = state_angles, measurement_angles, input_noise
         self.bounds, self.state_names = bounds, state_names
@@ -98,6 +108,8 @@ class StateSpaceModel(nn.Module):
             self._set_start(value)
         elif name in _CONVERTERS:
             self._set_part(name, value)
+        elif name == "unknowns":
+            vars(self)[name] = Unknowns(value)
         elif name == "bounds":
             vars(self)[name] = None if value is None else as_bounds(value, self._size)
         elif name == "state_names":
@@ -139,8 +151,19 @@ class StateSpaceModel(nn.Module):
         if isinstance(part, Tensor):
             part = self._fitted(name, part, as_tensor(value, name))
         hold(self, name, part)
+        if name in ("f", "h") and self.unknowns:
+            self._keep_unknown_matrices(name, value)
         if name in _COVARIANCES:
             self._forms[name] = form_of(None if isinstance(part, Sensors) else value, name)
+
+    def _keep_unknown_matrices(self, name: str, given: object) -> None:
+        """A matrix that holds an unknown must be the caller's own tensor, and no copy."""
+        places = [(self, name, given)]
+        if isinstance(given, Mapping):
+            places = [(self.h, self.h.slots[sensor], part) for sensor, part in given.items()]
+        for module, key, part in places:
+            if isinstance(part, Tensor) and self.unknowns.reaches(part):
+                hold(module, key, part)
 
     def _fitted(self, name: str, part: Tensor, given: Tensor) -> Tensor:
         """Check a matrix's shape where it is known, and store a plain covariance as matrices."""
@@ -184,6 +207,33 @@ class StateSpaceModel(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_captures": Captures()})
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StateSpaceModel":
+        """Python does not copy a plain function, so an unknown that only such a one can read stays the same tensor."""
+        tables = [vars(module) for module in self.modules()] if self.unknowns else []
+        held = [
+            *self.parameters(),
+            *self.buffers(),
+            *(x for own in tables for x in own.values() if isinstance(x, Tensor)),
+        ]
+        for tensor in self.unknowns.tensors:
+            if not shares_memory(tensor, held):
+                memo.setdefault(id(tensor), tensor)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StateSpaceModel":
+        """`.to()` and its kin replace each buffer, and an unknown follows its own."""
+        before = dict(self.named_buffers()) if self.unknowns else {}
+        super()._apply(fn, recurse)
+        moved = {id(old): new for name, old in before.items() if (new := self.get_buffer(name)) is not old}
+        if any(id(tensor) in moved for tensor in self.unknowns.tensors):
+            self.unknowns = {
+                name: Unknown(moved.get(id(each.tensor), each.tensor), each.P0, each.Q)
+                for name, each in self.unknowns.items()
+            }
+        return self
+
     @property
     def _sensors(self) -> tuple[str, ...]:
         h = self._modules.get("h")
@@ -207,16 +257,27 @@ class StateSpaceModel(nn.Module):
             P0=own["P0"][2],
             input_noise=own["input_noise"][2],
             forms=dict(self._forms),
-            space=Space(self._size, angle_positions(self.state_angles, self._size, "state_angles"), self.bounds),
+            unknowns=self.unknowns,
+            space=self._space(),
             state_names=self.state_names,
             gives_numpy=self._numpy,
             captures=self._captures,
             slots=(*own.values(), *(slot for each in (dynamics, *sensors.values()) for slot in each.slots)),
         )
 
+    def _space(self) -> Space:
+        """Of x, and then of the unknowns, which are plain numbers without bounds."""
+        count, bounds = self.unknowns.size, self.bounds
+        require_memory(
+            64 * (self._size + count) ** 2, f"a model with {self._size:,} states and {count:,} unknown values"
+        )
+        if bounds is not None and count:
+            bounds = Bounds((*bounds[0], *[-math.inf] * count), (*bounds[1], *[math.inf] * count))
+        return Space(self._size + count, angle_positions(self.state_angles, self._size, "state_angles"), bounds)
+
     def _shared_slots(self, *names: str) -> tuple[Slot, ...]:
         """Those named, and those that every stage depends on."""
-        return tuple(slot_of(self, name) for name in (*names, "state_angles", "bounds"))
+        return tuple(slot_of(self, name) for name in (*names, "state_angles", "bounds", "unknowns"))
 
     def _equation(self, function: str, noise: str) -> Equation:
         """The dynamics, or the only sensor."""

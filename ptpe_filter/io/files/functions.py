@@ -1,7 +1,7 @@
 """What a loaded model has in place of the user's functions."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ...arrays import ArrayLike
+from ...capture.augmented import Output, without_unknowns
 from ...capture.stored import StoredProgram
 from ...dynamics import Continuous
 from ...model.inputs import Inputs
 from .schema import INPUT_NAMES, InputSet
 
-Output = Tensor | tuple[Tensor, Tensor]  # y, or (y, hidden)
+Result = Tensor | tuple[Tensor, Tensor]  # y, or (y, hidden)
 
 
 class StoredFunction(nn.Module):
@@ -27,6 +28,8 @@ class StoredFunction(nn.Module):
         sizes: Of "x", of "u" and of the flat "hidden" state.
         example: Inputs that it has been given, where there are any.
         recurrent: Whether it returns (y, hidden).
+        unknowns: The tensors whose values follow x in the programs' input.
+        output: How the programs' output speaks of those.
     """
 
     def __init__(
@@ -36,8 +39,11 @@ class StoredFunction(nn.Module):
         sizes: Mapping[str, int],
         example: Inputs,
         recurrent: bool,
+        unknowns: Sequence[nn.Parameter] = (),
+        output: Output = Output.SAME,
     ) -> None:
         nn.Module.__init__(self)
+        self.unknowns, self.output = nn.ParameterList(unknowns) if unknowns else (), output
         self.input_sets, self.programs = list(programs), nn.ModuleList(programs.values())
         self.takes, self.sizes, self.example, self.recurrent = takes, dict(sizes), example, recurrent
 
@@ -50,7 +56,7 @@ class StoredFunction(nn.Module):
         present = {"x": True, "u": "u" in self.takes, "hidden": self.sizes["hidden"] > 0, "dt": "dt" in self.takes}
         signature = inspect.Signature([self._parameter(name) for name in present if present[name]])
 
-        def call(*args: ArrayLike, **kwargs: ArrayLike) -> Output:
+        def call(*args: ArrayLike, **kwargs: ArrayLike) -> Result:
             return self._call(**signature.bind(*args, **kwargs).arguments)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
@@ -61,7 +67,7 @@ class StoredFunction(nn.Module):
         kind = Parameter.KEYWORD_ONLY if name == "dt" else Parameter.POSITIONAL_OR_KEYWORD
         return Parameter(name, kind, default=Parameter.empty if required else None)
 
-    def _call(self, x: Tensor, u: ArrayLike = None, hidden: ArrayLike = None, dt: ArrayLike = None) -> Output:
+    def _call(self, x: Tensor, u: ArrayLike = None, hidden: ArrayLike = None, dt: ArrayLike = None) -> Result:
         given = tuple(name for name, value in zip(INPUT_NAMES, (u, dt), strict=True) if value is not None)
         if given not in self.input_sets:
             saved = " or with ".join(map(_as_arguments, self.input_sets))
@@ -75,8 +81,12 @@ class StoredFunction(nn.Module):
             elif part.shape[-1:] != (self.sizes[name],):
                 raise ValueError(f"it was saved for {name} of {self.sizes[name]} values, got shape {tuple(part.shape)}")
         batch = np.broadcast_shapes(*(part.shape[:-1] for part in parts.values()))
-        rows = torch.cat([part.expand(*batch, -1) for part in parts.values()], -1)
+        state, *others = parts.values()
+        unknowns = [unknown.to(x).flatten() for unknown in self.unknowns]
+        rows = torch.cat([part.expand(*batch, -1) for part in (state, *unknowns, *others)], -1)
         out: Tensor = self.programs[self.input_sets.index(given)](rows)
+        if unknowns:
+            out = without_unknowns(out, self.output, self.sizes["x"], sum(map(len, unknowns)))
         return (out[..., :-width], out[..., -width:]) if self.recurrent else out
 
 
@@ -87,7 +97,7 @@ class StoredContinuous(StoredFunction, Continuous):
         substeps: How often they run in a step. With 0 they hold the whole step, and the noise `Q dt` joins at its end.
     """
 
-    def _call(self, x: Tensor, u: ArrayLike = None, hidden: ArrayLike = None, dt: ArrayLike = None) -> Output:
+    def _call(self, x: Tensor, u: ArrayLike = None, hidden: ArrayLike = None, dt: ArrayLike = None) -> Result:
         count = max(1, self.substeps)
         for _ in range(count):
             x = self._substep(x, u, dt=_like(dt, x) / count)

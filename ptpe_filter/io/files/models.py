@@ -1,12 +1,15 @@
 """A StateSpaceModel to and from its description."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...arrays import covariance_matrix
+from ...capture.augmented import Output
+from ...capture.function import Function
 from ...capture.stored import StoredProgram
 from ...dynamics import Continuous, Recurrent
 from ...errors import require_memory
@@ -14,12 +17,14 @@ from ...model.definition import Equation, Form, Part
 from ...model.inputs import Inputs
 from ...model.parts import angle_positions, check_matrix
 from ...model.state_space import StateSpaceModel
+from ...model.unknowns import Unknown
 from ...nests import leaves_of
 from . import programs, schema
 from .functions import StoredContinuous, StoredFunction
 from .schema import require
 from .tensors import Tensors
 from .variants import VariantFinder, Variants
+from .weights import WeightReader, WeightWriter
 
 _INPUT_SETS = ((), ("u",), ("dt",), ("u", "dt"))
 
@@ -30,6 +35,13 @@ class ModelWriter:
     def __init__(self, finder: VariantFinder, tensors: Tensors, dtype: torch.dtype) -> None:
         self._finder, self._tensors = finder, tensors
         self._like = torch.empty(0, dtype=dtype, device="cpu")
+        equations = finder.definition.equations
+        with torch.no_grad():
+            self._variants = {equation: finder.variants(equation) for equation in equations}
+            self._encoders = {equation: finder.encoder(equation) for equation in equations}
+        maps = _functions([*(each.function for each in self._variants.values()), *self._encoders.values()])
+        finder.definition.unknowns.require_used_by(maps)
+        self._weights = WeightWriter([*maps, *_functions(each.noise for each in self._variants.values())], tensors)
 
     @torch.no_grad()
     def describe(self) -> schema.Model:
@@ -37,6 +49,12 @@ class ModelWriter:
         dynamics = self._stage(definition.dynamics, "f", "Q")
         sensors = [self._stage(equation, f"h{i}", f"R{i}") for i, equation in enumerate(definition.sensors.values())]
         input_noise, bounds = definition.input_noise, definition.space.bounds
+        unknowns = (
+            schema.Unknown(name, put(f"unknown{i}", value), put(f"unknown{i}.P0", x.P0), put(f"unknown{i}.Q", x.Q))
+            for i, ((name, x), value) in enumerate(
+                zip(definition.unknowns.items(), definition.unknowns.tensors, strict=True)
+            )
+        )
         return schema.Model(
             x0=put("x0", definition.x0),
             P0=put("P0", _in_form(definition.P0, definition.forms["P0"])),
@@ -49,18 +67,25 @@ class ModelWriter:
             input_noise=None
             if input_noise is None
             else put("input_noise", _in_form(input_noise, definition.forms["input_noise"])),
-            bounds=None if bounds is None else put("bounds", torch.from_numpy(np.array(bounds))),
+            bounds=None
+            if bounds is None
+            else put("bounds", torch.from_numpy(np.array(bounds)[:, : definition.state_size])),
+            unknowns=tuple(unknowns),
+            weights=self._weights.describe(),
         )
 
     def _stage(self, equation: Equation, key: str, noise_key: str) -> schema.Stage:
         """The keys begin the names of its tensors."""
-        source, variants = equation.function, self._finder.variants(equation)
+        source, variants = equation.function, self._variants[equation]
+        unknowns = self._finder.definition.unknowns
         width = variants.function.fullest.target.hidden_size
-        function = (
-            self._tensors.put(key, source) if isinstance(source, Tensor) else self._function(variants.function, key)
-        )
+        function: schema.Name | schema.Function
+        if isinstance(source, Tensor) and not unknowns.reaches(source):
+            function = self._tensors.put(key, source)
+        else:
+            function = self._function(variants.function, key)
         hidden: schema.Name | schema.Function | None = None
-        if encoder := self._finder.encoder(equation):
+        if encoder := self._encoders[equation]:
             hidden = self._function(encoder, f"{key}.hidden")
         elif isinstance(source, Recurrent) and width:
             parts = [part.to("cpu", torch.float64).flatten() for part in leaves_of(source.hidden, Tensor)]
@@ -70,7 +95,8 @@ class ModelWriter:
         if variants.noise:
             noise = self._function(variants.noise, noise_key)
         else:
-            cov = equation.covariance(variants.function.fullest.size - width)
+            size = variants.function.fullest.size - width
+            cov = equation.covariance(size if equation.measures else size - unknowns.size)
             noise = self._tensors.put(noise_key, _in_form(cov, equation.noise_form))
         return schema.Stage(function, noise, equation.angles, hidden, equation.sensor if equation.is_named else None)
 
@@ -78,8 +104,8 @@ class ModelWriter:
         described = []
         for given, function in variants.functions.items():
             assert function.program
-            constants, prefix = function.constants(self._like), ".".join((key, *given))
-            described.append(programs.describe(function.program, constants, given, self._tensors, prefix))
+            names = self._weights.put_constants(function, self._like, ".".join((key, *given)))
+            described.append(programs.describe(function.program, names, given))
         u, dt = variants.example.u, variants.example.dt
         return schema.Function(
             programs=tuple(described),
@@ -88,6 +114,10 @@ class ModelWriter:
             example_u=() if u is None else tuple(u.tolist()),
             example_dt=None if dt is None else dt.item(),
         )
+
+
+def _functions(found: Iterable[Variants | None]) -> list[Function]:
+    return [function for variants in found if variants for function in variants.functions.values()]
 
 
 def _in_form(cov: Tensor, form: Form) -> Tensor:
@@ -124,6 +154,11 @@ class ModelReader:
     def __init__(self, saved: schema.Model, tensors: Tensors) -> None:
         self._saved, self._tensors, self._size = saved, tensors, len(saved.state_names)
         self._hidden_size = sum(stage.hidden_size for stage in (saved.dynamics, *saved.sensors))
+        self._weights = WeightReader(saved, tensors)
+        self._unknowns = [
+            nn.Parameter(tensors.wide(each.value).clone(), requires_grad=False) for each in saved.unknowns
+        ]
+        self._unknown_size = sum(unknown.numel() for unknown in self._unknowns)
 
     def restore(self) -> tuple[StateSpaceModel, Sizes]:
         saved, x0 = self._saved, self._tensors.real(self._saved.x0)
@@ -132,6 +167,7 @@ class ModelReader:
         require(saved.continuous or not saved.substeps, "only continuous dynamics have substeps")
         names, named = [sensor.name for sensor in saved.sensors], saved.has_named_sensors
         require(not named or len(set(names) - {None}) == len(names), f"the sensors need distinct names, got {names}")
+        require(len({each.name for each in saved.unknowns}) == len(saved.unknowns), "the unknowns need distinct names")
         input_noise = None
         if saved.input_noise is not None:
             require(saved.dynamics.u_size, "input_noise is set, so f must take u")
@@ -150,6 +186,10 @@ class ModelReader:
             input_noise=input_noise,
             bounds=None if saved.bounds is None else tuple(torch.atleast_1d(self._tensors.real(saved.bounds))),
             state_names=saved.state_names,
+            unknowns={
+                each.name: Unknown(tensor, self._tensors.real(each.P0), self._tensors.real(each.Q))
+                for each, tensor in zip(saved.unknowns, self._unknowns, strict=True)
+            },
         )
         return model, self._sizes({name: sensor.size for name, sensor in sensors.items()})
 
@@ -176,7 +216,7 @@ class ModelReader:
             require(timed and not width, "continuous dynamics must be a function of dt without a hidden state")
         function, size = self._map(stage, name, measures=measures)
         require(measures or size == self._size, f"f must return the state's {self._size} values, got {size}")
-        variables = self._size + self._hidden_size + size
+        variables = self._size + self._unknown_size + self._hidden_size + size
         require_memory(64 * variables**2, f"a filter over {variables:,} variables")
         require(len(stage.angles) <= 2 * size, f"{name} has more angles than values")
         angle_positions(stage.angles, size, "measurement_angles" if measures else "state_angles")
@@ -186,10 +226,12 @@ class ModelReader:
         if not isinstance(stage.noise, schema.Function):
             return _StageParts(function, self._covariance(stage.noise, size, noise_name), stage.angles, size)
         require(stage.noise.hidden_size in (0, width), f"{noise_name} takes another hidden state than that of {name}")
-        noise, sizes = self._function(stage.noise, noise_name), stage.noise.output_sizes
+        noise = self._function(stage.noise, noise_name, output=Output.SAME if measures else Output.PROCESS_NOISE)
+        sizes, whole = stage.noise.output_sizes, size if measures else size + self._unknown_size
         require(
-            sizes <= {1, size, size**2},
-            f"{noise_name} must return a scalar or have shape ({size},) or ({size}, {size}), got {max(sizes)} values",
+            sizes <= {whole, whole**2} | ({1} if whole == size else set()),
+            f"{noise_name} must return a scalar or have shape ({whole},) or ({whole}, {whole}), "
+            f"got {max(sizes)} values",
         )
         return _StageParts(function, noise, stage.angles, size)
 
@@ -215,6 +257,7 @@ class ModelReader:
             stage.function,
             name,
             kind=StoredContinuous if not measures and self._saved.continuous else StoredFunction,
+            output=Output.SAME if measures else Output.STATE,
             recurrent=stage.hidden_size > 0,
             u_is_noisy=not measures and self._saved.input_noise is not None,
         )
@@ -222,7 +265,7 @@ class ModelReader:
             function.substeps = self._saved.substeps
         sizes = stage.function.output_sizes
         require(len(sizes) == 1, f"the programs of {name} give different sizes, {sorted(sizes)}")
-        size = sizes.pop() - stage.hidden_size
+        size = sizes.pop() - stage.hidden_size - (0 if measures else self._unknown_size)
         require(size > 0, f"{name} gives no more values than its hidden state has")
         return function, size
 
@@ -238,6 +281,7 @@ class ModelReader:
         name: str,
         *,
         kind: type[StoredFunction] = StoredFunction,
+        output: Output = Output.SAME,
         recurrent: bool = False,
         u_is_noisy: bool = False,
     ) -> StoredFunction:
@@ -255,12 +299,15 @@ class ModelReader:
         for program in saved.programs:
             u_size = len(saved.example_u) if "u" in program.given else 0
             noisy_size, dt_size = u_size if u_is_noisy else 0, program.given.count("dt")
-            uncertain, known = self._size + saved.hidden_size + noisy_size, u_size - noisy_size + dt_size
+            uncertain = self._size + self._unknown_size + saved.hidden_size + noisy_size
+            known = u_size - noisy_size + dt_size
             try:
-                stored[program.given] = StoredProgram(*programs.restore(program, self._tensors, uncertain, known))
+                restored = programs.restore(program, self._tensors, self._weights, uncertain, known)
+                stored[program.given] = StoredProgram(*restored)
             except MemoryError:
                 raise
             except ValueError as fault:
                 raise ValueError(f"in {name}, {fault}") from None
         sizes = {"x": self._size, "u": len(saved.example_u), "hidden": saved.hidden_size}
-        return kind(stored, saved.takes, sizes, Inputs.example(saved.example_u or None, saved.example_dt), recurrent)
+        example = Inputs.example(saved.example_u or None, saved.example_dt)
+        return kind(stored, saved.takes, sizes, example, recurrent, self._unknowns, output)

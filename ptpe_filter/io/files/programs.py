@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ...capture.stored import Assembly
 from ...errors import require_memory
 from ...program.ir import Level, Op, Program, Span, level_of
 from ...program.pointwise import UNITS
@@ -14,6 +15,7 @@ from ...program.tables import DEGREE, TableKind
 from . import schema
 from .schema import require
 from .tensors import Tensors
+from .weights import WeightReader, may_hold_weights
 
 _HIGHEST_POWER = 170  # whose factorial is the last finite one
 _BYTES_PER_VALUE = 8 * 600  # a capture tries a batch of up to 258 rows
@@ -43,11 +45,8 @@ _PARAMETERS: dict[str, Callable[..., bool]] = {
 }
 
 
-def describe(
-    program: Program, constants: Sequence[Tensor], given: schema.InputSet, tensors: Tensors, prefix: str
-) -> schema.Program:
-    """The variant for the inputs `given`. Its constants go among `tensors`, under names that begin with `prefix`."""
-    names = [tensors.put(f"{prefix}.{i}", constant, narrow=True) for i, constant in enumerate(constants)]
+def describe(program: Program, names: Sequence[schema.Name], given: schema.InputSet) -> schema.Program:
+    """The variant for the inputs `given`, whose constants are the file's tensors of those `names`."""
     ops = [
         schema.Op(op.kind, op.size, op.inputs, tuple(map(_number, op.params)), _at(names, op.constants), op.unit)
         for op in program.ops
@@ -64,15 +63,16 @@ def _number(value: float) -> schema.Number:
 
 
 def restore(
-    saved: schema.Program, tensors: Tensors, uncertain_size: int, known_size: int
-) -> tuple[Program, list[Tensor]]:
+    saved: schema.Program, tensors: Tensors, learnable: WeightReader, uncertain_size: int, known_size: int
+) -> tuple[Program, list[Tensor | Assembly]]:
     """The checked Program and its constants, for inputs of the given sizes."""
     values = known_size + sum(op.size for op in saved.ops)
     require(values <= schema.MOST_VALUES, f"it has {values:,} values, and the limit is {schema.MOST_VALUES:,}")
     require_memory(values * _BYTES_PER_VALUE * min(1, (uncertain_size + 8) / 256), f"a function of {values:,} values")
     first = schema.Op("state", uncertain_size)
     require(saved.ops[0] == first, f"operation 0 must be the state, of {uncertain_size} values")
-    ops, constants, positions, weights = [Op("state", uncertain_size, Level.LINEAR)], list[Tensor](), {}, 0
+    ops, constants = [Op("state", uncertain_size, Level.LINEAR)], list[Tensor | Assembly]()
+    positions, weights = dict[tuple[str, bool], int](), 0
     for number, entry in enumerate(saved.ops[1:], 1):
         try:
             inputs = tuple(_span(span, ops) for span in entry.inputs)
@@ -86,11 +86,13 @@ def restore(
             level = level_of(op.kind, op.unit, [ops[span.block].level for span in inputs])
         except ValueError as fault:
             raise ValueError(f"operation {number} ({entry.unit or entry.kind!r}): {fault}") from None
+        is_learnable = may_hold_weights(op)
         for name, constant in zip(entry.constants, operands, strict=True):
-            if name not in positions:
-                positions[name] = len(constants)
-                constants.append(constant)
-        ops.append(replace(op, level=level, constants=tuple(positions[name] for name in entry.constants)))
+            if (name, is_learnable) not in positions:
+                positions[name, is_learnable] = len(constants)
+                constants.append(learnable.constant(name, constant) if is_learnable else constant)
+        own = tuple(positions[name, is_learnable] for name in entry.constants)
+        ops.append(replace(op, level=level, constants=own))
     require_memory(24 * weights, f"a function that reads {weights:,} weights")
     return Program(tuple(ops), _span(saved.output, ops), known_size), constants
 

@@ -13,6 +13,7 @@ MOST_OPS = 200_000  # in one program
 MOST_VALUES = 2**24  # in one program
 MOST_READS = 2**29  # of weights and values in one program, counted at each use
 MOST_SENSORS = 1000
+MOST_UNKNOWNS = 1000  # tensors
 
 Name = str
 Engine = Literal["auto", "native", "torch"]
@@ -88,6 +89,24 @@ class Stage(Record):
         return len(self.function.example_u) if isinstance(self.function, Function) else 0
 
 
+class Weight(Record):
+    """A constant of the programs that holds numbers which can be learned."""
+
+    name: Name
+    # For each entry: −1 if it is fixed, or else the first entry that is the same number, counted through all the
+    # weights in turn. It is left out if every entry is a number of its own.
+    sources: Name | None = None
+
+
+class Unknown(Record):
+    """A tensor that has joined the state. In every program x is followed by the values of all of these."""
+
+    name: str
+    value: Name
+    P0: Name
+    Q: Name
+
+
 class Model(Record):
     x0: Name
     P0: Name
@@ -99,6 +118,8 @@ class Model(Record):
     substeps: Annotated[int, Meta(ge=0, le=MOST_SUBSTEPS)] = 0
     input_noise: Name | None = None
     bounds: Name | None = None
+    unknowns: Annotated[tuple[Unknown, ...], Meta(max_length=MOST_UNKNOWNS)] = ()
+    weights: tuple[Weight, ...] | None = None  # None in a file that does not tell
 
     @property
     def has_named_sensors(self) -> bool:

@@ -17,13 +17,16 @@ class Tensors:
         self._names: dict[bytes, str] = {}
         self._wide: dict[str, Tensor] = {}
 
-    def put(self, name: str, tensor: Tensor, *, narrow: bool = False) -> str:
-        """The name under which `tensor` is held. With `narrow`, it is held as float32 where that loses nothing."""
+    def put(self, name: str, tensor: Tensor, *, narrow: bool = False, identity: bytes = b"") -> str:
+        """The name under which `tensor` is held. With `narrow`, it is held as float32 where that loses nothing.
+
+        Equal tensors share a name only if they have the same `identity`.
+        """
         tensor = tensor.detach().cpu()
         if tensor.is_floating_point() and (tensor.dtype != torch.float64 or (narrow and tensor.float().equal(tensor))):
             tensor = tensor.float()
         array = np.array(tensor.numpy(), order="C")
-        name = self._names.setdefault(digest(b"", {"": array}), name)
+        name = self._names.setdefault(digest(identity, {"": array}), name)
         self.arrays.setdefault(name, array)
         return name
 
