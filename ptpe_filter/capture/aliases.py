@@ -41,3 +41,9 @@ def positions_among(tensor: Tensor, others: Sequence[Tensor]) -> Tensor | None:
 def shares_memory(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     """Whether any element of `tensor` is one of theirs."""
     return positions_among(tensor, others) is not None
+
+
+def same_part(part: Tensor, whole: Tensor, twin: Tensor) -> Tensor:
+    """The view of `twin` that `part` is of `whole`. The twin must have the same strides."""
+    offset = (part.data_ptr() - whole.data_ptr()) // whole.element_size()
+    return twin.as_strided(part.shape, part.stride(), twin.storage_offset() + offset)

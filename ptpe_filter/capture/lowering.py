@@ -4,6 +4,7 @@ Every storage that depends on the inputs has a shadow: an integer tensor of the 
 view of the storage is the same view of the shadow, and a write is a write of ids, so aliasing needs no other care.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -23,13 +24,15 @@ from .dataflow import with_leaves_apart
 from .lookups import READS
 from .moves import MOVES
 from .ordering import position_of_extreme
-from .owners import Owners
+from .owners import Owners, reachable
 from .recipe import LIKE, Journal, Recipe, working_copy, written_slots
 from .rewrites import rewritten
 from .rules import FACTORIES, FIXED_ARGUMENTS, RULES
 from .selections import MISUSE, Mask, Selection, drops_leading_ones, require_alignment
 from .tables import Tabulated, Watch
 from .tape import Call, Ref, Tape, Unsupported
+
+_WRAPPERS_AND_CLOSURES = 6  # how deep to look for weights: our three wrappers, and then as in any other function
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,11 @@ class _Lowering:
         return Value(self.builder, self.with_unknowns(weight, self.builder.value(self.operand(ref)).ids))
 
     def hides_unknown(self, call: Call) -> bool:
-        """Whether `call` is that of a module which reads an unknown where the tape does not see it."""
+        """Whether a stored Program or a registered function reads an unknown, which the tape does not show."""
         if not self.unknowns or call.name not in ("program", "elementwise"):
             return False
-        owner = call.kwargs["owner"]
-        weights = [] if owner is None else Owners(owner).weights()
+        found = reachable([call.kwargs["owner"]]), reachable(call.function, _WRAPPERS_AND_CLOSURES)
+        weights = [weight for source in itertools.chain(*found) for weight in Owners(source).weights()]
         return any(shares_memory(weight, self.unknowns) for weight in weights)
 
     def known_input(self, ref: Ref) -> Value:
@@ -246,9 +249,7 @@ class _Lowering:
             return self.write_by_mask(call, mask)
         if name == "elementwise":
             if self.hides_unknown(call):
-                raise Unsupported(
-                    "a module that is declared elementwise holds an unknown, which its table cannot follow"
-                )
+                raise Unsupported("a function that is declared elementwise reads an unknown, and its table cannot")
             return self.tabulate(call)
         if name == "program":
             rows = self.builder.value(self.operand(call.args[0]))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike, Kind, as_tensor, covariance_matrix
-from ..capture.aliases import shares_memory
+from ..capture.aliases import same_part, shares_memory
+from ..capture.owners import Owners
 from ..errors import require_memory
 from ..gaussian.bounds import Bounds
 from ..gaussian.space import Space
@@ -208,16 +209,12 @@ class StateSpaceModel(nn.Module):
         super().__setstate__(state | {"_captures": Captures()})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StateSpaceModel":
-        """Python does not copy a plain function, so an unknown that only such a one can read stays the same tensor."""
-        tables = [vars(module) for module in self.modules()] if self.unknowns else []
-        held = [
-            *self.parameters(),
-            *self.buffers(),
-            *(x for own in tables for x in own.values() if isinstance(x, Tensor)),
-        ]
+        """An unknown goes with the tensor that it lies in. One that no module holds stays, as plain functions do."""
+        held = Owners(self).weights() if self.unknowns else []
         for tensor in self.unknowns.tensors:
-            if not shares_memory(tensor, held):
-                memo.setdefault(id(tensor), tensor)
+            if not any(tensor is weight for weight in held):
+                whole = next((weight for weight in held if shares_memory(tensor, [weight])), None)
+                memo[id(tensor)] = tensor if whole is None else same_part(tensor, whole, copy.deepcopy(whole, memo))
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin

@@ -201,12 +201,12 @@ class Unknowns(Mapping[str, Unknown]):
         """A Gaussian over x, joined by the unknowns as they start, in the augmented state's `space`."""
         return CovGaussian(self.with_mean(belief.mean), self.with_cov(belief.cov, "P0"), space)
 
-    def with_start_and_noise(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A model's arrays by name, with "x0", "P0" and any "Q" joined. No gradient reaches the unknowns' tensors."""
+    def with_start_and_noise(self, values: dict[str, Tensor], start: Tensor) -> dict[str, Tensor]:
+        """A model's arrays by name, with "P0" and any "Q" joined, and "x0" followed by the unknowns' `start` (p,)."""
         if not self.size:
             return values
         x0 = values["x0"]
-        mean = torch.cat([x0, self.with_mean(x0[..., :0]).detach()], -1)
+        mean = torch.cat([x0, start.expand(*x0.shape[:-1], -1)], -1)
         return values | {"x0": mean} | {key: self.with_cov(values[key], key) for key in ("P0", "Q") if key in values}
 
     # Splitting

@@ -162,5 +162,5 @@ def test_sources_that_do_not_fit_are_refused(source, path):
     def edit(saved, arrays):
         arrays[next(each.sources for each in saved.weights if each.sources)].flat[-1] = source
 
-    with pytest.raises(ValueError, match="must be fixed, free, or a copy|differs from its sources"):
+    with pytest.raises(ValueError, match=r"must be fixed, free, or a copy|differs from its sources"):
         edited(path, edit)

@@ -235,10 +235,11 @@ def test_gradients_reach_the_start_and_the_covariances():
 @pytest.mark.parametrize("optimiser", ["scoring", "lbfgs"])
 def test_a_fit_learns_the_rest_and_leaves_them_alone(optimiser):
     """With z = a u₀ + b u₁ + v and a unknown, the likelihood is that of generalised least squares in b."""
-    a, b = nn.Parameter(tensor(1.0)), nn.Parameter(tensor(0.0))
+    both = nn.Parameter(tensor([1.0, 0.0]))
+    a, b = both.detach()
     u = np.random.randn(12, 2)
     z = u @ [2, -1] + 0.3 * np.random.randn(12)
-    f, unknowns = lambda x, u: 0 * x + a * u[..., :1] + b * u[..., 1:], {"a": pf.Unknown(a, P0=4)}
+    f, unknowns = lambda x, u: 0 * x + (both * u).sum(-1, True), {"a": pf.Unknown(a, P0=4)}
     model = pf.StateSpaceModel(f, 1, **PLAIN, unknowns=unknowns)
     history = pf.fit(model, z, u, learn=["f", "Q"], optimiser=optimiser)
     cov = 4 * np.outer(u[:, 0], u[:, 0]) + (0.1 + model.Q.item()) * np.eye(12)
@@ -247,7 +248,7 @@ def test_a_fit_learns_the_rest_and_leaves_them_alone(optimiser):
     close(history.max(), multivariate_normal(u @ [1, b.item()], cov).logpdf(z))
     assert a.item() == 1
     with pytest.raises(ValueError, match="other than the model's unknowns"):
-        pf.fit(scaled(a), z, u[:, 0], learn="f")
+        pf.fit(scaled(nn.Parameter(tensor(1.0))), z, u[:, 0], learn="f")
 
 
 def test_copies_and_conversions_keep_them():
@@ -257,6 +258,8 @@ def test_copies_and_conversions_keep_them():
     expected = joined(pf.filter(held, readings()))
     for twin in (copy.deepcopy(held), pickle.loads(pickle.dumps(held)), held.float()):
         close(joined(pf.filter(twin, readings())), expected, 1e-5, 1e-6)
+    held.unknowns = {"w": pf.Unknown(net[2].weight[:, 1:], 0.1)}
+    close(*(joined(pf.filter(each, readings())) for each in (copy.deepcopy(held), held)))
     assert_agree(*(pf.filter(each, readings(), inputs()) for each in (copy.deepcopy(scaled()), scaled_by_hand())))
 
 
@@ -291,13 +294,14 @@ def test_a_bad_unknown_is_refused(make, error, words):
 
 def test_what_cannot_follow_an_unknown_is_refused_by_name(tmp_path):
     gain, unit = tensor(0.5), pf.elementwise(nn.PReLU().double())
-    early = gain.exp()
+    early, closure = gain.exp(), pf.elementwise(lambda z: gain * z.tanh())
     for f, Q, unknown, words in [
         (lambda x: early * x, 0.01, gain, "neither f nor h uses the unknown 'k'"),
         (lambda x: (x, gain * x)[0], lambda x: gain**2, gain, "neither f nor h uses the unknown 'k'"),
         (lambda x: float(gain) * x, 0.01, gain, "f has the unknown 'k' .* reads values"),
         (lambda x: gain * x if x > 0 else x, 0.01, gain, "f has the unknown 'k' .* reads values"),
         (unit, 0.01, unit.weight, "f has the unknown 'k' .* declared elementwise"),
+        (lambda x: gain * closure(x), 0.01, gain, "f has the unknown 'k' .* declared elementwise"),
     ]:
         model = pf.StateSpaceModel(f, 1, **PLAIN | {"Q": Q}, unknowns={"k": pf.Unknown(unknown, P0=1)})
         for use in (lambda m: pf.filter(m, readings()), pf.KalmanFilter, lambda m: pf.save(m, tmp_path / "model")):
