@@ -164,6 +164,9 @@ def test_a_run_goes_on_from_its_end_and_a_belief_over_x_restarts_them():
     assert_agree(pf.forecast(model, first.final, u=u), pf.forecast(by_hand, other.final, u=u))
     restarted = pf.filter(by_hand, z, u, start=pf.Belief([2, 0.8], [3, 0.04]))
     assert_agree(pf.filter(model, z, u, start=pf.Belief([2], 3)), restarted)
+    mixture = pf.filter(pf.StateSpaceModel(lambda x: torch.sin(3 * x), 1, **PLAIN), z, components=2).final
+    prior = pf.forecast(model, mixture, u=[[0]], components=2)
+    close(prior.mean[0], 0.8 * mixture.mean), close(prior.unknowns["gain"].std, [0.041**0.5])
 
     recurrent = pf.StateSpaceModel(pf.Recurrent(lambda x, hidden: (hidden, x), hidden=[[0.0]]), 1, **PLAIN)
     with pytest.raises(ValueError, match="comes from a model with other unknowns"):
