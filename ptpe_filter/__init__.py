@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .model.belief import Belief as Belief
     from .model.state_space import StateSpaceModel as StateSpaceModel
     from .model.timeline import align as align
+    from .model.unknowns import Unknown as Unknown
     from .moments.methods import PLDNN as PLDNN
     from .moments.methods import PTPE as PTPE
     from .moments.methods import UKF as UKF
@@ -50,6 +51,7 @@ _EXPORTS = {
     "model.belief": ("Belief",),
     "dynamics": ("NARX", "Continuous", "Recurrent"),
     "model.state_space": ("StateSpaceModel",),
+    "model.unknowns": ("Unknown",),
     "filters.online": ("KalmanFilter",),
     "filters.sequences": ("filter", "smooth"),
     "model.timeline": ("align",),

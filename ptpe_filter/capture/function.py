@@ -1,7 +1,7 @@
 """A user's function, captured: its Program where it has one, and a way to call it where it has not."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -157,11 +157,18 @@ class Function:
         """The Program's constants from today's weights, in the dtype and on the device of `like`."""
         return self._lowered.constants.run(like.new_empty(0)) if self._lowered else ()
 
+    def constants_with(self, like: Tensor, weights: Mapping[int, Tensor]) -> Sequence[Tensor]:
+        """As `constants`, with other values in place of some weights. Those are keyed by the weight's `id`."""
+        assert self._lowered
+        recipe = self._lowered.constants
+        others = {slot: weights[id(leaf)].clone() for slot, leaf in recipe.leaves.items() if id(leaf) in weights}
+        return recipe.run(like.new_empty(0), others)
+
     def complete(self, known: Tensor) -> Tensor:
         """The Program's whole known input (..., k'), from the given one (..., k)."""
         if self._lowered is None or self._tape is None or not self.hosted:
             return known
-        prelude, uncertain = self._lowered.prelude, self.target.uncertain_size
+        prelude, uncertain = self._lowered.prelude, self.caller.target.uncertain_size
         slots = [ref.slot for ref in self._tape.inputs]
 
         def one(row: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..filters.track import Track
-from ..fleet.columns import as_array
+from ..filters.track import Track, as_array
 from ..io.atomic import atomic_write
 from ..io.logs.reading import Chunk
 

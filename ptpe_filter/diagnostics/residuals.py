@@ -104,11 +104,11 @@ class StateErrors(Residuals):
     """The true states against their estimates."""
 
     def __init__(self, problem: Problem, result: Result, truth: ArrayLike) -> None:
-        mean = flat(result.mean, 2)
+        mean, cov = problem.compiled.definition.unknowns.without(flat(result.mean, 2), flat(result.cov, 3))
         states = true_states(truth, (*problem.readings.batch, *mean.shape[1:]))
         if states.isnan().all():
             raise ValueError("truth holds no values")
-        super().__init__("the state", problem.start.space.minus(states, mean), flat(result.cov, 3))
+        super().__init__("the state", problem.start.space.minus(states, mean), cov)
         unexplained = self.error.nan_to_num(0) - (self._chol @ self.white[..., None])[..., 0]
         scale = mean.abs() + self.error.abs() + 100 * linalg.safe_sqrt(linalg.diagonal(self.cov))
         self.impossible = (~self.used & (unexplained.abs() > _ROUNDING * scale)).any(-1).numpy()

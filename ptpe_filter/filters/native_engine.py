@@ -108,6 +108,7 @@ class NativeStep:
         self._starts = [0, *itertools.accumulate(widths[:-1])]  # of each field, in a row of data
 
         covs = [cov for cov in (stage.equation.noise, stage.input_noise) if isinstance(cov, Tensor)]
+        covs += stage.unknowns.drifts
         self._entries = (*stage.slots, *(entry for function in stage.functions for entry in function.entries))
         self._snapshots = (*map(snapshot, covs), *(each for part in self.stage.parts for each in part.snapshots))
 
@@ -135,7 +136,8 @@ class NativeStep:
         )
         self._plan_address = addressof(self._plan)
         hosted = any(function.hosted for function in stage.functions)  # PyTorch computes part of the known input
-        self.read = (lambda *_: None) if hosted else functools.partial(core.read_call, self._plan_address)
+        is_light = not hosted and not (noise_is_given and stage.unknowns)  # their drift has to join a given Q
+        self.read = functools.partial(core.read_call, self._plan_address) if is_light else lambda *_: None
 
     def is_current(self) -> bool:
         return bool(core.unchanged(self._entries, self._snapshots))

@@ -183,6 +183,8 @@ def as_track(problem: Problem, result: Result) -> Track:
     definition, kind = problem.compiled.definition, problem.readings.kind
     batch = problem.readings.batch
     mean, cov, log_likelihood, final, sampled = unflatten(result[:5], batch)
+    unknowns = definition.unknowns.estimates(mean, cov, kind)
+    mean, cov = definition.unknowns.without(mean, cov)
     sensors, reports = [stage.sensor for stage in problem.stages[1:]], result.reports[1:]
 
     def reported(field: str) -> object:
@@ -204,6 +206,7 @@ def as_track(problem: Problem, result: Result) -> Track:
         nis=reported("nis"),
         step_log_likelihood=reported("log_likelihood"),
         sampled=kind.give(sampled),
+        unknowns=unknowns,
     )
 
 

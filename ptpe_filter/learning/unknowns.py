@@ -16,6 +16,8 @@ from ..model.parts import hold
 from ..model.problem import Problem
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel
+from ..model.unknowns import NO_UNKNOWNS
+from ..model.unknowns import Unknowns as InState
 
 Values = dict[str, Tensor]  # x0, P0 and each constant noise, by a name such as "R['gps']"
 
@@ -34,6 +36,7 @@ class _Attribute(NamedTuple):
     form: Form = "full"
     function: Function | None = None
     encoder: Function | None = None  # of the function's first hidden state
+    in_state: InState = NO_UNKNOWNS  # the model's unknowns, which the filter estimates and a fit leaves alone
 
     @property
     def name(self) -> str:
@@ -58,17 +61,18 @@ def _attributes(problem: Problem) -> list[_Attribute]:
     definition, kind = problem.compiled.definition, problem.readings.kind
 
     def function(letter: str, stage: Stage) -> _Attribute:
-        return _Attribute(
-            letter, stage.equation.function, stage.equation, function=stage.function, encoder=stage.encoder
-        )
+        part, equation = stage.equation.function, stage.equation
+        found = _Attribute(letter, part, equation, function=stage.function, encoder=stage.encoder)
+        return found._replace(in_state=definition.unknowns)
 
     def noise(letter: str, stage: Stage) -> _Attribute:
         equation, captured = stage.equation, stage.noise_function
         function = captured.function if captured else None
-        return _Attribute(letter, equation.noise, equation, stage.noise_cov(kind), equation.noise_form, function)
+        found = _Attribute(letter, equation.noise, equation, stage.own_noise_cov(kind), equation.noise_form, function)
+        return found._replace(in_state=definition.unknowns)
 
     dynamics, *sensors = problem.stages
-    P0 = as_covariance(definition.P0, definition.size, "P0", kind)
+    P0 = as_covariance(definition.P0, definition.state_size, "P0", kind)
     return [
         noise("Q", dynamics),
         _Attribute("x0", definition.x0, value=kind.take(definition.x0, "x0")),
@@ -82,7 +86,7 @@ def _attributes(problem: Problem) -> list[_Attribute]:
 def _weights(attribute: _Attribute) -> list[Tensor]:
     """The weights that require gradients. If the whole part is frozen, asking for it means all of its parameters."""
     part = attribute.held
-    if attribute.function is None:
+    if attribute.function is None or (isinstance(part, Tensor) and attribute.in_state.covers(part)):
         return []
     if isinstance(part, Tensor):
         if not part.is_leaf:
@@ -93,7 +97,8 @@ def _weights(attribute: _Attribute) -> list[Tensor]:
     found = [*(part.parameters() if isinstance(part, nn.Module) else ()), *attribute.function.weights]
     found += attribute.encoder.weights if attribute.encoder else []
     found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
-    return [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
+    found = [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
+    return [weight for weight in found if not attribute.in_state.covers(weight)]
 
 
 def _chosen(learn: str | Iterable[str], attributes: list[_Attribute]) -> list[_Attribute]:
@@ -108,8 +113,8 @@ def _chosen(learn: str | Iterable[str], attributes: list[_Attribute]) -> list[_A
     for name in names:
         if not any(each.value is not None or _weights(each) for each in attributes if name in (each.letter, each.name)):
             raise ValueError(
-                f"{name} has no weights to learn: it needs parameters, or tensors that require gradients "
-                "(the networks of a saved model are fixed)"
+                f"{name} has no weights to learn: it needs parameters, or tensors that require gradients, "
+                "other than the model's unknowns"
             )
     return [each for each in attributes if each.letter in names or each.name in names]
 
@@ -179,6 +184,8 @@ class Unknowns:
 
     def __init__(self, model: StateSpaceModel, learn: str | Iterable[str], problem: Problem) -> None:
         self._model, self._like = model, problem.readings.kind.like
+        self._in_state = problem.compiled.definition.unknowns
+        self._in_state_start = self._in_state.with_mean(self._like).detach()  # it stays, even within a learned weight
         attributes = _attributes(problem)
         chosen = _chosen(learn, attributes)
         self._constants = {each.name: each for each in attributes if each.value is not None}
@@ -186,8 +193,9 @@ class Unknowns:
         self._parts = {each.name: self._part(each) for each in chosen if each.value is not None}
         found = []
         for each in chosen:
-            if each.function and isinstance(each.held, Tensor) and not each.held.requires_grad:
-                found.append(each.assign(model, each.held))
+            matrix = each.held if each.function and isinstance(each.held, Tensor) else None
+            if matrix is not None and not matrix.requires_grad and not each.in_state.reaches(matrix):
+                found.append(each.assign(model, matrix))
             else:
                 found += _weights(each)
         self.weights = list({id(weight): weight for weight in found}.values())
@@ -222,10 +230,11 @@ class Unknowns:
 
     def values(self, vector: Tensor | None) -> Values:
         """x0, and every constant covariance as matrices. None stands for the model exactly as it was given."""
-        return self._given | {
+        values = self._given | {
             name: value if name == "x0" else covariance_matrix(value, self._given[name].shape[-1], name)
             for name, value in self._learned(vector).items()
         }
+        return self._in_state.with_start_and_noise(values, self._in_state_start)
 
     def set_weights(self, vector: Tensor | None) -> None:
         """Write the vector's weights into the model, or with None those that it was given."""

@@ -22,7 +22,7 @@ _RULE = (tuple(_NODES.tolist()), tuple((_WEIGHTS / _WEIGHTS.sum()).tolist()))
 
 class _Mean:
     @staticmethod
-    def inline(builder: Builder, x: Value) -> Value:
+    def inline(builder: Builder, x: Value, _: object) -> Value:
         """A bearing is the one operation that turns means into a known value, and tan(atan2(x, 1)) = x."""
         angle = builder.emit("bearing", x.shape, builder.broadcast(x, 1.0))
         return angle.unit("sin", 0) / angle.unit("sin", 1)

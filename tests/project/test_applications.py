@@ -35,7 +35,11 @@ def run(example, monkeypatch, capsys, tmp_path):
             monkeypatch.setattr(example(name), key, value)
         example(name).main()
         assert plot.read_bytes().startswith(b"\x89PNG")
-        lines = [line for line in capsys.readouterr().out.splitlines() if re.match("PTPE|EKF|UKF|COUNTING", line)]
+        lines = [
+            line
+            for line in capsys.readouterr().out.splitlines()
+            if re.match("PTPE|EKF|UKF|COUNTING|fixed|adapting", line)
+        ]
         return [[float(number) for number in re.findall(r"-?\d+\.?\d*", line)] for line in lines]
 
     return rows
@@ -43,7 +47,8 @@ def run(example, monkeypatch, capsys, tmp_path):
 
 @pytest.mark.skipif(not os.environ.get("PTPE_FILTER_DATA"), reason="PTPE_FILTER_DATA does not name the recordings")
 def test_the_voltage_corrects_a_charge_that_counting_leaves_wrong(run):
-    ptpe, _, _, counting = run("battery")
+    ptpe, _, _, counting, _, warm_adapting, cold_fixed, cold_adapting = run("battery", SPREADS=(0.01, 0.1))
+    assert warm_adapting[0] < 1 and cold_adapting[0] < cold_fixed[0] / 2
     assert ptpe[0] < 1
     assert ptpe[2] < 2
     assert counting[0] == pytest.approx(30, abs=0.5)
