@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -201,6 +201,12 @@ class Function:
         if out.shape[-1] != self.size:
             raise ValueError(f"{self.name} returned {out.shape[-1]} values, and {self.size} before")
         return out.unflatten(0, rows.shape[:-1])
+
+
+def learnable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those that require gradients. If all are frozen, asking to learn them means every parameter."""
+    found = [tensor for tensor in tensors if tensor.is_floating_point()]
+    return [x for x in found if x.requires_grad] or [x for x in found if isinstance(x, torch.nn.Parameter)]
 
 
 def _can_turn(weight: Tensor) -> bool:

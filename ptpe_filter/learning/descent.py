@@ -14,8 +14,8 @@ _MOST_SETBACKS = 8
 
 def lbfgs(search: Search, epochs: int) -> None:
     """Take L-BFGS steps from the best point, until they gain nothing or `epochs` are spent in all."""
-    unknowns, start, level, first = search.unknowns, search.best, search.highest, search.epochs
-    scale, count = unknowns.scale, sum(search.likelihood.readings.track_lengths)
+    parameters, start, level, first = search.parameters, search.best, search.highest, search.epochs
+    scale, count = parameters.scale, sum(search.likelihood.readings.track_lengths)
 
     def loss(position: np.ndarray) -> tuple[float, np.ndarray]:
         vector = start + scale * torch.from_numpy(position).to(scale)
@@ -54,9 +54,9 @@ def schedule(done: float) -> float:
 
 def adam(search: Search, epochs: int, rate: float, seed: int) -> None:
     """Make an update for each block, in random order. A failure returns to the best point, at half the rate."""
-    likelihood, unknowns, shuffler = search.likelihood, search.unknowns, np.random.default_rng(seed)
-    scale = unknowns.scale.clone()
-    scale[: unknowns.first_weight] *= 10  # the noise has further to go than any one weight
+    likelihood, parameters, shuffler = search.likelihood, search.parameters, np.random.default_rng(seed)
+    scale = parameters.scale.clone()
+    scale[: parameters.first_weight] *= 10  # the noise has further to go than any one weight
     start, position, setbacks = search.best, torch.zeros_like(scale), 0
     optimiser, typical_length = torch.optim.Adam([position], betas=(0.9, 0.99)), 0.0
     latest, blocks = search.visit(start), likelihood.blocks

@@ -16,11 +16,11 @@ from ..moments.methods import Method, resolve_method
 from ..nests import map_tensors
 from .descent import adam, lbfgs, require_rate
 from .likelihood import Likelihood, Marks
+from .parameters import Parameters
 from .progress import progress_bar
 from .search import Search, converge, score
-from .unknowns import Unknowns
 
-_FEW = 100  # unknowns, up to which native finite differences beat autograd
+_FEW = 100  # parameters, up to which native finite differences beat autograd
 _ADAM_WINDOWS, _EXACT_WINDOWS = 64, 1024  # side by side, at most
 _UPDATES = 300
 _ROUNDS = 10  # of fitting and gating in turn, at most
@@ -73,7 +73,7 @@ def fit(
             every possible reading, and each later one those that the last model lets through, until those settle.
         rank: As for `filter`.
         optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes Adam for more than
-            100 weights or if `learning_rate` is given, scoring for up to 100 unknowns on the native engine, and
+            100 weights or if `learning_rate` is given, scoring for up to 100 parameters on the native engine, and
             otherwise L-BFGS.
         epochs: How often to go through the log. By default Adam makes about 300 updates, and the others run until
             they converge.
@@ -137,10 +137,10 @@ def _new_rejections(search: Search, gate: float) -> Marks | None:
     return None if all(torch.equal(marks, left_out[sensor]) for sensor, marks in rejected.items()) else rejected
 
 
-def _default_optimiser(unknowns: Unknowns, problem: Problem, options: Options) -> str:
+def _default_optimiser(parameters: Parameters, problem: Problem, options: Options) -> str:
     """Adam for many weights, scoring where a run is cheap or autograd may be blind, and else L-BFGS."""
-    count = len(unknowns.origin)
-    if count - unknowns.first_weight > _FEW:
+    count = len(parameters.origin)
+    if count - parameters.first_weight > _FEW:
         return "adam"
     if not all(function.program for stage in problem.stages for function in stage.weighted):
         return "scoring"  # what capture cannot see through, autograd may not either
@@ -152,13 +152,13 @@ def _maximise(
     model: StateSpaceModel, problem: Problem, settings: _Settings, rejected: Marks | None
 ) -> tuple[Search, bool]:
     """Fit once, without the `rejected` readings. Also returns whether the fit converged."""
-    unknowns = Unknowns(model, settings.learn, problem)
+    parameters = Parameters(model, settings.learn, problem)
     if not problem.compiled.definition.is_current():  # the matrices to be learned are now copies
         problem = problem.recompiled(definition_of(model))
     optimiser = settings.optimiser
     if optimiser == "auto":
-        optimiser = "adam" if settings.learning_rate else _default_optimiser(unknowns, problem, settings.options)
-    likelihood, by_adam = Likelihood(problem, unknowns, settings.options, settings.window), optimiser == "adam"
+        optimiser = "adam" if settings.learning_rate else _default_optimiser(parameters, problem, settings.options)
+    likelihood, by_adam = Likelihood(problem, parameters, settings.options, settings.window), optimiser == "adam"
     if optimiser == "scoring":
         likelihood.plan_for_differences()
     else:
@@ -175,7 +175,7 @@ def _maximise(
             else:
                 converged = converge(search, epochs or _UPDATES, score if optimiser == "scoring" else lbfgs)
         finally:
-            unknowns.keep(search.improvement)
+            parameters.keep(search.improvement)
     if not by_adam:
         search.history[-1] = search.highest
     return search, converged

@@ -40,7 +40,7 @@ from ..model.readings import Readings, Stretch
 from ..model.stage import Stage
 from ..moments.methods import without_shortcuts
 from ..nests import map_tensors, zip_tensors
-from .unknowns import Unknowns, Values
+from .parameters import Parameters, Values
 
 _GRAPH_BYTES, _RESULT_BYTES = 4e8, 5e7  # for one block
 
@@ -56,16 +56,16 @@ class Pass(NamedTuple):
 
 
 class Likelihood:
-    """The problem's log-likelihood as a function of the unknowns. The vector None stands for the model as it was given.
+    """The problem's log-likelihood as a function of the parameters. The vector None stands for the model as it was given.
 
     Attributes:
         readings: Those that count: all of the problem's, but for the ones that `left_out` marks.
         blocks: The whole log, earliest first, once it is planned.
     """
 
-    def __init__(self, problem: Problem, unknowns: Unknowns, options: Options, window: int) -> None:
+    def __init__(self, problem: Problem, parameters: Parameters, options: Options, window: int) -> None:
         """Of the `options`, the method and the rank count. Shortcuts do not: they would spoil finite differences."""
-        self._problem, self.unknowns, self._window = problem, unknowns, window
+        self._problem, self.parameters, self._window = problem, parameters, window
         self.readings, self._space = problem.readings, problem.start.space
         self._options = Options(without_shortcuts(options.method), rank=options.rank)
         self.left_out: Marks = {}
@@ -78,15 +78,15 @@ class Likelihood:
 
     @functools.cached_property
     def has_native_gradients(self) -> bool:
-        with self.unknowns.tracked():
+        with self.parameters.tracked():
             return engine_for(self._problem, replace(self._options, differentiable=True)) == "native"
 
     # Planning
 
     def plan_for_differences(self) -> None:
-        """Cut the log into blocks whose predicted readings fit in memory, once for each unknown."""
+        """Cut the log into blocks whose predicted readings fit in memory, once for each parameter."""
         predictions = sum((stage.size + 1) ** 2 for stage in self.stages if stage.measures)
-        each_step = 8 * (4 * (self._space.size + 1) ** 2 + (len(self.unknowns.origin) + 4) * predictions)
+        each_step = 8 * (4 * (self._space.size + 1) ** 2 + (len(self.parameters.origin) + 4) * predictions)
         self._plan(math.ceil(_RESULT_BYTES / (each_step * self._window)))
 
     def plan_for_gradients(self, most_windows: int) -> None:
@@ -111,8 +111,8 @@ class Likelihood:
     def _graph_bytes(self, block: Block) -> int:
         """How much autograd saves while the block is filtered."""
         graph = GraphSize()
-        with self.unknowns.tracked():
-            values = self._move_to(self.unknowns.origin.clone().requires_grad_())
+        with self.parameters.tracked():
+            values = self._move_to(self.parameters.origin.clone().requires_grad_())
             with graph.measuring():
                 self._filter(values, block, self._prior(values, block), replace(self._options, differentiable=True))
         return graph.added
@@ -164,11 +164,11 @@ class Likelihood:
 
     def _move_to(self, vector: Tensor | None) -> Values:
         """Set the weights, and return the other values. A function whose Program that changes is captured again."""
-        if self.unknowns.weights:
-            self.unknowns.set_weights(vector)
+        if self.parameters.weights:
+            self.parameters.set_weights(vector)
             if not all(function.is_current() for stage in self.stages for function in stage.weighted):
                 self._problem = self._problem.recompiled(self._problem.compiled.definition)
-        return self.unknowns.values(vector)
+        return self.parameters.values(vector)
 
     def _rows(self, value: Tensor, stretches: list[Stretch], axes: int) -> Tensor:
         """One of the model's arrays, which ends in `axes` axes of its own, for the track of each stretch."""
@@ -264,8 +264,8 @@ class Likelihood:
         `later` holds the gradient of the rest of the log against each track's belief at the end of the block. It is
         replaced by that at the block's start.
         """
-        unknowns, vector = self.unknowns, vector.detach().requires_grad_()
-        with unknowns.tracked():
+        parameters, vector = self.parameters, vector.detach().requires_grad_()
+        with parameters.tracked():
             values = self._move_to(vector)
             windows, starts = self._windows(values, block, start if block[0].begin else self._prior(values, block))
             handed = torch.zeros_like(starts, requires_grad=True)  # collects the gradient against each start
@@ -284,15 +284,18 @@ class Likelihood:
             total, outgoing = torch.zeros_like(vector), torch.zeros_like(starts)
             for _ in range(sweeps or len(windows)):
                 on_starts, direct, *on_weights = torch.autograd.grad(
-                    outputs, [handed, vector, *unknowns.weights], seeds, retain_graph=True, materialize_grads=True
+                    outputs, [handed, vector, *parameters.weights], seeds, retain_graph=True, materialize_grads=True
                 )
-                change = torch.cat([direct[: unknowns.first_weight], *(g.flatten().to(direct) for g in on_weights)])
+                change = torch.cat([direct[: parameters.first_weight], *(g.flatten().to(direct) for g in on_weights)])
                 total, outgoing = (total + change).detach(), (outgoing + on_starts).detach()
                 if not total.isfinite().all():
                     raise ValueError("the gradient of the log-likelihood is not finite")
                 seeds = [torch.zeros_like(seed) for seed in seeds]
                 seeds[1][earlier] = on_starts[following].detach()
-                if not seeds[1].any() or (change * unknowns.scale).norm() < tolerance * (total * unknowns.scale).norm():
+                if (
+                    not seeds[1].any()
+                    or (change * parameters.scale).norm() < tolerance * (total * parameters.scale).norm()
+                ):
                     break
         later.update((track, outgoing[rows[0]].clone()) for track, rows in rows_by_track.items())
         return total

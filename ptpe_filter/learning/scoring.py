@@ -1,6 +1,6 @@
 """Fisher scoring, from finite differences of the filter's predictions. It needs no autograd, so it runs natively.
 
-`fit` uses it on a model's unknowns, and `diagnose` on a factor for each noise.
+`fit` uses it on a model's parameters, and `diagnose` on a factor for each noise.
 """
 
 import math
@@ -16,13 +16,13 @@ from ..model.stage import Stage
 
 
 class Objective(Protocol):
-    """A filter's log-likelihood as a function of a vector of unknowns. It remembers the best point that it has seen."""
+    """A filter's log-likelihood as a function of a vector of parameters. It remembers the best point that it has seen."""
 
     best: Tensor
     highest: float  # the log-likelihood there
     resolution: float  # a gain in log-likelihood that is not worth another run
     stages: Sequence[Stage]
-    in_covariances: Tensor  # whether each unknown has no units, as a log variance or a correlation has none
+    in_covariances: Tensor  # whether each parameter has no units, as a log variance or a correlation has none
 
     def log_likelihood(self, point: Tensor) -> float:
         """The total, or −∞ where the filter fails."""
@@ -34,10 +34,10 @@ class Objective(Protocol):
         """The nearest point that the model can hold."""
 
     def probes(self, point: Tensor, curvature: Tensor) -> Tensor:
-        """Each unknown's step for a finite difference, given the diagonal of the last information, or zeros."""
+        """Each parameter's step for a finite difference, given the diagonal of the last information, or zeros."""
 
     def reach(self, point: Tensor) -> Tensor:
-        """How far one scoring step may move each unknown."""
+        """How far one scoring step may move each parameter."""
 
 
 class Derivatives(NamedTuple):
@@ -48,7 +48,7 @@ class Derivatives(NamedTuple):
     information: Tensor
 
     def holding(self, held: Tensor) -> "Derivatives":
-        """The derivatives for steps that leave the marked unknowns where they are."""
+        """The derivatives for steps that leave the marked parameters where they are."""
         return Derivatives(self.point, self.gradient * ~held, self.information * ~(held | held[:, None]))
 
 
@@ -60,7 +60,7 @@ class Scoring:
         self._curvature, self._metric = torch.zeros_like(objective.best), torch.zeros_like(objective.best)
 
     def derivatives(self) -> Derivatives:
-        """Measure them at the best point, by one run of the filter for each unknown."""
+        """Measure them at the best point, by one run of the filter for each parameter."""
         objective = self._objective
         point = objective.rounded(objective.best)
         found = _differences(objective, point, objective.probes(point, self._curvature))
@@ -71,7 +71,7 @@ class Scoring:
         """Take the step (information + λ metric)⁻¹ gradient for the best damping λ found, and return its gain."""
         objective, (start, gradient, information) = self._objective, derivatives
         level, reach = objective.highest, objective.reach(start)
-        # These terms hold back an unknown with next to no effect, whose long step would shorten all the others.
+        # These terms hold back a parameter with next to no effect, whose long step would shorten all the others.
         information = information + torch.diag(gradient.abs() / reach)
         self._metric = torch.maximum(0.9 * self._metric, information.diagonal() + objective.in_covariances)
         steps = _DampedSteps(gradient, information, self._metric, reach)

@@ -20,11 +20,11 @@ class Search:
     resolution = NEGLIGIBLE / 100
 
     def __init__(self, likelihood: Likelihood, first: Pass, bar: tqdm) -> None:
-        unknowns = likelihood.unknowns
-        self.likelihood, self.unknowns, self._bar = likelihood, unknowns, bar
-        self.best, self.highest, self.history = unknowns.origin.clone(), first.total, [first.total]
+        parameters = likelihood.parameters
+        self.likelihood, self.parameters, self._bar = likelihood, parameters, bar
+        self.best, self.highest, self.history = parameters.origin.clone(), first.total, [first.total]
         self.stages: Sequence[Stage] = likelihood.stages
-        self.in_covariances = unknowns.in_covariances
+        self.in_covariances = parameters.in_covariances
 
     def visit(self, point: Tensor) -> Pass:
         """Filter the whole log, and remember the point if it is the best. Raises ValueError where the filter fails."""
@@ -43,13 +43,13 @@ class Search:
         return (result for _, result in self.likelihood.results(point, readings=True))
 
     def rounded(self, point: Tensor) -> Tensor:
-        return self.unknowns.rounded(point)
+        return self.parameters.rounded(point)
 
     def probes(self, point: Tensor, curvature: Tensor) -> Tensor:
-        return self.unknowns.probes(point, curvature)
+        return self.parameters.probes(point, curvature)
 
     def reach(self, point: Tensor) -> Tensor:
-        return self.unknowns.reach(point)
+        return self.parameters.reach(point)
 
     @property
     def improvement(self) -> Tensor | None:
@@ -82,7 +82,7 @@ def score(search: Search, epochs: int) -> None:
 
 def converge(search: Search, epochs: int, optimise: Callable[[Search, int], None]) -> bool:
     """Restart `optimise` until that gains nothing, or `epochs` are spent. Returns whether it converged."""
-    deviations = search.unknowns.deviations
+    deviations = search.parameters.deviations
     _raise_variances(search, [deviations] if deviations else [])
     while search.epochs < epochs:
         before = search.highest

@@ -244,7 +244,7 @@ def test_the_gradient_through_windows_and_blocks_is_that_of_the_exact_likelihood
     found = {}
 
     def measure(search, *_, **__):
-        found["point"] = point = search.unknowns.origin
+        found["point"] = point = search.parameters.origin
         found["gradient"] = search.likelihood.gradient(point, search.likelihood.run(point))
         found["blocks"] = len(search.likelihood.blocks)
         return True

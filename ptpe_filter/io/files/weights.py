@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...capture.function import Function
+from ...capture.function import Function, learnable
 from ...capture.stored import Assembly
 from ...program.ir import Op
 from . import schema
@@ -87,9 +87,7 @@ class WeightWriter:
 
 
 def _learnable(function: Function) -> list[Tensor]:
-    """Those that `fit` would learn: the ones that require gradients, or else every parameter."""
-    found = [weight for weight in function.weights if weight.is_floating_point() and weight.layout == torch.strided]
-    return [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
+    return learnable(weight for weight in function.weights if weight.layout == torch.strided)
 
 
 def _moved(weight: Tensor, generator: torch.Generator) -> Tensor:

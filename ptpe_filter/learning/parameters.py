@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import as_covariance, covariance_matrix
-from ..capture.function import Function
+from ..capture.function import Function, learnable
 from ..linalg import gram
 from ..model.definition import Equation, Form, Part
 from ..model.parts import hold
 from ..model.problem import Problem
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel
-from ..model.unknowns import NO_UNKNOWNS
-from ..model.unknowns import Unknowns as InState
+from ..model.unknowns import NO_UNKNOWNS, Unknowns
 
 Values = dict[str, Tensor]  # x0, P0 and each constant noise, by a name such as "R['gps']"
 
@@ -36,7 +35,7 @@ class _Attribute(NamedTuple):
     form: Form = "full"
     function: Function | None = None
     encoder: Function | None = None  # of the function's first hidden state
-    in_state: InState = NO_UNKNOWNS  # the model's unknowns, which the filter estimates and a fit leaves alone
+    unknowns: Unknowns = NO_UNKNOWNS  # the model's unknowns, which the filter estimates and a fit leaves alone
 
     @property
     def name(self) -> str:
@@ -63,13 +62,13 @@ def _attributes(problem: Problem) -> list[_Attribute]:
     def function(letter: str, stage: Stage) -> _Attribute:
         part, equation = stage.equation.function, stage.equation
         found = _Attribute(letter, part, equation, function=stage.function, encoder=stage.encoder)
-        return found._replace(in_state=definition.unknowns)
+        return found._replace(unknowns=definition.unknowns)
 
     def noise(letter: str, stage: Stage) -> _Attribute:
         equation, captured = stage.equation, stage.noise_function
         function = captured.function if captured else None
         found = _Attribute(letter, equation.noise, equation, stage.own_noise_cov(kind), equation.noise_form, function)
-        return found._replace(in_state=definition.unknowns)
+        return found._replace(unknowns=definition.unknowns)
 
     dynamics, *sensors = problem.stages
     P0 = as_covariance(definition.P0, definition.state_size, "P0", kind)
@@ -84,9 +83,9 @@ def _attributes(problem: Problem) -> list[_Attribute]:
 
 
 def _weights(attribute: _Attribute) -> list[Tensor]:
-    """The weights that require gradients. If the whole part is frozen, asking for it means all of its parameters."""
+    """Those that are `learnable`, and are not the model's unknowns."""
     part = attribute.held
-    if attribute.function is None or (isinstance(part, Tensor) and attribute.in_state.covers(part)):
+    if attribute.function is None or (isinstance(part, Tensor) and attribute.unknowns.covers(part)):
         return []
     if isinstance(part, Tensor):
         if not part.is_leaf:
@@ -96,9 +95,7 @@ def _weights(attribute: _Attribute) -> list[Tensor]:
         return [part]
     found = [*(part.parameters() if isinstance(part, nn.Module) else ()), *attribute.function.weights]
     found += attribute.encoder.weights if attribute.encoder else []
-    found = [weight for weight in found if weight.is_leaf and weight.is_floating_point()]
-    found = [w for w in found if w.requires_grad] or [w for w in found if isinstance(w, nn.Parameter)]
-    return [weight for weight in found if not attribute.in_state.covers(weight)]
+    return [weight for weight in learnable(w for w in found if w.is_leaf) if not attribute.unknowns.covers(weight)]
 
 
 def _chosen(learn: str | Iterable[str], attributes: list[_Attribute]) -> list[_Attribute]:
@@ -169,7 +166,7 @@ class Mean:
         return numbers.reshape(self.shape)
 
 
-class Unknowns:
+class Parameters:
     """The vector holds x0 and the covariances, which reach the filter as data, and then the weights, set in place.
 
     A matrix to be learned is first replaced in the model by a copy, so that one read earlier keeps its values.
@@ -184,8 +181,8 @@ class Unknowns:
 
     def __init__(self, model: StateSpaceModel, learn: str | Iterable[str], problem: Problem) -> None:
         self._model, self._like = model, problem.readings.kind.like
-        self._in_state = problem.compiled.definition.unknowns
-        self._in_state_start = self._in_state.with_mean(self._like).detach()  # it stays, even within a learned weight
+        self._unknowns = problem.compiled.definition.unknowns
+        self._unknowns_start = self._unknowns.with_mean(self._like).detach()  # it stays, even within a learned weight
         attributes = _attributes(problem)
         chosen = _chosen(learn, attributes)
         self._constants = {each.name: each for each in attributes if each.value is not None}
@@ -194,7 +191,7 @@ class Unknowns:
         found = []
         for each in chosen:
             matrix = each.held if each.function and isinstance(each.held, Tensor) else None
-            if matrix is not None and not matrix.requires_grad and not each.in_state.reaches(matrix):
+            if matrix is not None and not matrix.requires_grad and not each.unknowns.reaches(matrix):
                 found.append(each.assign(model, matrix))
             else:
                 found += _weights(each)
@@ -234,7 +231,7 @@ class Unknowns:
             name: value if name == "x0" else covariance_matrix(value, self._given[name].shape[-1], name)
             for name, value in self._learned(vector).items()
         }
-        return self._in_state.with_start_and_noise(values, self._in_state_start)
+        return self._unknowns.with_start_and_noise(values, self._unknowns_start)
 
     def set_weights(self, vector: Tensor | None) -> None:
         """Write the vector's weights into the model, or with None those that it was given."""
@@ -259,7 +256,7 @@ class Unknowns:
                 attribute.assign(self._model, value)
 
     def probes(self, vector: Tensor, curvature: Tensor) -> Tensor:
-        """A small share of each unknown's standard error or size, but enough to change a weight of low precision."""
+        """A small share of each parameter's standard error or size, but enough to change a weight of low precision."""
         sizes, least = self.scale.clone(), torch.zeros_like(vector)
         if self.weights:
             first, rounding = self.first_weight, max(torch.finfo(weight.dtype).eps for weight in self.weights)
@@ -269,7 +266,7 @@ class Unknowns:
         return torch.where(curvature > 0, informed, 1e-5 * sizes).maximum(least)
 
     def reach(self, vector: Tensor) -> Tensor:
-        """How far one step may move each unknown. Without a limit, a saturated unit's weights would run away."""
+        """How far one step may move each parameter. Without a limit, a saturated unit's weights would run away."""
         first = self.first_weight
         parts = [torch.where(self.in_covariances[:first], _LONGEST_STEP, math.inf).to(vector)]
         for sizes in vector[first:].abs().split([weight.numel() for weight in self.weights]):
