@@ -31,6 +31,18 @@ def _sustained(flags: np.ndarray, known: np.ndarray) -> np.ndarray:
     return dense & flags
 
 
+def _track_name(row: int, batch: tuple[int, ...]) -> str:
+    index = tuple(int(i) for i in np.unravel_index(row, batch))
+    return f"track {index[0] if len(index) == 1 else index}"
+
+
+def listed_places(steps: np.ndarray, batch: tuple[int, ...]) -> str:
+    """Words for the first few of the flat tracks whose entry of `steps` is not −1."""
+    rows = np.flatnonzero(steps >= 0)
+    places = [f"{_track_name(row, batch)} at step {steps[row]}" for row in rows[:_MOST_NAMED]]
+    return ", ".join([*places, "..."] if len(rows) > _MOST_NAMED else places)
+
+
 class GrossErrors:
     """The readings that are far off, and the tracks that are lost.
 
@@ -60,10 +72,6 @@ class GrossErrors:
         ]
         self._recovered = np.all(calm, axis=0) & lost.any(1)
 
-    def _track_name(self, row: int) -> str:
-        index = tuple(int(i) for i in np.unravel_index(row, self._batch))
-        return f"track {index[0] if len(index) == 1 else index}"
-
     def loss_findings(self) -> list[str]:
         """A sentence about the lost tracks, if there are any."""
         lost, recovered = np.flatnonzero(self.lost_at >= 0), self._recovered.sum()
@@ -72,12 +80,8 @@ class GrossErrors:
         if not self._batch:
             end = "found again later: look there for an outlier or a sudden change" if recovered else "not found again"
             return [f"The track was lost at step {self.lost_at[0]}, and {end}."]
-        places = [f"{self._track_name(row)} at step {self.lost_at[row]}" for row in lost[:_MOST_NAMED]]
-        if len(lost) > _MOST_NAMED:
-            places.append("...")
-        return [
-            f"Lost: {len(lost)} of {len(self.lost_at)} tracks ({', '.join(places)}). {recovered or 'None'} recovered."
-        ]
+        places = listed_places(self.lost_at, self._batch)
+        return [f"Lost: {len(lost)} of {len(self.lost_at)} tracks ({places}). {recovered or 'None'} recovered."]
 
     def reading_findings(self, gate: float | None) -> list[str]:
         """Sentences about the outliers or rejections in tracks that were not lost, and about wrong starts."""
@@ -85,7 +89,9 @@ class GrossErrors:
         for key, sensor in self._sensors.items():
             name, total = sensor.name, (sensor.known & not_lost).sum()
             if gate is None and len(places := np.argwhere(self.outliers[key] & not_lost)):
-                where = f"step {places[0, 1]}" + (f" of {self._track_name(places[0, 0])}" if self._batch else "")
+                where = f"step {places[0, 1]}" + (
+                    f" of {_track_name(places[0, 0], self._batch)}" if self._batch else ""
+                )
                 findings.append(
                     f"Outliers: {len(places)} of {total} readings of {name}, first at {where}. Try gate=0.999."
                 )

@@ -1,8 +1,10 @@
 """A filter's errors against its readings or the truth, in units of its own uncertainty."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ from ..model.readings import ragged_lengths, stack_tracks
 PLAIN = Kind(True)  # float64 on the CPU, in which all statistics are computed
 COVERAGE = 0.95
 _ROUNDING = 1e-4  # relative, with room for float32
+
+Some = TypeVar("Some", bound="Residuals")
 
 
 class Residuals:
@@ -60,6 +64,20 @@ class Residuals:
         variance = linalg.diagonal(self.cov)
         return torch.where(variance > 0, self.error * variance.rsqrt(), math.nan).numpy()
 
+    def until(self: Some, ends: np.ndarray) -> Some:
+        """With each track's steps from its entry of `ends` on as if they were unknown."""
+        part, kept = copy.copy(self), np.arange(self.error.shape[1]) < ends[:, None]
+        for cached in ("dof", "standardised"):
+            vars(part).pop(cached, None)
+        rows = torch.from_numpy(kept)[..., None]
+        part.error, part.white, part.used = (
+            self.error.where(rows, math.nan),
+            self.white.where(rows, 0),
+            self.used & rows,
+        )
+        part.squared, part.impossible = np.where(kept, self.squared, 0), self.impossible & kept
+        return part
+
     def quantile(self, tail: float) -> np.ndarray:
         """(tracks, T), what `squared` exceeds with probability `tail` if the filter is right. NaN without data."""
         return np.append(np.nan, chdtri(np.arange(1, self.error.shape[-1] + 1), tail))[self.dof]
@@ -76,13 +94,15 @@ class Innovations(Residuals):
     An impossible reading has an infinite NIS, which would swamp every mean, so it is marked and not `used`.
 
     Attributes:
+        z: (tracks, T, d), the readings.
+        predicted: (tracks, T, d), those that the filter expected.
         rejected: (tracks, T), where the gate turned the reading away.
     """
 
-    def __init__(self, name: str, report: Report) -> None:
+    def __init__(self, name: str, report: Report, z: Tensor) -> None:
         assert report.nis is not None
         super().__init__(name, flat(report.innovation, 2), flat(report.z_cov, 3))
-        nis = flat(report.nis, 1).numpy()
+        self.z, self.predicted, nis = flat(z, 2), flat(report.z_mean, 2), flat(report.nis, 1).numpy()
         # A wild reading can also overflow the NIS, in the precision that the filter ran in.
         self.impossible = np.isinf(nis) & (self.squared < torch.finfo(report.nis.dtype).max)
         self.used &= torch.from_numpy(~self.impossible)[..., None]
@@ -121,7 +141,10 @@ Masks = Mapping[str, np.ndarray]  # (tracks, T) for each sensor
 def innovations(problem: Problem, result: Result) -> Sensors:
     """Each sensor's innovations, from a run with `readings=True`."""
     updates = zip(problem.stages[1:], result.reports[1:], strict=True)
-    return {stage.sensor: Innovations(stage.equation.label("z"), report) for stage, report in updates}
+    return {
+        stage.sensor: Innovations(stage.equation.label("z"), report, problem.readings.z[stage.sensor])
+        for stage, report in updates
+    }
 
 
 def sampled_share(problem: Problem, result: Result) -> float:
@@ -142,14 +165,34 @@ def flat(value: ArrayLike, trailing: int) -> Tensor:
 
 def true_states(truth: ArrayLike, shape: Sequence[int]) -> Tensor:
     """The user's `truth` as (tracks, T, n), for estimates of the `shape` (..., T, n). NaN past a track's end."""
-    shape, lengths = tuple(shape), ragged_lengths(truth)
-    given = PLAIN.take(stack_tracks(truth, "truth", PLAIN, lengths), "truth").detach()
-    states = require_finite(given, "truth", missing=True)
-    states = states[:, None] if states.ndim == 1 else states
-    broadcasts = all(a in (1, b) for a, b in zip(states.shape[::-1], shape[::-1], strict=False))
-    if states.shape[-2:] != shape[-2:] or states.ndim > len(shape) or not broadcasts:
-        raise ValueError(f"truth must have shape {shape}, with NaN where unknown, got {tuple(given.shape)}")
+    given, lengths = _stacked(truth, "truth")
+    return _along_tracks(given[:, None] if given.ndim == 1 else given, lengths, tuple(shape), "truth", given.shape)
+
+
+def one_component(values: ArrayLike, shape: Sequence[int], name: str) -> Tensor:
+    """One value for each step, given as (..., T) or (..., T, 1), as (tracks, T), for tracks of the `shape` (..., T)."""
+    if isinstance(values, list | tuple) and all(getattr(track, "ndim", 0) == 1 < len(track) for track in values):
+        values = [track[:, None] for track in values]  # which may differ in length
+    given, lengths = _stacked(values, name)
+    is_column = given.shape[-2:] == (shape[-1], 1)
+    return _along_tracks(given if is_column else given[..., None], lengths, (*shape, 1), name, given.shape)[..., 0]
+
+
+def _stacked(values: ArrayLike, name: str) -> tuple[Tensor, list[int] | None]:
+    """As one tensor, with the tracks' lengths if they differ."""
+    lengths = ragged_lengths(values)
+    given = PLAIN.take(stack_tracks(values, name, PLAIN, lengths), name).detach()
+    return require_finite(given, name, missing=True), lengths
+
+
+def _along_tracks(
+    values: Tensor, lengths: list[int] | None, shape: tuple[int, ...], name: str, given: Sequence[int]
+) -> Tensor:
+    """Values that broadcast to the `shape` (..., T, n), as (tracks, T, n). An error quotes the `given` shape."""
+    broadcasts = all(a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False))
+    if values.shape[-2:] != shape[-2:] or values.ndim > len(shape) or not broadcasts:
+        raise ValueError(f"{name} must have shape {shape}, with NaN where unknown, got {tuple(given)}")
     if lengths is not None:
-        ended = torch.arange(shape[-2], device=states.device) >= states.new_tensor(lengths)[:, None]
-        states = states.masked_fill(ended[..., None], math.nan)
-    return flatten_batch(states, shape[:-2], 2)
+        ended = torch.arange(shape[-2], device=values.device) >= values.new_tensor(lengths)[:, None]
+        values = values.masked_fill(ended[..., None], math.nan)
+    return flatten_batch(values, shape[:-2], 2)

@@ -55,12 +55,11 @@ class Trial:
         budget = max(100, min(_MOST_STEPS, int(_MOST_NUMBERS / numbers)))
         ends = ends.clip(max=budget)
         tracks = np.flatnonzero((ends > 0) & (ends.cumsum() - ends < budget)).tolist()
-        readings = problem.readings.without({sensor: torch.from_numpy(marks) for sensor, marks in ignored.items()})
-        self.problem = problem._replace(readings=readings).select([Stretch(i, 0, int(ends[i])) for i in tracks])
+        self.problem = _without(problem, ignored).select([Stretch(i, 0, int(ends[i])) for i in tracks])
         self._options = replace(options, gate=None, differentiable=False)
         self.steps = int(ends[tracks].sum())
         self.noises = {Noise(stage.equation.noise_name): self._variances(stage) for stage in problem.stages}
-        for name, is_present in (("input_noise", readings.input_noise is not None), ("P0", has_P0)):
+        for name, is_present in (("input_noise", problem.readings.input_noise is not None), ("P0", has_P0)):
             if is_present:
                 self.noises[Noise(name)] = [Noise(name)]
 
@@ -99,6 +98,17 @@ class Trial:
 
     def innovations(self, result: Result) -> Sensors:
         return innovations(self.problem, result)
+
+
+def innovations_without(problem: Problem, options: Options, ignored: Masks) -> Sensors:
+    """Those of the whole problem, with the `ignored` readings missing. Raises FilterError where that fails."""
+    problem = _without(problem, ignored)
+    return innovations(problem, try_problem(problem, replace(options, differentiable=False)))
+
+
+def _without(problem: Problem, ignored: Masks) -> Problem:
+    missing = {sensor: torch.from_numpy(marks) for sensor, marks in ignored.items()}
+    return problem._replace(readings=problem.readings.without(missing))
 
 
 def _scaled(cov: Tensor, name: str, factors: Factors) -> Tensor:
