@@ -2,27 +2,30 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import chdtri
 
 from .arrays import ArrayLike
-from .diagnostics import Diagnosis
-from .diagnostics.residuals import PLAIN, flat, true_states
+from .diagnostics import Diagnosis, free_runs
+from .diagnostics.calls import FilterCall
+from .diagnostics.residuals import PLAIN, flat, one_component, true_states
 from .filters.track import Track
+from .model.state_space import StateSpaceModel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-__all__ = ["ellipses", "innovations", "states"]
+__all__ = ["ellipses", "free_run", "innovations", "states"]
 
 _MOST_PANELS, _MOST_ROWS = 48, 8
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 _TRUTH: dict[str, Any] = {"color": "black", "linewidth": 1, "zorder": 3}
+_READINGS: dict[str, Any] = {"color": "0.45", "linestyle": "", "marker": ".", "markersize": 3, "zorder": 0.9}
 
 Index = int | tuple[int, ...] | None
 
@@ -31,6 +34,7 @@ def states(
     track: Track,
     *,
     truth: ArrayLike = None,
+    readings: Mapping[Any, ArrayLike] | None = None,
     t: ArrayLike = None,
     states: Sequence[int | str] | None = None,
     index: Index = None,
@@ -43,6 +47,8 @@ def states(
     Args:
         track: From `filter`, `smooth` or `forecast`.
         truth: The true states, shaped like `track.mean`, NaN where unknown.
+        readings: By a state's name or position, the readings (..., T) or (..., T, 1) that measure it directly, such as
+            `{"angle": z}`. They are drawn as dots.
         t: Times or dates (T,). By default, the steps' numbers.
         states: Which to draw, by name or position. By default all, up to 48.
         index: Which track of a batch.
@@ -52,27 +58,67 @@ def states(
     """
     mean, cov, true = _one_track(track, truth, index)
     chosen, radius = _positions(states, track.state_names, "states"), _radius(probability, 1)
-    times = _times(t, len(mean))
+    times, measured = _times(t, len(mean)), _readings_by_state(track, {} if readings is None else readings, index)
     figure, panels = _panels(len(chosen), axes, "step" if t is None else "time")
+    entries: dict[str, object] = {}
     for ax, i in zip(panels, chosen, strict=True):
-        centre, margin = mean[:, i], radius * np.sqrt(cov[:, i, i].clip(0))
-        (line,) = ax.plot(times, centre, marker="o" if len(centre) == 1 else "", linewidth=1.4)
-        shade: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
-        # A vague start would set the scale for the whole plot, so its band runs off the edge.
-        limits = ax.dataLim.frozen()
-        band = ax.fill_between(times, centre - margin, centre + margin, **shade)
-        ax.dataLim.set(limits)
-        if (known := np.isfinite(margin)).any():
-            shown = np.minimum(margin[known], 3 * np.quantile(margin[known], 0.9, method="lower"))
-            edges = [(centre[known] - shown).min(), (centre[known] + shown).max()]
-            ax.update_datalim([(0, edge) for edge in edges], updatex=False)
-        entries: dict[str, object] = {f"{label}, {100 * probability:g}% band": (band, line)}
+        margin = radius * np.sqrt(cov[:, i, i].clip(0))
+        entries[f"{label}, {100 * probability:g}% band"] = _draw_band(ax, times, mean[:, i], margin)
         if true is not None:
             entries["truth"] = _draw_truth(ax, times, true[:, i])
+        if i in measured:
+            (entries["readings"],) = ax.plot(times, measured[i], **_READINGS)
         ax.autoscale_view()
         ax.set_ylabel(track.state_names[i], **_AS_TYPED)
-        if ax is panels[0]:
-            _extend_legend(ax, entries)
+    _extend_legend(panels[0], entries)
+    return figure
+
+
+def free_run(
+    model: StateSpaceModel,
+    z: ArrayLike,
+    u: ArrayLike = None,
+    *,
+    lead: int | None = None,
+    t: ArrayLike = None,
+    readings: Sequence[int | str] | None = None,
+    index: Index = None,
+    probability: float = 0.95,
+    axes: "Sequence[Axes] | None" = None,
+    **options: Any,
+) -> "Figure":
+    """The measured output against the model's own, from the inputs alone. Each panel gives the RMS of the difference.
+
+    A filter follows its readings even with a poor model, and a free run shows what the model knows by itself.
+
+    Args:
+        model: The model.
+        z: Readings, as for `filter`.
+        u: Known inputs, as for `filter`.
+        lead: This many first steps are filtered, to set the state. By default 50, or a fifth of a shorter track.
+        readings: Which components to draw, by position or by name, such as "z[0]". By default all, up to 48.
+        t, index, probability, axes: As for `states`.
+        options: For `filter`, such as `dt` or `method`.
+    """
+    radius, problem = _radius(probability, 1), (call := FilterCall.of(model, z, u, **options)).pose(PLAIN)
+    times, row = _times(t, problem.readings.steps), _row(index, problem.readings.batch)
+    lead, outputs = free_runs.of_track(problem, call.options, row, lead)
+    names = list(outputs)
+    chosen = [names[i] for i in _positions(readings, names, "readings")]
+    figure, panels = _panels(len(chosen), axes, "step" if t is None else "time")
+    for ax, name in zip(panels, chosen, strict=True):
+        output = outputs[name]
+        own_times = times[: len(output.measured)]
+        band = _draw_band(ax, own_times[lead:], output.mean, radius * output.std)
+        measured = _draw_truth(ax, own_times, output.measured, zorder=1.5)
+        entries = {"measured": measured, f"free run, {100 * probability:g}% band": band}
+        if lead:
+            entries["sets the state"] = ax.axvspan(times[0], times[lead], color="0.9", zorder=0)
+        ax.autoscale_view()
+        ax.set_ylabel(name, **_AS_TYPED)
+        if not math.isnan(output.rms_error):
+            ax.set_title(f"RMS error {output.rms_error:.3g}", loc="right", fontsize="medium")
+    _extend_legend(panels[0], entries)
     return figure
 
 
@@ -132,7 +178,7 @@ def innovations(
     """Each reading's innovations in standard deviations. A right model scatters them inside the band, with no pattern.
 
     `diagnosis` is from `diagnose`, and `readings` chooses among its `innovations` by name or position. The other
-    arguments are those of `states`.
+    arguments are those of `states`. A dashed line marks the step at which the model stopped fitting, if it did.
     """
     if not isinstance(diagnosis, Diagnosis):
         raise TypeError(f"diagnosis must be the result of diagnose, got {type(diagnosis).__name__}")
@@ -151,8 +197,10 @@ def innovations(
         if (np.abs(values) > 10 * radius).any():
             ax.set_yscale("symlog", linthresh=10, linscale=3)
         ax.set_ylabel(f"{name} (σ)", **_AS_TYPED)
-        if ax is panels[0]:
-            _extend_legend(ax, {f"inside the {100 * probability:g}% band": (band, within), "outside": beyond})
+        entries = {f"inside the {100 * probability:g}% band": (band, within), "outside": beyond}
+        if (step := diagnosis.changed_at.reshape(-1)[row]) >= 0:
+            entries["stopped fitting"] = ax.axvline(times[step], color="black", linestyle="--", linewidth=1)
+    _extend_legend(panels[0], entries)
     return figure
 
 
@@ -163,6 +211,19 @@ def _one_track(track: Track, truth: ArrayLike, index: Index) -> tuple[np.ndarray
     row = _row(index, track.mean.shape[:-2])
     true = None if truth is None else true_states(truth, track.mean.shape)[row].numpy()
     return flat(track.mean, 2)[row].numpy(), flat(track.cov, 3)[row].numpy(), true
+
+
+def _readings_by_state(track: Track, readings: Mapping[int | str, ArrayLike], index: Index) -> dict[int, np.ndarray]:
+    """(T,) for each state's position, in the track that `index` chooses."""
+    if not isinstance(readings, Mapping):
+        example = f"{{{track.state_names[0]!r}: z}}"
+        raise TypeError(f"readings must say which state each measures, as in {example}, got {type(readings).__name__}")
+    *batch, steps, _ = track.mean.shape
+    found, row = {}, _row(index, batch)
+    for state, given in readings.items():
+        (position,) = _positions([state], track.state_names, "the keys of readings")
+        found[position] = one_component(given, (*batch, steps), f"readings[{state!r}]")[row].numpy()
+    return found
 
 
 def _row(index: Index, batch: Sequence[int]) -> int:
@@ -226,11 +287,26 @@ def _panels(
     return figure, panels
 
 
-def _draw_truth(ax: "Axes", x: np.ndarray, y: np.ndarray) -> "Line2D":
+def _draw_band(ax: "Axes", times: np.ndarray, centre: np.ndarray, margin: np.ndarray) -> object:
+    """A line within its band. Gives the handle for a legend."""
+    (line,) = ax.plot(times, centre, marker="o" if len(centre) == 1 else "", linewidth=1.4)
+    shade: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
+    # A vague start would set the scale for the whole plot, so its band runs off the edge.
+    limits = ax.dataLim.frozen()
+    band = ax.fill_between(times, centre - margin, centre + margin, **shade)
+    ax.dataLim.set(limits)
+    if (known := np.isfinite(margin)).any():
+        shown = np.minimum(margin[known], 3 * np.quantile(margin[known], 0.9, method="lower"))
+        edges = [(centre[known] - shown).min(), (centre[known] + shown).max()]
+        ax.update_datalim([(0, edge) for edge in edges], updatex=False)
+    return band, line
+
+
+def _draw_truth(ax: "Axes", x: np.ndarray, y: np.ndarray, **style: Any) -> "Line2D":
     """A line, with dots at the values that have no neighbour to join."""
     known = np.pad(np.isfinite(y), 1)
     alone = known[1:-1] & ~known[:-2] & ~known[2:]
-    return ax.plot(x, y, marker="." if alone.any() else "", markevery=alone.tolist(), **_TRUTH)[0]
+    return ax.plot(x, y, marker="." if alone.any() else "", markevery=alone.tolist(), **(_TRUTH | style))[0]
 
 
 def _extend_legend(ax: "Axes", entries: dict[str, Any]) -> None:

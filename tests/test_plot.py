@@ -96,3 +96,45 @@ def test_bad_arguments_are_named_and_leave_no_figure(model, z, given, message):
     with pytest.raises(ValueError, match=message):
         pf.plot.states(pf.filter(model, z), **{"index": 0} | given)
     assert not plt.get_fignums()
+
+
+def test_readings_are_drawn_on_the_state_that_they_measure(model, z):
+    runs = [z[0, :25], z[1]]
+    track = pf.filter(model, runs)
+    for given in (runs, [run[:, 0] for run in runs]):
+        speed, cost = pf.plot.states(track, readings={NAMES[0]: given}, states=[1, 0], index=0).axes
+        assert_allclose(cost.lines[-1].get_ydata(), np.append(z[0, :25], np.full(15, np.nan)))
+        assert len(speed.lines) == 1
+        assert speed.get_legend().get_texts()[-1].get_text() == "readings"
+    (ax,) = pf.plot.states(pf.filter(model, z), readings={0: z[..., 0]}, states=[0], index=2).axes
+    assert_allclose(ax.lines[-1].get_ydata(), z[2, :, 0])
+    with pytest.raises(TypeError, match="readings must say which state each measures"):
+        pf.plot.states(track, readings=z, index=0)
+    with pytest.raises(ValueError, match=r"readings\[0\] must have shape \(2, 40, 1\)"):
+        pf.plot.states(track, readings={0: np.zeros((40, 2))}, index=0)
+
+
+def test_a_free_run_sees_no_reading_after_its_lead():
+    rng = np.random.default_rng(0)
+    z, u = rng.normal(size=(2, 2, 30, 1))
+    model = pf.StateSpaceModel(lambda x, u: 0.5 * x + u, 1, Q=1, R=0, x0=[0], P0=1, measurement_angles=[0])
+    z[1, 20] = np.nan
+    expected = [z[1, 4, 0]]  # an exact sensor sets the state
+    for push in u[1, 5:25, 0]:
+        expected.append(0.5 * expected[-1] + push)
+    z[1, 10:] += 2 * np.pi
+    errors = np.angle(np.exp(1j * (z[1, 5:25, 0] - expected[1:])))
+    (ax,) = pf.plot.free_run(model, [z[0], z[1, :25]], [u[0], u[1, :25]], index=1).axes
+    run, measured = ax.lines
+    assert_allclose(run.get_xydata(), np.column_stack([np.arange(5, 25), expected[1:]]))
+    assert_allclose(measured.get_ydata(), z[1, :25, 0])
+    assert ax.get_title("right") == f"RMS error {np.sqrt(np.nanmean(errors**2)):.3g}"
+    with pytest.raises(ValueError, match="lead"):
+        pf.plot.free_run(model, z[0], u[0], lead=30)
+
+
+def test_a_change_is_marked_among_the_innovations():
+    z = np.random.default_rng(0).normal(size=200) + 4 * (np.arange(200) >= 120)
+    diagnosis = pf.diagnose(pf.StateSpaceModel(0, 1, Q=0.5, R=0.5, x0=[0], P0=1), z, blame=False)
+    (ax,) = pf.plot.innovations(diagnosis, t=np.arange(200) / 2).axes
+    assert list(ax.lines[-1].get_xdata()) == [60, 60]
