@@ -56,13 +56,13 @@ class Evidence:
 def change_finding(changes: Changes, whole: Evidence, *, is_alone: bool) -> str:
     """Sentences about the changes, the tracks that were lost, and which steps the other findings cover."""
     losses, lost_at, changed = whole.gross.loss_findings(), whole.gross.lost_at, changes.changed_at >= 0
-    scope = "The findings below come from the steps before that."
+    scope = "The findings below come from the steps before the change."
     # A gate that turns every reading away explains all that follows, whether or not the system has changed.
     if whole.gate is not None and ((lost_at >= 0) & (lost_at <= changes.changed_at + WINDOW // 2))[changed].all():
         return " ".join(losses if is_alone else [*losses, scope])
     advice = losses or ["Look for a faulty sensor or a change in the system: larger noises would only hide it."]
     if is_alone:
-        scope = "The noises were judged on the steps before that, where nothing looks wrong."
+        scope = "The noises were judged on the steps before the change, where nothing looks wrong."
     return " ".join([changes.finding(whole.batch), *advice, scope])
 
 

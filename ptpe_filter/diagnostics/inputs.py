@@ -15,6 +15,7 @@ from .residuals import Masks, Sensors, component_names
 _NOTABLE_SHARE = 0.03  # of the variance that earlier innovations leave unexplained
 _FEWEST_READINGS = 5 * (LAGS + 1)  # five for each lag of the input
 _MOST_READINGS = 20_000  # enough to find any notable share
+_SHORT_LOG_POWER = 2  # the least that holds the test's level for a slow sine, in simulations of 70 to 240 steps
 _NO_VARIATION = 1e-6  # relative: what is left of an input in a direction in which it does not move
 
 
@@ -62,6 +63,8 @@ def _links(reading: str, values: np.ndarray, present: np.ndarray, u: np.ndarray,
     is_own = (tracks[earlier] == tracks[:, None]) & (steps[earlier] < steps[:, None])
     known = _basis(np.column_stack([np.ones(len(e)), e[earlier] * is_own / (np.abs(e).max() or 1)]), 1)
     e, links = e - known @ (known.T @ e), []
+    # Coefficients of a signal's own past are biased in a short log, which makes it seem to follow any slow input.
+    allowance = (1 - known.shape[1] / len(e)) ** _SHORT_LOG_POWER
     for j, name in enumerate(component_names("u", u.shape[-1])):
         lagged = u[tracks[:, None], steps[:, None] - lags, j]
         if not np.ptp(lagged):
@@ -73,7 +76,7 @@ def _links(reading: str, values: np.ndarray, present: np.ndarray, u: np.ndarray,
             continue
         # sᵀ V⁻¹ s, for the sum s of the terms and the sum V of their outer products.
         terms = basis * e[:, None]
-        statistic = np.square(_basis(terms, np.linalg.norm(terms)).sum(0)).sum()
+        statistic = allowance * np.square(_basis(terms, np.linalg.norm(terms)).sum(0)).sum()
         share = (np.square(basis.T @ e).sum() - count * np.square(e).mean()) / (e @ e or 1)
         if statistic > chi2.isf(level, count) and share > _NOTABLE_SHARE:
             correlations = e @ rest / (np.linalg.norm(e) * np.linalg.norm(rest, axis=0).clip(np.finfo(float).tiny))

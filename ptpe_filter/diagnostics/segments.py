@@ -14,6 +14,7 @@ FEWEST_BEFORE, FEWEST_AFTER = 20, 10  # readings
 _READINGS_FOR_A_TERM = 10
 _MOST_INPUTS = 4  # beyond which their leading principal components stand in
 _GRID = 40  # evenly spaced candidates in each round of the search
+_REACH = 3  # of those on each side of the best that the next round covers, since the likelihood has lesser peaks
 _LEAST_VARIANCE = 1e-4  # so that a stretch without any noise has a finite likelihood
 _COLLINEAR = 1e-9  # the share of a regressor's square sum below which the others have taken all of it
 _BLOCK = 10  # readings over which the sizes of errors are averaged, to see whether they come in bursts
@@ -64,14 +65,15 @@ def best_split(rows: np.ndarray, least_gain: float, margin: float) -> Split | No
     whole = _scores(_without_ramp((rows.T @ rows)[None]), penalty)[0]
     tried, gains = np.empty(0, int), np.empty(0)
     while True:
-        # Each round searches between the neighbours of the best so far, and more finely near the end of that range.
+        # Each round searches around the best so far, and more finely near the end of that range.
         distances = np.append(np.linspace(0, high - low, _GRID), np.geomspace(1, high - low + 1, _GRID // 2) - 1)
         places = np.unique(high - distances.round().astype(int))
         found = _split_scores(rows, places, penalty) - whole
         tried, gains, best = np.append(tried, places), np.append(gains, found), found.argmax()
         if found[best] < least_gain / 2 or len(places) > high - low:
             break
-        low, high = places[max(best - 1, 0)], places[min(best + 1, len(places) - 1)]
+        reach = _REACH * (high - low) // _GRID + 1
+        low, high = max(places[best] - reach, low), min(places[best] + reach, high)
     if gains.max() < least_gain:
         return None
     row = int(tried[gains.argmax()])

@@ -59,7 +59,7 @@ def test_a_fault_is_dated_and_not_blamed_on_the_noise(fault, error, symptom):
     found = pf.diagnose(lag(), z[0], u[0])
     (finding,) = found.findings
     assert re.match(rf"The model stopped fitting at step {found.changed_at}: .*{symptom}", finding)
-    assert finding.endswith("judged on the steps before that, where nothing looks wrong.")
+    assert finding.endswith("judged on the steps before the change, where nothing looks wrong.")
     assert found.changed_at.shape == found.lost_at.shape == ()
 
 
@@ -69,7 +69,7 @@ def test_a_noise_that_was_wrong_before_the_change_gets_the_factor_from_before(fa
     model = lag(Q=SIGMA**2 / factor, R=SIGMA**2 / factor, P0=1)
     found = pf.diagnose(model, z, u)
     assert abs(found.changed_at - ONSET) <= 5
-    assert found.findings[0].endswith("The findings below come from the steps before that.")
+    assert found.findings[0].endswith("The findings below come from the steps before the change.")
     times = [float(re.fullmatch(r"[QR] is about (\S+) times too \w+\.", line)[1]) for line in found.findings[1:]]
     assert times == pytest.approx([10, 10], rel=0.4)
 
