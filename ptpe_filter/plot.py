@@ -314,6 +314,6 @@ def _extend_legend(ax: "Axes", entries: dict[str, Any]) -> None:
     entries = vars(ax).setdefault("_ptpe_filter_legend", {}) | entries
     vars(ax)["_ptpe_filter_legend"] = entries
     place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.1}
-    legend = ax.legend(list(entries.values()), ["entry"] * len(entries), ncols=3, frameon=False, **place)
+    legend = ax.legend(list(entries.values()), ["entry"] * len(entries), ncols=4, frameon=False, **place)
     for text, name in zip(legend.get_texts(), entries, strict=True):
         text.set(text=name, **_AS_TYPED)
