@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from .demo import demo
+from .diagnosing import diagnose
 from .learning import fit, train
 from .models import export, inspect
 from .running import compare, run
@@ -38,7 +39,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[train, fit, run, compare, inspect, export, demo],
+    commands=[train, fit, run, diagnose, compare, inspect, export, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=examples(
         "demo",

@@ -30,7 +30,7 @@ from .shared import Command, examples, say
 @shared.column_options()
 @click.option("--out", default="-", metavar="PATH", help="A .csv or .parquet file, or a folder. [default: the screen]")
 @click.option("--format", type=click.Choice(["csv", "parquet"]), help="Where the name in --out does not say.")
-@click.option("--plot", metavar="FILE", help="Draw the states, as .png, .svg or .pdf.")
+@click.option("--plot", metavar="FILE", help="Draw the states and readings, as .png, .svg or .pdf.")
 @click.option("--smooth", is_flag=True, help="Use later readings too. Holds the whole log in memory.")
 @click.option("--lag", type=int, metavar="ROWS", help="Smooth in bounded memory, looking at least this far ahead.")
 @shared.method_option
@@ -78,7 +78,7 @@ def _run_one(model: str, path: str, out: str, format: str | None, plot: str | No
     binding = shared.bind(model, options)
     with contextlib.ExitStack() as stack:
         write = stack.enter_context(table_writer(out, format))
-        sketch = stack.enter_context(sketching(plot)) if plot else None
+        sketch = stack.enter_context(sketching(plot, binding)) if plot else None
         log = stack.enter_context(binding.open(path))
         advance = stack.enter_context(shared.progress(log, wanted=out != "-" or not sys.stdout.isatty()))
         job, told = Run(binding, log), 0
@@ -147,7 +147,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
 @shared.model_argument
 @click.argument("log")
 @shared.column_options()
-@shared.columns("--truth", "The true states, in order. Or STATE=COLUMN for those that are known.")
+@shared.truth_option
 @shared.columns(
     "--methods", f"Such as {shared.METHODS}.", metavar="NAMES", default=["ptpe,ekf,ukf,ckf"], show_default=True
 )
@@ -163,18 +163,14 @@ def compare(
     A higher log_likelihood is better, and nis should be near 1. With --truth, so is a lower rmse, and coverage should
     be near 0.95.
     """
-    import numpy as np
-
     from .. import diagnostics
     from ..io.logs.writing import require_apart, table_writer, to_table
 
     require_apart(filter(None, [out]), [model, log])
     binding = shared.bind(model, options)
-    known = _truth_columns(truth, binding.model.state_names)
-    rows, true = shared.read_whole(binding.open(log, list(known.values()))), None
-    if known:
-        true = np.full((len(rows), binding.sizes.states), np.nan)
-        true[:, list(known)] = rows.z[:, -len(known) :]
+    known = shared.truth_columns(truth, binding.model.state_names)
+    rows = shared.read_whole(binding.open(log, list(known.values())))
+    true = shared.true_states(rows, known, binding.sizes.states)
     extra = {name: value for name, value in binding.settings.estimator.items() if name != "method"}
     given = binding.arguments(rows) | extra | {"start": binding.start}
     table = diagnostics.compare(binding.model, truth=true, methods=methods, **given).rename_axis("method").reset_index()
@@ -184,13 +180,3 @@ def compare(
     if out != "-":
         shown = table if table["error"].astype(bool).any() else table.drop(columns="error")
         click.echo(shown.to_string(index=False, float_format="{:.6g}".format))
-
-
-def _truth_columns(truth: Sequence[str], states: Sequence[str]) -> dict[int, str]:
-    """By the state's position."""
-    pairs = [text.partition("=") for text in truth]
-    if all(equals and state in states for state, equals, _ in pairs):
-        return {states.index(state): column for state, _, column in pairs}
-    if len(truth) != len(states) or any(equals for _, equals, _ in pairs):
-        raise ValueError(f"--truth needs a column for each of {', '.join(states)}, or STATE=COLUMN for some of them")
-    return dict(enumerate(truth))

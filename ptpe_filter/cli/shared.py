@@ -10,6 +10,8 @@ import click
 from ..io.logs.options import SECONDS
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ..fleet.binding import Binding
     from ..io.logs.reading import Chunk, Log
 
@@ -100,6 +102,7 @@ gate_option = click.option(
 components_option = click.option("--components", type=int, metavar="K", help="Carry a mixture of up to K Gaussians.")
 iterations_option = click.option("--iterations", type=int, metavar="N", help="Linearise again about the posterior.")
 rank_option = click.option("--rank", type=int, metavar="R", help="Reduce a large hidden state's covariance to rank R.")
+truth_option = columns("--truth", "The true states, in order. Or STATE=COLUMN for those that are known.")
 layout_options = together(
     _format_option("--separator", "One character, tab or space.", metavar="TEXT"),
     _format_option("--encoding", "Such as cp1251. Unicode and Windows-1252 need none.", metavar="NAME"),
@@ -159,3 +162,24 @@ def read_whole(log: "Log") -> "Chunk":
             advance()
     report(log.notes)
     return Chunk.join(chunks)
+
+
+def truth_columns(truth: Sequence[str], states: Sequence[str]) -> dict[int, str]:
+    """By the state's position."""
+    pairs = [text.partition("=") for text in truth]
+    if all(equals and state in states for state, equals, _ in pairs):
+        return {states.index(state): column for state, _, column in pairs}
+    if len(truth) != len(states) or any(equals for _, equals, _ in pairs):
+        raise ValueError(f"--truth needs a column for each of {', '.join(states)}, or STATE=COLUMN for some of them")
+    return dict(enumerate(truth))
+
+
+def true_states(rows: "Chunk", known: dict[int, str], size: int) -> "np.ndarray | None":
+    """(T, size), from the `known` columns, which follow the readings. NaN for the other states."""
+    import numpy as np
+
+    if not known:
+        return None
+    true = np.full((len(rows), size), np.nan)
+    true[:, list(known)] = rows.z[:, -len(known) :]
+    return true

@@ -38,6 +38,7 @@ from ..model.inputs import Inputs, step_vector
 from ..model.state_space import StateSpaceModel, definition_of
 from ..moments.methods import Method, resolve_method
 from ..nests import map_tensors, unflatten
+from .alarm import Alarm
 from .history import History, PastStep, private_copy
 from .job import Report, StageFailed
 from .links import Link
@@ -81,6 +82,7 @@ class Checkpoint(NamedTuple):
     dt: ArrayLike = None
     reports: dict[str, Report] | None = None  # of the last update, for each sensor. Any of their fields may be None.
     past: tuple[SavedStep, ...] = ()
+    alarm: Alarm | None = None
 
 
 class _Overridable(Generic[Value]):
@@ -111,10 +113,13 @@ class KalmanFilter:
             It counts the model's own states, whose covariance is kept whole.
         lag: Remember this many past steps, for `smoothed` and for readings with a `delay`.
         differentiable: Keep the graph from step to step, and return tensors.
+        alarm: Watch for the model to stop fitting, with at most this many false alarms for each step and track, such as
+            1e-6. See `changed_at`.
     """
 
     _estimate: Estimate
     _history: History
+    _alarm: Alarm | None
     _last_predict: Call
     _this_step: tuple[Estimate | None, Sequence[Estimate]]  # after the last predict, and after the last update since
     _last_update: tuple[list[Call], list[Estimate]] | dict[str, Report] | None  # the reports alone, after `_resume`
@@ -131,6 +136,7 @@ class KalmanFilter:
         rank: int | None = None,
         lag: int = 0,
         differentiable: bool = False,
+        alarm: float | None = None,
     ) -> None:
         definition = definition_of(model)
         options = Options(resolve_method(method), engine, gate, iterations, components, True, differentiable, rank)
@@ -138,7 +144,8 @@ class KalmanFilter:
         with gradients(differentiable):
             start = unflatten(flattened(starting_belief(definition, None, kind), batch), batch)
             start = map_tensors(start, torch.clone)  # the user may go on to edit x0 or P0
-            self._resume(Checkpoint(model, options, lag, kind, start))
+            silent = None if alarm is None else Alarm.of(alarm, math.prod(batch))
+            self._resume(Checkpoint(model, options, lag, kind, start, alarm=silent))
         self.recapture()
 
     def recapture(self) -> None:
@@ -163,6 +170,8 @@ class KalmanFilter:
             if self._history.lag:
                 self._history.add(self._estimate, call, estimate, call)
             self._estimate, self._last_predict, self._this_step = estimate, call, (estimate, ())
+            if self._alarm is not None:
+                self._alarm = self._alarm.after_predict()
 
     def update(self, z: ArrayLike, *, u: ArrayLike = None, R: ArrayLike = None, h: Any = None, delay: int = 0) -> None:
         """Condition the belief on a reading.
@@ -190,6 +199,8 @@ class KalmanFilter:
             else:
                 self._estimate, estimates = self._run_all(calls)
             self._last_update, self._this_step = (calls, estimates), (self._this_step[0], estimates)
+            if self._alarm is not None:
+                self._alarm = self._alarm.after_update(calls, estimates, delay)
 
     def predict_reading(
         self, *, u: ArrayLike = None, h: Any = None, R: ArrayLike = None, sensor: str | None = None
@@ -272,6 +283,26 @@ class KalmanFilter:
         predicted, updated = self._this_step
         steps = [predicted, *updated] if predicted else updated
         return self._for_each_track(any_sampled(steps, self._estimate).reshape(self._batch))
+
+    @_Overridable
+    def changed_at(self) -> Array:
+        """The step (...) at which the model stopped fitting, once the `alarm` has rung, or −1. None without an alarm.
+
+        The first predict begins step 0. The value stays until `reset_alarm`, even if the belief is assigned.
+        """
+        if self._alarm is None:
+            return None
+        steps = self._alarm.changed_at.reshape(self._batch)
+        if self._kind.numpy:
+            return steps.copy() if self._batch else steps.item()
+        return torch.tensor(steps, device=self._kind.device)
+
+    def reset_alarm(self) -> None:
+        """Silence the `alarm` of every track, and forget the evidence so far. Steps go on being counted."""
+        with self._lock:
+            if self._alarm is None:
+                raise ValueError("reset_alarm needs KalmanFilter(..., alarm=)")
+            self._alarm = self._alarm.cleared()
 
     # The last update. With named sensors, all but the log-likelihood are dicts of those that it named.
 
@@ -424,6 +455,7 @@ class KalmanFilter:
         self._history = History(saved.lag, map(past_step, saved.past))
         self._last_predict = Call(False, "", saved.u, saved.dt)
         self._last_update, self._this_step = saved.reports, (None, ())
+        self._alarm = saved.alarm
 
     def _checkpoint(self) -> Checkpoint:
         def belief_in(estimate: Estimate) -> Distribution:
@@ -438,7 +470,7 @@ class KalmanFilter:
                     SavedStep(belief_in(step.before), tuple(step.calls), unflatten(step.links(), self._batch))
                     for step in self._history.steps
                 )
-            state = belief_in(self._estimate), self._last_predict.u, self._last_predict.dt, reports, past
+            state = belief_in(self._estimate), self._last_predict.u, self._last_predict.dt, reports, past, self._alarm
         return Checkpoint(self.model, self._stepper.options, self._history.lag, self._kind, *state)
 
     def __copy__(self) -> "KalmanFilter":
@@ -470,6 +502,7 @@ _OWN_ATTRIBUTES = frozenset(
         "_last_predict",
         "_last_update",
         "_this_step",
+        "_alarm",
     }
 )
 

@@ -169,7 +169,7 @@ class Run:
         log, usual, noted = self._log, None, self._binding.sizes.takes_dt
         seen = np.zeros(sum(map(len, self._binding.z.values())), bool)
         for chunk in log:
-            seen |= ~np.isnan(chunk.z).all(0)
+            seen |= ~np.isnan(chunk.z[:, : len(seen)]).all(0)
             if not noted and chunk.dt is not None and len(moves := np.flatnonzero(chunk.dt)):
                 usual = usual or float(np.median(chunk.dt[moves[:100]]))
                 if noted := bool(len(odd := moves[np.abs(chunk.dt[moves] / usual - 1) > 0.5])):

@@ -25,6 +25,7 @@ from ...model.inputs import Inputs
 from ...model.state_space import StateSpaceModel, definition_of
 from ...moments.methods import Method
 from . import schema
+from .alarms import described_alarm, restored_alarm
 from .schema import require
 from .tensors import Tensors
 
@@ -57,6 +58,7 @@ class FilterWriter:
             if reports is None
             else {sensor: self._report(report, f"report.{i}") for i, (sensor, report) in enumerate(reports.items())},
             past=tuple(self._moment(step, f"past.{i}") for i, step in enumerate(checkpoint.past)),
+            alarm=None if checkpoint.alarm is None else described_alarm(checkpoint.alarm, self._tensors),
         )
 
     def _put(self, key: str, value: ArrayLike) -> schema.Name | None:
@@ -126,7 +128,8 @@ class FilterReader:
         if saved.reports is not None:
             require(saved.reports or self._definition.has_named_sensors, "its last update has no report")
             reports = {sensor: self._report(report, sensor) for sensor, report in saved.reports.items()}
-        return Checkpoint(self._model, self._options, saved.lag, self._kind, belief, u, dt, reports, past)
+        alarm = None if saved.alarm is None else restored_alarm(saved.alarm, self._tensors, self._batch)
+        return Checkpoint(self._model, self._options, saved.lag, self._kind, belief, u, dt, reports, past, alarm)
 
     def _array(self, key: schema.Name | None) -> Tensor | None:
         return None if key is None else self._tensors.real(key)

@@ -166,6 +166,23 @@ class Report(Record):
     innovation_cov: Name | None = None
 
 
+class Watch(Record):
+    """The fields of `filters.alarm.Watch`, for one sensor."""
+
+    sensor: str
+    last: Name
+    sums: Name
+    onsets: Name
+
+
+class Alarm(Record):
+    rate: float
+    changed_at: Name
+    watches: tuple[Watch, ...]
+    predicts: Annotated[int, Meta(ge=0, le=2**53)]
+    reads: Annotated[int, Meta(ge=0, le=2**62)]
+
+
 class Filter(Record):
     method: Method
     engine: Engine
@@ -180,6 +197,7 @@ class Filter(Record):
     dt: Name | None = None
     reports: dict[str, Report] | None = None  # by sensor, once there has been an update
     past: tuple[Moment, ...] = ()
+    alarm: Alarm | None = None
 
 
 class Description(Record):
