@@ -22,7 +22,8 @@ static void carve_stage_gradient(stage_gradient *g, arena *a, const ptpe_filter 
     const int size = filter->size, m = stage->function.output_size, count = g->variables = size + stage->noisy_size;
     g->stage = *stage, g->stage.function = reversible(stage->function);
     carve_linearising(&g->s, a, filter, &g->stage, size, 1);
-    carve_linearisation_gradient(&g->function, a, &g->s.l), carve_noise_gradient(&g->noise, a, &g->s);
+    carve_linearisation_gradient(&g->function, a, &g->s.l, stage->function.cells);
+    carve_noise_gradient(&g->noise, a, &g->s);
     if (has_substeps(stage)) carve_substeps_gradient(&g->substeps, a, &g->s);
     carve_correction_gradient(&g->correction, a, &g->s, larger(count, m));
     g->slopes = carve_matrix(a, m, larger(count, m)), g->outputs = carve_gaussian_gradient(a, m, size);

@@ -64,14 +64,16 @@ static void carve_check_gradient(check_gradient *c, arena *a, const ptpe_functio
     c->residuals = carve_matrix(a, GROUP, f->sources);
 }
 
-static void carve_linearisation_gradient(linearisation_gradient *g, arena *a, linearisation *l) {
+/* `cells` are those that the function had before it was made `reversible`. */
+static void carve_linearisation_gradient(linearisation_gradient *g, arena *a, linearisation *l,
+                                         const ptpe_cells *cells) {
     const ptpe_function *f = l->sweep.f;
     const int n = f->input_size, m = f->output_size, r = f->latent, rows = f->point_count ? POINT_ROWS : 0;
     g->l = l, g->gains = carve_matrix(a, r, m), g->jacobian = carve_matrix(a, m, n);
     g->output = carve_matrix(a, r + 1, m), g->omega = carve_matrix(a, m, m);
     g->input = carve_matrix(a, r + 1, n), g->cov = carve_matrix(a, n, n), g->noise = carve_reals(a, 1, (size_t)m);
     carve_sweep_gradient(&g->sweep, a, &l->sweep);
-    if (expands(f)) carve_residual_gradient(&g->residual, a, f);
+    if (expands(f)) carve_residual_gradient(&g->residual, a, f, cells);
     g->point_values = carve_matrix(a, rows, f->slots), g->point_grads = carve_matrix(a, rows, f->slots);
     g->changes = carve_matrix(a, f->point_count + 1, m);
     if (f->probes) carve_check_gradient(&g->check, a, f);

@@ -8,7 +8,8 @@ typedef struct {
 
 static void carve_transform_gradient(transform_gradient *g, arena *a, const ptpe_function *f) {
     g->function = reversible(*f);
-    carve_transform(&g->forward, a, &g->function), carve_linearisation_gradient(&g->own, a, &g->forward.l);
+    carve_transform(&g->forward, a, &g->function);
+    carve_linearisation_gradient(&g->own, a, &g->forward.l, f->cells);
 }
 
 static size_t reverse_moments_work(const ptpe_function *f) {
