@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .io.files import load as load
     from .io.files import save as save
     from .learning import fit as fit
+    from .learning import standard_errors as standard_errors
     from .learning import train as train
     from .model.belief import Belief as Belief
     from .model.state_space import StateSpaceModel as StateSpaceModel
@@ -57,7 +58,7 @@ _EXPORTS = {
     "model.timeline": ("align",),
     "filters.track": ("Track",),
     "onnx": ("from_onnx",),
-    "learning": ("fit", "train"),
+    "learning": ("fit", "standard_errors", "train"),
     "diagnostics": ("compare", "diagnose", "forecast", "simulate", "summary"),
     "io.files": ("load", "save"),
     "export": ("export_c",),

@@ -2,5 +2,6 @@
 
 from .fitting import fit
 from .training import train
+from .uncertainty import standard_errors
 
-__all__ = ["fit", "train"]
+__all__ = ["fit", "standard_errors", "train"]

@@ -2,20 +2,30 @@
 
 import math
 import numbers
+from contextlib import suppress
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
+from torch import Tensor
 
+from .scoring import information_in
 from .search import NEGLIGIBLE, Search
 
 _MOST_SETBACKS = 8
+_ROUND, _SHORT_ROUND = 100, 25  # steps of L-BFGS, and those if a covariance has come to the end of its reach
+_COVARIANCE_REACH = 1.5  # in a log standard deviation or a correlation's slope, for one round
+_PROBE = 1e-4  # of a parameter's size: small, and yet far above the rounding of float32
+_LEAST_INFORMATION = 100.0  # so that a parameter which has no effect yet moves by a tenth of its size at first
 
 
 def lbfgs(search: Search, epochs: int) -> None:
-    """Take L-BFGS steps from the best point, until they gain nothing or `epochs` are spent in all."""
-    parameters, start, level, first = search.parameters, search.best, search.highest, search.epochs
-    scale, count = parameters.scale, sum(search.likelihood.readings.track_lengths)
+    """Take a round of L-BFGS steps from the best point, until they gain nothing or `epochs` are spent in all.
+
+    The scales change as the noise falls, so each round measures them anew. And a covariance may move only so far in
+    one: while f is still poor, R would otherwise fall to where it has no slope to come back by.
+    """
+    start, level, first, scale = search.best, search.highest, search.epochs, _standard_errors(search)
 
     def loss(position: np.ndarray) -> tuple[float, np.ndarray]:
         vector = start + scale * torch.from_numpy(position).to(scale)
@@ -26,17 +36,37 @@ def lbfgs(search: Search, epochs: int) -> None:
             if not position.any():
                 raise
             return 1.0, np.zeros_like(position)  # worse than the start, so the line search steps back
-        return (level - result.total) / count, -(slopes * scale).cpu().double().numpy() / count
+        return level - result.total, -(slopes * scale).cpu().double().numpy()
 
-    def after_epoch(_: np.ndarray) -> None:
+    def after_epoch(position: np.ndarray) -> None:
         search.end_epoch(search.highest)
-        if search.has_settled(first):
+        is_held_back = search.epochs - first >= _SHORT_ROUND and (np.abs(position) > 0.999 * reach).any()
+        if is_held_back or search.has_settled(first):
             raise StopIteration
 
-    options = {"maxiter": epochs - first, "maxcor": 50, "ftol": 0, "gtol": NEGLIGIBLE / count}
-    minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", callback=after_epoch, options=options)
+    reach = torch.where(search.in_covariances, _COVARIANCE_REACH / scale, math.inf).cpu().double().numpy()
+    options = {"maxiter": min(_ROUND, epochs - first), "maxcor": 50, "ftol": 0, "gtol": NEGLIGIBLE}
+    given = {"jac": True, "bounds": Bounds(-reach, reach), "callback": after_epoch, "options": options}
+    minimize(loss, np.zeros(len(start)), method="L-BFGS-B", **given)
     if search.epochs == first:
         search.end_epoch(search.highest)
+
+
+def _standard_errors(search: Search) -> Tensor:
+    """Roughly, each parameter's if the others were known, from one run of the filter for each group of them."""
+    parameters, point = search.parameters, search.rounded(search.best)
+    scale, moves = parameters.scale.clone(), []
+    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], len(point))).to(point)
+    for group in parameters.groups:
+        if group.start >= parameters.first_weight:
+            scale[group] = float(point[group].abs().mean()) or 1.0
+        moves.append(torch.zeros_like(point))
+        moves[-1][group] = _PROBE * (signs * scale)[group]
+    with suppress(ValueError):  # at the edge of where the filter works, their sizes have to do
+        for group, information in zip(parameters.groups, information_in(search, point, moves), strict=True):
+            each = information / (group.stop - group.start) / _PROBE**2
+            scale[group] /= math.sqrt(_LEAST_INFORMATION + each) if math.isfinite(each) else 1
+    return scale
 
 
 def require_rate(value: object) -> None:

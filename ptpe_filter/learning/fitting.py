@@ -20,9 +20,11 @@ from .parameters import Parameters
 from .progress import progress_bar
 from .search import Search, converge, score
 
-_FEW = 100  # parameters, up to which native finite differences beat autograd
+_FEW = 100  # parameters, up to which scoring's run for each is worth its fewer steps
 _ADAM_WINDOWS, _EXACT_WINDOWS = 64, 1024  # side by side, at most
-_UPDATES = 300
+_UPDATES = 300  # unless `epochs` says otherwise. Native gradients are cheap enough for more.
+_NATIVE_UPDATES = {"lbfgs": 600, "adam": 3000}
+_LONG_LOG = 50_000  # steps, from which Adam's updates come to less than a fifth of L-BFGS's work
 _ROUNDS = 10  # of fitting and gating in turn, at most
 
 
@@ -72,13 +74,14 @@ def fit(
         gate: Leave out the readings that `filter` rejects at this probability, such as 0.999. The first fit counts
             every possible reading, and each later one those that the last model lets through, until those settle.
         rank: As for `filter`.
-        optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes Adam for more than
-            100 weights or if `learning_rate` is given, scoring for up to 100 parameters on the native engine, and
-            otherwise L-BFGS.
-        epochs: How often to go through the log. By default Adam makes about 300 updates, and the others run until
-            they converge.
+        optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes scoring for up to
+            100 parameters on the native engine, and otherwise L-BFGS. It takes Adam if `learning_rate` is given, and
+            for more than 100 weights on the torch engine or on a log of over 50,000 steps.
+        epochs: How often to go through the log. By default Adam makes about 3,000 updates, or 300 on the torch engine,
+            and the others run until they converge.
         learning_rate: Adam's, at its peak. By default 0.01.
-        window: How many steps of a track are differentiated at a time. Adam's gradients reach back three windows.
+        window: On the torch engine, how many steps of a track are differentiated at a time. Adam's gradients reach
+            back three windows there. On either engine, one of its updates takes 64 windows.
         seed: For the order in which Adam visits a long log.
         progress: Whether to draw a progress bar. By default, only on a terminal.
 
@@ -103,7 +106,7 @@ def fit(
     settings = _Settings(learn, options, optimiser, epochs, learning_rate, window, seed, progress)
 
     with torch.inference_mode(False), torch.no_grad():
-        problem = _pose(model, z, u, dt, rank)
+        problem = pose_for_fit(model, z, u, dt, rank)
         search, converged = _maximise(model, problem, settings, None)
         fits = 1
         while gate and (rejected := _new_rejections(search, gate)):
@@ -119,7 +122,7 @@ def fit(
     return np.array(search.history)
 
 
-def _pose(model: StateSpaceModel, z: ArrayLike, u: ArrayLike, dt: ArrayLike, rank: int | None) -> Problem:
+def pose_for_fit(model: StateSpaceModel, z: ArrayLike, u: ArrayLike, dt: ArrayLike, rank: int | None) -> Problem:
     """The problem that `filter` would run, in the highest precision that the device of `z` has."""
     definition = definition_of(model)
     device = kind_of_readings(definition, z).device
@@ -137,28 +140,37 @@ def _new_rejections(search: Search, gate: float) -> Marks | None:
     return None if all(torch.equal(marks, left_out[sensor]) for sensor, marks in rejected.items()) else rejected
 
 
-def _default_optimiser(parameters: Parameters, problem: Problem, options: Options) -> str:
-    """Adam for many weights, scoring where a run is cheap or autograd may be blind, and else L-BFGS."""
+def likelihood_of(
+    model: StateSpaceModel, problem: Problem, learn: str | Sequence[str], options: Options, window: int
+) -> Likelihood:
+    """As a function of the parts that `learn` names. It has yet to be planned."""
+    parameters = Parameters(model, learn, problem)
+    if not problem.compiled.definition.is_current():  # the matrices to be learned are now copies
+        problem = problem.recompiled(definition_of(model))
+    return Likelihood(problem, parameters, options, window)
+
+
+def _default_optimiser(likelihood: Likelihood, options: Options) -> str:
+    """Scoring where a run is cheap or autograd may be blind, Adam where a whole gradient is costly, and else L-BFGS."""
+    parameters, readings, stages = likelihood.parameters, likelihood.readings, likelihood.stages
     count = len(parameters.origin)
     if count - parameters.first_weight > _FEW:
-        return "adam"
-    if not all(function.program for stage in problem.stages for function in stage.weighted):
+        is_cheap = likelihood.has_native_gradients and sum(readings.track_lengths) <= _LONG_LOG
+        return "lbfgs" if is_cheap else "adam"
+    if not all(function.program for stage in stages for function in stage.weighted):
         return "scoring"  # what capture cannot see through, autograd may not either
-    is_native = options.engine_for(problem.readings.kind, problem.stages) == "native"
-    return "scoring" if count <= _FEW and is_native else "lbfgs"
+    return "scoring" if count <= _FEW and options.engine_for(readings.kind, stages) == "native" else "lbfgs"
 
 
 def _maximise(
     model: StateSpaceModel, problem: Problem, settings: _Settings, rejected: Marks | None
 ) -> tuple[Search, bool]:
     """Fit once, without the `rejected` readings. Also returns whether the fit converged."""
-    parameters = Parameters(model, settings.learn, problem)
-    if not problem.compiled.definition.is_current():  # the matrices to be learned are now copies
-        problem = problem.recompiled(definition_of(model))
-    optimiser = settings.optimiser
+    likelihood = likelihood_of(model, problem, settings.learn, settings.options, settings.window)
+    parameters, optimiser = likelihood.parameters, settings.optimiser
     if optimiser == "auto":
-        optimiser = "adam" if settings.learning_rate else _default_optimiser(parameters, problem, settings.options)
-    likelihood, by_adam = Likelihood(problem, parameters, settings.options, settings.window), optimiser == "adam"
+        optimiser = "adam" if settings.learning_rate else _default_optimiser(likelihood, settings.options)
+    by_adam = optimiser == "adam"
     if optimiser == "scoring":
         likelihood.plan_for_differences()
     else:
@@ -166,14 +178,16 @@ def _maximise(
     if settings.options.gate:  # any gate rejects an impossible reading, so not even the first fit counts those
         likelihood.leave_out(rejected or likelihood.impossible())
     first, converged = likelihood.run(None), True
-    epochs = settings.epochs or (math.ceil(_UPDATES / len(likelihood.blocks)) if by_adam else None)
+    updates = _NATIVE_UPDATES.get(optimiser, _UPDATES) if likelihood.has_native_gradients else _UPDATES
+    epochs = settings.epochs or (math.ceil(updates / len(likelihood.blocks)) if by_adam else None)
     with progress_bar("Fitting", epochs, "epochs", settings.progress) as bar:
         search = Search(likelihood, first, bar)
         try:
             if by_adam and epochs:
                 adam(search, epochs, settings.learning_rate or 0.01, settings.seed)
             else:
-                converged = converge(search, epochs or _UPDATES, score if optimiser == "scoring" else lbfgs)
+                converged = converge(search, epochs or updates, score if optimiser == "scoring" else lbfgs)
+                converged |= len(parameters.origin) - parameters.first_weight > _FEW and search.has_levelled_off
         finally:
             parameters.keep(search.improvement)
     if not by_adam:

@@ -56,7 +56,7 @@ class Pass(NamedTuple):
 
 
 class Likelihood:
-    """The problem's log-likelihood as a function of the parameters. The vector None stands for the model as it was given.
+    """The problem's log-likelihood as a function of the parameters. The vector None is the model as it was given.
 
     Attributes:
         readings: Those that count: all of the problem's, but for the ones that `left_out` marks.
@@ -292,10 +292,8 @@ class Likelihood:
                     raise ValueError("the gradient of the log-likelihood is not finite")
                 seeds = [torch.zeros_like(seed) for seed in seeds]
                 seeds[1][earlier] = on_starts[following].detach()
-                if (
-                    not seeds[1].any()
-                    or (change * parameters.scale).norm() < tolerance * (total * parameters.scale).norm()
-                ):
+                has_settled = (change * parameters.scale).norm() < tolerance * (total * parameters.scale).norm()
+                if has_settled or not seeds[1].any():
                     break
         later.update((track, outgoing[rows[0]].clone()) for track, rows in rows_by_track.items())
         return total

@@ -1,5 +1,6 @@
 """What `fit` learns, as one unconstrained vector."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.functional import jacobian
 
 from ..arrays import as_covariance, covariance_matrix
 from ..capture.function import Function, learnable
@@ -17,6 +19,7 @@ from ..model.problem import Problem
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel
 from ..model.unknowns import NO_UNKNOWNS, Unknowns
+from .names import entry_names, weight_name
 
 Values = dict[str, Tensor]  # x0, P0 and each constant noise, by a name such as "R['gps']"
 
@@ -140,6 +143,13 @@ class Covariance:
         self.origin = torch.cat([start.new_zeros(self.deviations), slopes])
         self.scale = torch.ones_like(self.origin)
 
+    @property
+    def free_entries(self) -> Tensor:
+        """Which entries of its `value` can change, leaving out those above the diagonal."""
+        if self.form == "full":
+            return self.pairs | torch.diag_embed(self.free)
+        return self.free[0] if self.form == "scalar" else self.free
+
     def value(self, numbers: Tensor) -> Tensor:
         """The covariance for these entries of the vector, in its form: a scalar, the diagonal or matrices."""
         gains = (2 * numbers[: self.deviations].clamp(-_RANGE, _RANGE)).exp()
@@ -160,6 +170,7 @@ class Mean:
         variances = torch.stack([c.diagonal(0, -2, -1).reshape(-1, start.shape[-1]).mean(0) for c in covariances])
         deviations = variances.sum(0).sqrt()
         self.shape, self.origin = start.shape, start.flatten()
+        self.free_entries = torch.ones_like(start, dtype=torch.bool)
         self.scale = torch.where(deviations > 0, deviations, 1).expand(start.shape).flatten()
 
     def value(self, numbers: Tensor) -> Tensor:
@@ -188,7 +199,7 @@ class Parameters:
         self._constants = {each.name: each for each in attributes if each.value is not None}
         self._given = {each.name: each.value.detach() for each in attributes if each.value is not None}
         self._parts = {each.name: self._part(each) for each in chosen if each.value is not None}
-        found = []
+        self._chosen, found = chosen, []
         for each in chosen:
             matrix = each.held if each.function and isinstance(each.held, Tensor) else None
             if matrix is not None and not matrix.requires_grad and not each.unknowns.reaches(matrix):
@@ -255,15 +266,48 @@ class Parameters:
             else:
                 attribute.assign(self._model, value)
 
-    def probes(self, vector: Tensor, curvature: Tensor) -> Tensor:
-        """A small share of each parameter's standard error or size, but enough to change a weight of low precision."""
+    def quantities(self) -> tuple[list[str], Tensor, Tensor]:
+        """What the vector stands for, in the user's terms: names, the values as given, and their slopes against it.
+
+        A covariance has a quantity for each entry that is free, on or below its diagonal.
+        """
+        names, values, slopes = list[str](), list[Tensor](), list[Tensor]()
+        for name, part in self._parts.items():
+            given = self._given[name]
+            if isinstance(part, Covariance) and part.form != "full":
+                given = part.variances[0] if part.form == "scalar" else part.variances
+            is_free = part.free_entries.flatten()
+            names += itertools.compress(entry_names(name, given.shape), is_free.tolist())
+            values.append(given.flatten()[is_free])
+            slopes.append(jacobian(part.value, part.origin).reshape(len(is_free), -1)[is_free])
+        for i, weight in enumerate(self.weights):
+            names += entry_names(self._name_of(weight) or f"weights {i}", weight.shape)
+        weights = self.origin[self.first_weight :]
+        return names, torch.cat([*values, weights]), torch.block_diag(*slopes, torch.ones_like(weights).diag())
+
+    def _name_of(self, weight: Tensor) -> str | None:
+        for each in self._chosen:
+            held = getattr(self._model, each.letter)  # a matrix has been replaced by its copy
+            held = held[each.equation.sensor] if each.equation and each.equation.is_named else held
+            if each.function and (name := weight_name(weight, each.name, held, each.function)):
+                return name
+        return None
+
+    def probes(self, vector: Tensor, curvature: Tensor, share: float = 2e-3) -> Tensor:
+        """A small `share` of each parameter's standard error or size, and enough to change a float32 weight."""
         sizes, least = self.scale.clone(), torch.zeros_like(vector)
         if self.weights:
             first, rounding = self.first_weight, max(torch.finfo(weight.dtype).eps for weight in self.weights)
             sizes[first:] = torch.where(vector[first:] != 0, vector[first:].abs(), 1)
             least[first:] = 2 * rounding * vector[first:].abs()
-        informed = torch.minimum(2e-3 * curvature.rsqrt(), 1e-2 * sizes)
+        informed = torch.minimum(share * curvature.rsqrt(), 1e-2 * sizes)
         return torch.where(curvature > 0, informed, 1e-5 * sizes).maximum(least)
+
+    @property
+    def groups(self) -> list[slice]:
+        """The entries of x0, of each covariance, and of each tensor of weights."""
+        ends = itertools.accumulate([*self._sizes, *(weight.numel() for weight in self.weights)], initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(ends) if pair[0] < pair[1]]
 
     def reach(self, vector: Tensor) -> Tensor:
         """How far one step may move each parameter. Without a limit, a saturated unit's weights would run away."""

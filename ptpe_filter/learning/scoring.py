@@ -16,7 +16,7 @@ from ..model.stage import Stage
 
 
 class Objective(Protocol):
-    """A filter's log-likelihood as a function of a vector of parameters. It remembers the best point that it has seen."""
+    """A filter's log-likelihood as a function of a vector of parameters. It remembers the best point seen."""
 
     best: Tensor
     highest: float  # the log-likelihood there
@@ -63,7 +63,7 @@ class Scoring:
         """Measure them at the best point, by one run of the filter for each parameter."""
         objective = self._objective
         point = objective.rounded(objective.best)
-        found = _differences(objective, point, objective.probes(point, self._curvature))
+        found = differences(objective, point, objective.probes(point, self._curvature))
         self._curvature = found.information.diagonal()
         return found
 
@@ -128,28 +128,47 @@ def moved(point: Tensor, where: int | list[int], change: float) -> Tensor:
     return result
 
 
-def _differences(objective: Objective, point: Tensor, probes: Tensor) -> Derivatives:
+def differences(objective: Objective, point: Tensor, probes: Tensor) -> Derivatives:
     """The derivatives by forward differences. The runs advance together, so only one block is held at a time."""
     others = [objective.rounded(moved(point, i, probe)) for i, probe in enumerate(probes.tolist())]
     runs = [objective.results(other) for other in others]
     gains, information = torch.zeros_like(point), point.new_zeros(len(point), len(point))
     for centre in objective.results(point):
-        sensors = {i: _Whitener(stage, centre.reports[i]) for i, stage in enumerate(objective.stages) if stage.measures}
-        changes = []
+        metric, changes = _FisherMetric(objective.stages, centre), []
         for i, run in enumerate(runs):
             try:
                 result = next(run)
             except ValueError:  # at the edge of where the filter works: look the other way, or else hold it still
                 if not probes[i]:
                     raise
-                return _differences(objective, point, moved(probes, i, -float(probes[i]) * (2 if probes[i] > 0 else 1)))
+                return differences(objective, point, moved(probes, i, -float(probes[i]) * (2 if probes[i] > 0 else 1)))
             gains[i] += (result.log_likelihood - centre.log_likelihood).sum()
-            changes.append(torch.cat([whitener.change(result.reports[j]) for j, whitener in sensors.items()]))
+            changes.append(metric.change(result))
         information += linalg.gram(torch.stack(changes))
     taken = torch.stack(others).diagonal() - point
     rate = torch.where(taken != 0, 1 / taken, 0)
     # A probe h gains g h − ½ I h², so adding the second term back leaves the gradient g.
     return Derivatives(point, (gains + information.diagonal() / 2) * rate, information * rate * rate[:, None])
+
+
+def information_in(objective: Objective, point: Tensor, moves: Sequence[Tensor]) -> list[float]:
+    """moveᵀ information move, for each of some small moves. Raises ValueError where the filter fails."""
+    runs, totals = [objective.results(point + move) for move in moves], [0.0] * len(moves)
+    for centre in objective.results(point):
+        metric = _FisherMetric(objective.stages, centre)
+        for i, run in enumerate(runs):
+            totals[i] += float(metric.change(next(run)).square().sum())
+    return totals
+
+
+class _FisherMetric:
+    """A `_Whitener` for each sensor."""
+
+    def __init__(self, stages: Sequence[Stage], centre: Result) -> None:
+        self._sensors = {i: _Whitener(stage, centre.reports[i]) for i, stage in enumerate(stages) if stage.measures}
+
+    def change(self, result: Result) -> Tensor:
+        return torch.cat([whitener.change(result.reports[i]) for i, whitener in self._sensors.items()])
 
 
 class _Whitener:

@@ -12,6 +12,7 @@ from .likelihood import Likelihood, Pass
 from .scoring import Scoring, moved
 
 NEGLIGIBLE = 1e-3  # in log-likelihood: what moving 0.05 standard errors from the maximum costs
+_SLIGHT = 0.02  # for each step: what a reading gains when its predictions come 2% closer
 
 
 class Search:
@@ -63,6 +64,12 @@ class Search:
     def has_settled(self, since: int) -> bool:
         """Whether the last three epochs, all after epoch `since`, gained next to nothing."""
         return self.epochs - since >= 3 and self.highest - self.history[-4] < NEGLIGIBLE
+
+    @property
+    def has_levelled_off(self) -> bool:
+        """Whether the last tenth of the epochs gained little for each step of the log. A network never quite stops."""
+        steps = sum(self.likelihood.readings.track_lengths)
+        return self.highest - self.history[-1 - self.epochs // 10] < _SLIGHT * steps
 
     def end_epoch(self, log_likelihood: float) -> None:
         self.history.append(log_likelihood)

@@ -13,6 +13,7 @@ from torch import nn
 
 import ptpe_filter as pf
 from ptpe_filter.learning import fitting, likelihood
+from tests.support.oracles import mlp
 
 F, H = np.array([[0.8, 0.3], [-0.2, 0.7]]), np.array([[1.0, 0.0], [0.5, 1.0]])
 TRUTH = {"F": F, "H": H, "Q": np.array([[0.5, 0.2], [0.2, 0.3]]), "R": np.diag([0.2, 0.4])}
@@ -472,3 +473,16 @@ def test_each_track_may_have_its_own_input_noise_and_inputs_may_come_from_infere
         z, u, dt = (torch.rand(shape, dtype=torch.float64) for shape in ((2, 4, 1), (1, 1), ()))
     history = pf.fit(model, z, u, dt=dt, optimiser="lbfgs", epochs=1)
     assert history[-1] == pytest.approx(pf.filter(model, z, u, dt=dt).log_likelihood.sum().item())
+
+
+def test_the_default_for_many_weights_finds_the_noise_of_the_readings():
+    """Unchecked, R falls to zero while f is still poor, and f then learns to predict from readings taken as exact."""
+    u, x = np.repeat(np.random.randn(200, 1), 4, 0), np.zeros((800, 2))
+    for t in range(1, 800):
+        rate = x[t - 1, 1] + 0.2 * (u[t, 0] - 3 * np.sin(x[t - 1, 0]) - 0.8 * x[t - 1, 1])
+        x[t] = x[t - 1, 0] + 0.2 * rate, rate
+    net, z = mlp(3, 17, 2), x + np.random.normal(0, 0.03, x.shape)
+    model = pf.StateSpaceModel(lambda x, u: x + net(torch.cat([x, u], -1)), np.eye(2), Q=0.01, R=0.01, x0=[0, 0], P0=1)
+    pf.fit(model, z, u, learn=["f", "Q", "R"], epochs=200)
+    assert model.R[0, 0].sqrt().item() == pytest.approx(0.03, rel=0.1)
+    assert np.std(pf.filter(model, z, u).mean - x) < 0.015

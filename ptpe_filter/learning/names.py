@@ -1,0 +1,39 @@
+"""What to call each number that is learned."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..capture.function import Function
+
+
+def entry_names(name: str, shape: Iterable[int]) -> list[str]:
+    """Such as "Q[0,1]", for each entry of an array in turn. One number has the plain name."""
+    indices = list(np.ndindex(*shape))
+    return [name] if len(indices) == 1 else [f"{name}[{','.join(map(str, index))}]" for index in indices]
+
+
+def weight_name(weight: Tensor, label: str, part: object, function: Function) -> str | None:
+    """Of a weight of the model's `part`, which messages call `label`. None if nothing holds it by a name."""
+    if weight is part:
+        return label
+    found = (name for name, tensor in _named_tensors(part, function) if tensor is weight)
+    return next((f"{label}.{name}" for name in found), None)
+
+
+def _named_tensors(part: object, function: Function) -> Iterator[tuple[str, object]]:
+    """A module's own, then those that a function's variables lead to, and then those of any module that it calls."""
+    holders: list[tuple[str, object]] = [("", part)]
+    for each in (part, *function.owners):
+        if inspect.isfunction(each):
+            variables = inspect.getclosurevars(each)
+            holders += [*variables.nonlocals.items(), *variables.globals.items()]
+    for name, holder in (*holders, *((type(owner).__name__, owner) for owner in function.owners)):
+        if isinstance(holder, nn.Module):
+            yield from (*holder.named_parameters(name), *holder.named_buffers(name))
+        elif isinstance(holder, dict):
+            yield from ((f"{name}[{key!r}]", value) for key, value in holder.items())
+        else:
+            yield name, holder
