@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
-PARTS = ("speed", "sizes", "calls", "growth", "accuracy", "reliability", "changes")
+PARTS = ("speed", "sizes", "gradients", "calls", "growth", "accuracy", "reliability", "changes", "optimisers")
 
 if __name__ == "__main__":
     from parts import run_parts

@@ -1,16 +1,28 @@
 """The same models in filterpy and dynamax, which need one function of one vector, with the hidden state packed in."""
 
+import re
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import torch
 from filterpy.kalman import ExtendedKalmanFilter
 from models import DECAY, Q, R
 
+from ptpe_filter.native.kernels import core
 
-def flattened(net, xp, sigmoid):
+
+def machine():
+    """A sentence on the processor and the libraries."""
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text() + "model name: unknown")[1]
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "filterpy", "dynamax", "jax"))
+    return f"Measured on {processor}, with the `{next(iter(core.kernels()))}` build; {libraries}."
+
+
+def flattened(net, xp, sigmoid, weights=None):
     """The dynamics for the array library `xp`, then H, Q, the first mean and its covariance."""
-    weights, n = [xp.asarray(p.numpy()) for p in net.parameters()], net.states
+    weights, n = weights or [xp.asarray(p.numpy()) for p in net.parameters()], net.states
 
     def mlp(x):
         y = x
@@ -44,12 +56,32 @@ def filterpy_online(net, z):
     return run
 
 
-def dynamax(net, method, mode, z):
+def _jax_in_float64():
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    from dynamax import nonlinear_gaussian_ssm as ssm
+    from dynamax import nonlinear_gaussian_ssm
 
+    return jax, nonlinear_gaussian_ssm
+
+
+def dynamax_gradient(net, z):
+    """Of the EKF's log-likelihood against the weights."""
+    jax, ssm = _jax_in_float64()
+
+    def total(weights):
+        f, *arrays = flattened(net, jax.numpy, jax.nn.sigmoid, weights)
+        H, noise, x0, P0 = map(jax.numpy.asarray, arrays)
+        parameters = ssm.ParamsNLGSSM(x0, P0, f, noise, H.dot, R * jax.numpy.eye(1))
+        each = partial(ssm.extended_kalman_filter, parameters)
+        return (jax.vmap(each) if z.ndim > 2 else each)(jax.numpy.asarray(z)).marginal_loglik.sum()
+
+    compiled, weights = jax.jit(jax.grad(total)), [jax.numpy.asarray(p.numpy()) for p in net.parameters()]
+    return lambda: jax.block_until_ready(compiled(weights))
+
+
+def dynamax(net, method, mode, z):
+    jax, ssm = _jax_in_float64()
     f, *arrays = flattened(net, jax.numpy, jax.nn.sigmoid)
     H, noise, x0, P0 = map(jax.numpy.asarray, arrays)
     unscented = partial(ssm.unscented_kalman_filter, hyperparams=ssm.UKFHyperParams(1.0, 2, 0))

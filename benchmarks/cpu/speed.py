@@ -1,12 +1,9 @@
 """Time per predict and update, beside filterpy and dynamax."""
 
-import re
 import subprocess
 import sys
 import time
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import peers
@@ -15,7 +12,6 @@ from models import LSTM, MLP, best_times, build, cores, readings
 from page import table, write_section
 
 import ptpe_filter as pf
-from ptpe_filter.native.kernels import core
 
 DATA = {"online": readings(200), "sequence": readings(1600), "batch": readings(32, 50)}
 FIRST_STEP = """
@@ -77,11 +73,9 @@ def main():
             row += latency(build(kind)[0])
         rows = [*race(MLP), *race(LSTM)]
     imported, first = map(float, subprocess.check_output([sys.executable, "-c", FIRST_STEP]).split())
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text() + "model name: unknown")[1]
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "filterpy", "dynamax", "jax"))
     write_section(
         "speed",
-        f"Measured on {processor}, with the `{next(iter(core.kernels()))}` build; {libraries}.",
+        peers.machine(),
         table(["Model", "Use", "PTPE", "Our UKF", "Our EKF", "dynamax UKF", "dynamax EKF", "filterpy EKF"], rows),
         table(["Model", "Batch on two cores", "Batch in float32", "Online median", "Online 99.9th percentile"], extras),
         f"After PyTorch, importing the filter takes {imported:.2f} s. Capture and the first step take {first:.2f} s.",
