@@ -125,14 +125,14 @@ def test_random_programs_under_the_sanitizers(tmp_path):
         f"assert kernels.core.__file__.startswith({str(tmp_path)!r}); sys.exit(pytest.main(sys.argv[1:]))"
     )
     arguments = [
-        str(ROOT / "tests" / "native" / "test_properties.py"),
+        *(str(ROOT / "tests" / "native" / name) for name in ("test_properties.py", "test_reverse.py")),
         "-qs",
         "-p",
         "no:cacheprovider",
         "-k",
-        "every_build or online or options",
+        "every_build or online or options or continuous_time",
     ]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=tmp_path, env=os.environ | run, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout[-2000:] + done.stderr[:4000]
+    assert done.returncode == 0 and "5 passed" in done.stdout, done.stdout[-2000:] + done.stderr[:4000]
