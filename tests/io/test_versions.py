@@ -139,3 +139,15 @@ def test_links_that_are_written_today_smooth_as_the_steps_ran(name, tmp_path):
     is_heuristic = "components" in options or "iterations" in options
     rounding = 1e-5 if checkpoint_of(kf).kind.dtype == torch.float32 else 1e-9
     assert_close(found, expected, 0.01 if is_heuristic else rounding)
+
+
+def test_a_stored_filter_keeps_its_unknowns_its_weights_and_its_alarm():
+    """x = gain u + offset, read with a variance of 0.25 in all. It was saved after four readings of 2.5 at u = 1, and
+    then eight wild ones at u = 0. The gain began as N(1, 4), and the offset is 0.5.
+    """
+    kf, precision = pf.load(FIXTURES / "adaptive_v2.safetensors"), 1 / 4 + 4 / 0.25
+    assert_allclose(kf.unknowns["gain"].mean, [(1 / 4 + 4 * 2 / 0.25) / precision])
+    assert_allclose(kf.unknowns["gain"].std, [precision**-0.5])
+    assert kf.changed_at == 4
+    pf.fit(kf.model, np.full((9, 1), 3.0), np.zeros((9, 1)), learn="f")
+    assert_allclose(pf.forecast(kf.model, u=[[0.0]]).mean, [[3]], rtol=1e-3)
