@@ -1,4 +1,4 @@
-"""The commands `train` and `fit`."""
+"""The commands `train`, `identify` and `fit`."""
 
 import os
 from collections.abc import Sequence
@@ -58,19 +58,14 @@ def train(
 
     from .. import learning
     from ..io import files
-    from ..io.logs.options import Format
-    from ..io.logs.reading import Log
+    from ..learning.validation import validation_lines
 
     _require_free(out, logs)
-    tables, state_names = {}, list(states)
-    for path in logs:
-        log = Log(path, states, u, time, Format(**log_format), timed=False)
-        tables[log.name] = shared.read_whole(log)
+    (pieces, found), state_names = _even_logs(logs, states, u, time, log_format), list(states)
     for i, name in enumerate(states):
         if names.position(name) is not None:
-            state_names[i] = f"x{i}" if log.names[i] == name else log.names[i]
+            state_names[i] = f"x{i}" if found[i] == name else found[i]
     read, wrapped = (_among(*given, states, state_names) for given in ((z or states, "--z"), (angles, "--angles")))
-    pieces = _even_stretches(tables) if time else list(tables.values())
     model = learning.train(
         [piece.z for piece in pieces],
         [piece.u for piece in pieces] if u else None,
@@ -86,6 +81,73 @@ def train(
     files.save(model, out, u=pieces[0].u[0] if u else None)
     errors = ", ".join(f"{name} {std:.3g}" for name, std in zip(state_names, model.Q.diagonal().sqrt(), strict=True))
     say(f"Wrote {out}, from {sum(map(len, pieces)):,} rows. One-step error on held-out rows (RMS): {errors}")
+    say("\n".join(validation_lines(model.validation)))
+
+
+@click.command(
+    cls=Command,
+    short_help="Learn a model from a log of inputs and outputs alone.",
+    epilog=examples(
+        "identify bench.csv --z angle --u torque --order 2 --out model.safetensors",
+        "identify runs/*.csv --z level,flow --u pump --time time --order 4 --out plant.safetensors > fit.csv",
+    ),
+)
+@shared.logs_argument
+@shared.columns("--z", "The outputs, by name or position: angle,@3.", required=True)
+@shared.columns("--u", "The known inputs.")
+@shared.columns("--time", "The time, to check the sampling and to cut the log at gaps.", metavar="COLUMN")
+@click.option("--order", type=int, required=True, metavar="N", help="The number of states.")
+@_out_option
+@click.option("--width", type=int, default=16, show_default=True, help="The most units in a network. 0 is linear.")
+@click.option("--seed", type=int, default=0, show_default=True, help="For the first weights.")
+@shared.format_options
+def identify(
+    logs: Sequence[str],
+    z: Sequence[str],
+    u: Sequence[str],
+    time: Sequence[str],
+    order: int,
+    out: str,
+    width: int,
+    seed: int,
+    **log_format: Any,
+) -> None:
+    """Learn a state-space model, with its noise, from the inputs and outputs in each evenly sampled LOG, and save it.
+
+    Its errors in a free run on held-out rows go to standard output as CSV, beside those of the best linear model.
+    """
+    import pandas as pd
+
+    from .. import learning
+    from ..io import files
+    from ..io.logs.writing import as_text
+
+    _require_free(out, logs)
+    pieces, found = _even_logs(logs, z, u, time, log_format)
+    headers = found[: len(z) + len(u)]
+    if both := [name for name in headers[: len(z)] if name in headers[len(z) :]]:
+        raise ValueError(f"the column {both[0]!r} is in both --z and --u, and an output cannot be its own input")
+    outputs = [pd.DataFrame(piece.z, columns=headers[: len(z)]) for piece in pieces]
+    inputs = [pd.DataFrame(piece.u, columns=headers[len(z) :]) for piece in pieces] if u else None
+    model = learning.identify(outputs, inputs, order=order, width=width, seed=seed)
+    files.save(model, out)
+    say(f"Wrote {out}, from {sum(map(len, pieces)):,} rows.")
+    table = model.validation.rename(index=as_text)
+    click.echo(table.to_csv(index_label="output", float_format="%.6g", lineterminator="\n"), nl=False)
+
+
+def _even_logs(
+    paths: Sequence[str], z: Sequence[str], u: Sequence[str], time: Sequence[str], log_format: dict[str, Any]
+) -> tuple[list["Chunk"], list[str]]:
+    """The evenly sampled pieces of the logs, and what the last one calls the columns."""
+    from ..io.logs.options import Format
+    from ..io.logs.reading import Log
+
+    tables = {}
+    for path in paths:
+        log = Log(path, z, u, time, Format(**log_format), timed=False)
+        tables[log.name] = shared.read_whole(log)
+    return _even_stretches(tables) if time else list(tables.values()), list(log.names)
 
 
 def _require_free(out: str, inputs: Sequence[str]) -> None:

@@ -54,9 +54,9 @@ class RecurrentDynamics(Dynamics):
 
 
 class Unforced(nn.Module):
-    """Dynamics that take no input, with a signature that says so."""
+    """A function of (x, u) that takes no input, with a signature that says so."""
 
-    def __init__(self, step: Dynamics) -> None:
+    def __init__(self, step: nn.Module) -> None:
         super().__init__()
         self.step = step
 
@@ -80,6 +80,8 @@ def as_dynamics(step: Dynamics, forced: bool) -> nn.Module:
 
 class Memory(nn.Module):
     """An LSTM and a linear head, over (batch, T, features)."""
+
+    WINDOW = 32  # steps that it is trained to remember
 
     def __init__(self, features: int, width: int, states: int) -> None:
         super().__init__()

@@ -3,39 +3,26 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike, Kind, require_finite
-from ..errors import require_integer, require_memory
+from ..arrays import ArrayLike
+from ..errors import require_integer, require_memory, warn
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs
-from ..model.readings import ragged_lengths
 from ..model.state_space import StateSpaceModel, definition_of
 from .descent import require_rate, schedule
+from .logs import column_names, on_the_cpu, paired_logs
 from .networks import Dynamics, Memory, RecurrentDynamics, as_dynamics, deviation, features_of, mlp
 from .progress import progress_bar
+from .state_checks import explained_by_the_past, free_run_errors
+from .validation import validation_table
 
-_KIND = Kind(True)
 _FEWEST_PAIRS, _MOST_SAMPLES = 25, 4096
-_SETTINGS = {"mlp": (64, 1, 256), "lstm": (16, 32, 32)}  # width, steps in a window, windows in a batch
-
-
-def _tracks(value: ArrayLike, name: str, ragged: bool) -> list[Tensor]:
-    """Tracks (T_i, size), from a list of them or from (T,) or (..., T, size)."""
-    tracks = []
-    for item in value if ragged and isinstance(value, list | tuple) else [value]:
-        array = require_finite(_KIND.take(item, name).detach(), name, missing=True)
-        if not array.ndim or (not array.shape[-1] and array.ndim > 1):
-            raise ValueError(f"{name} must have shape (..., T, size), got {tuple(array.shape)}")
-        tracks += list(array.flatten(0, -3)) if array.ndim > 2 else [array if array.ndim == 2 else array[:, None]]
-    if len(sizes := {track.shape[1] for track in tracks}) != 1:
-        raise ValueError(f"{name} must hold one or more logs with the same columns, got widths {sorted(sizes)}")
-    return tracks
+_SETTINGS = {"mlp": (64, 1, 256), "lstm": (16, Memory.WINDOW, 32)}  # width, steps in a window, windows in a batch
 
 
 class _Transitions(NamedTuple):
@@ -48,13 +35,8 @@ class _Transitions(NamedTuple):
 
 
 def _transitions(states: ArrayLike, u: ArrayLike) -> _Transitions:
-    ragged = ragged_lengths(states) is not None
-    tracks = _tracks(states, "states", ragged)
-    inputs = [track[:, :0] for track in tracks] if u is None else _tracks(u, "u", ragged)
-    if len(inputs) == 1:
-        inputs *= len(tracks)
-    if (found := [len(track) for track in inputs]) != (lengths := [len(track) for track in tracks]):
-        raise ValueError(f"u must have a row for each row of states, {lengths}, got {found}")
+    tracks, inputs = paired_logs(states, "states", u)
+    lengths = [len(track) for track in tracks]
     rows = torch.cat([torch.cat([x[:-1], known[1:], x[1:]], 1) for x, known in zip(tracks, inputs, strict=True)])
     complete, size = ~rows.isnan().any(1), tracks[0].shape[1]
     runs = (~complete).cumsum(0) + torch.repeat_interleave(torch.tensor(lengths).sub(1).clamp(min=0))
@@ -64,17 +46,10 @@ def _transitions(states: ArrayLike, u: ArrayLike) -> _Transitions:
     return _Transitions(rows[:, :size], None if u is None else rows[:, size:-size], rows[:, -size:], runs[complete])
 
 
-def _column_names(states: ArrayLike) -> list[str] | None:
+def _state_names(states: ArrayLike) -> list[str] | None:
     """The columns of a frame, or of the first in a list, if they can name states."""
-    first = states[0] if isinstance(states, list | tuple) and states else states
-    names = list(getattr(first, "columns", ()))
-    usable = all(isinstance(name, str) and name for name in names)
-    return names if names and usable and len({*names, *(f"{name}_std" for name in names)}) == 2 * len(names) else None
-
-
-def _on_the_cpu() -> AbstractContextManager[object]:
-    """New tensors and layers go there, whatever the default device."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    names = column_names(states)
+    return None if names is None or any(f"{name}_std" in names for name in names) else names
 
 
 def _thinned(indices: Tensor) -> Tensor:
@@ -103,8 +78,11 @@ class _TrainingSet:
         return errors[counted].square().mean()
 
     def held_out_errors(self, core: nn.Module) -> Tensor:
+        """The `errors_at` some of the held-out rows."""
+        return self.errors_at(core, _thinned(self.held.nonzero()[:, 0]))
+
+    def errors_at(self, core: nn.Module, rows: Tensor) -> Tensor:
         """The errors (count, n) of one-step predictions, each made after as much of its run as fits in a window."""
-        rows = _thinned(self.held.nonzero()[:, 0])
         starts = torch.maximum(rows - self._offsets[-1], torch.searchsorted(self.runs, self.runs[rows]))
         with torch.no_grad():
             return self._errors(core, starts)[0][torch.arange(len(rows)), rows - starts].double()
@@ -166,6 +144,11 @@ def train(
     A fifth of the steps, in five stretches, is held out. It picks the best weights, and its one-step errors r give
     `Q = mean(r rᵀ)`. `x0` and `P0` are the mean and the variances of the states. The model is on the CPU, in float64.
 
+    The model's `validation` is a pandas frame with a row for each state, and the columns `rmse`, `fit`, `linear_rmse`
+    and `linear_fit`. They describe free runs of up to 500 steps through the held-out stretches, for the model and for
+    its linear part. A warning says if earlier rows explain most of the one-step errors, since the columns are then no
+    state: `identify` learns from outputs alone.
+
     Args:
         states: (..., T, n), or a list of logs (T_i, n). Steps next to a NaN are left out.
         u: Known inputs (..., T, k), or a list of them. Row t is the input that led to `states[t]`.
@@ -189,9 +172,9 @@ def train(
     require_integer("seed", seed, 0, 2**63 - 1)
     require_rate(learning_rate)
     if state_names is None:
-        state_names = _column_names(states)
+        state_names = _state_names(states)
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]), _on_the_cpu():
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]), on_the_cpu():
         torch.default_generator.manual_seed(seed)
         before, inputs, after, runs = _transitions(states, u)
         count, size = before.shape
@@ -225,7 +208,26 @@ def train(
             examples = _TrainingSet(scaled, (changes - step.linear(scaled)) / unit, runs, held, window)
         _train_core(core, examples, batch, updates, learning_rate, progress)
         errors = examples.held_out_errors(core) * unit
+        probed = _thinned(torch.arange(count))
+        shares = explained_by_the_past(scaled, changes, probed, examples.errors_at(core, probed) * unit, runs, held)
         model.f, model.Q = as_dynamics(step, inputs is not None), errors.T @ errors / len(errors)
         definition = definition_of(model)  # f is captured now, so that `save` knows the size of u
         CompiledModel(definition, Inputs(inputs), before).stage(definition.dynamics)
+        with torch.no_grad():
+            rmse = free_run_errors(step, space, before, inputs, after, runs, held)
+        spread = torch.where(after.amax(0) > after.amin(0), after.std(0), 0)
+        model.validation = validation_table(model.state_names, spread, *rmse)
+    _warn_if_not_a_state(model, shares)
     return model
+
+
+def _warn_if_not_a_state(model: StateSpaceModel, shares: Tensor) -> None:
+    """`shares` (n,) are those of the one-step errors that earlier rows explain, or 0."""
+    if shares.any():
+        worst = int(shares.argmax())
+        warn(
+            f"these columns seem not to be a state: earlier rows explain {shares[worst]:.0%} of the error in the next "
+            f"{model.state_names[worst]}, and a free run fits {model.validation['fit'].iloc[worst]:.0f}% of it. If "
+            "they are only outputs, use identify. Otherwise add the missing states, such as rates, and check that "
+            "each row's input is the one that led to it"
+        )

@@ -1,0 +1,152 @@
+"""`identify`: check the logs, and give the chosen model their units."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ...arrays import ArrayLike
+from ...errors import require_integer, require_memory, warn
+from ...model.compiled import CompiledModel
+from ...model.inputs import Inputs
+from ...model.state_space import StateSpaceModel, definition_of
+from ..logs import column_names, on_the_cpu, paired_logs
+from ..networks import Unforced
+from ..progress import progress_bar
+from ..validation import validation_lines, validation_table
+from .candidate import LEAST_VARIANCE, Candidate
+from .maps import InUnits
+from .records import Records, Units
+from .selection import Trial, select
+
+_FEWEST_READINGS = 40  # of each output, so that a fifth of them says something
+_POOR_FIT = 50  # per cent
+
+
+def identify(
+    z: ArrayLike, u: ArrayLike = None, *, order: int, width: int = 16, seed: int = 0, progress: bool | None = None
+) -> StateSpaceModel:
+    """Learn `x[t] = f(x[t − 1], u[t]) + w` and `z[t] = h(x[t], u[t]) + v` from evenly sampled inputs and outputs.
+
+    A linear subspace model comes first. Small tanh networks are then added to `f`, to `h` or to both, and fitted
+    through the filter and in free run. A fifth of the readings is held out, and decides which model is returned, so a
+    linear system comes back linear. The states have no physical meaning.
+
+    Args:
+        z: Outputs (T,) or (..., T, m), or a list of logs (T_i, m), in any units, with NaN where missing.
+        u: Known inputs (..., T, k), or a list of them. Row t may act on `z[t]`. A log is cut where one is NaN.
+        order: The number of states. Add one for each step of pure delay.
+        width: The most units in each network. With 0 the model is linear.
+        seed: For the networks' first weights. No global generator is used or changed.
+        progress: Whether to draw a progress bar, and write the result under it. By default, only on a terminal.
+
+    Returns:
+        A model on the CPU, in float64 and the log's own units, with `Q`, `R`, `x0` and `P0` fitted for filtering. Its
+        `validation` is a pandas frame with a row for each output, and the columns `rmse`, `fit`, `linear_rmse` and
+        `linear_fit`. They describe the held-out readings in a free run from each log's start, for this model and for
+        the best linear one. A fit is `100 (1 − RMSE / standard deviation)`.
+    """
+    require_integer("order", order, 1, 100)
+    require_integer("width", width, 0, 256)
+    require_integer("seed", seed, 0, 2**63 - 1)
+    order, width, seed = int(order), int(width), int(seed)
+    with torch.inference_mode(False), torch.no_grad(), on_the_cpu():
+        output_logs, input_logs = paired_logs(z, "z", u)
+        outputs, inputs = torch.cat(output_logs), torch.cat(input_logs)
+        z_names, u_names = _names(z, "z", outputs), _names(u, "u", inputs)
+        _require_readings(outputs, z_names, "z")
+        _require_readings(inputs, u_names, "u")
+        z_units, u_units = Units.of(outputs), Units.of(inputs)
+        if not z_units.varies.any():
+            raise ValueError("z never changes, so there is nothing to identify")
+        _warn_of_constants(z_units, z_names, "predicts that value")
+        _warn_of_constants(u_units, u_names, "ignores it")
+        signals = order + outputs.shape[1] + inputs.shape[1] + 1
+        weights = (signals + 2 * width) * signals
+        require_memory(
+            8 * (4 * len(outputs) * signals**2 + 6 * weights**2), f"order={order} with {len(outputs):,} rows"
+        )
+
+        starts = torch.cat([torch.arange(len(log)) == 0 for log in output_logs])
+        records = Records.of(z_units.standardised(outputs), u_units.standardised(inputs), starts, order)
+        _require_held_out(records, _marked(z_names, z_units.varies))
+        with progress_bar("Identifying", None, "models", progress) as bar:
+            errors: list[tuple[float, float]] = []
+
+            def report(trial: Trial) -> None:
+                errors.append((trial.score, float(trial.free_run.mean())))
+                bar.set_postfix_str(f"held-out free-run fit {100 * (1 - min(errors)[1]):.1f}%", refresh=False)
+                bar.update()
+
+            best, linear = select(records, width, seed, report)
+            is_shown = not bar.disable
+        model = _in_units(best.candidate, z_units, u_units)
+        rmse = (_all_outputs(trial.free_run, z_units) for trial in (best, linear))
+        model.validation = validation_table(z_names, z_units.spread, *rmse)
+    if is_shown:
+        bar.write("\n".join(validation_lines(model.validation)), file=bar.fp)
+    if u_units.varies.any():
+        _warn_of_poor_fits(model.validation["fit"].to_dict(), order)
+    return model
+
+
+def _names(value: ArrayLike, letter: str, rows: Tensor) -> list[str]:
+    return column_names(value) or [f"{letter}{i}" for i in range(rows.shape[1])]
+
+
+def _marked(names: Sequence[str], marks: Tensor) -> list[str]:
+    return [name for name, mark in zip(names, marks.tolist(), strict=True) if mark]
+
+
+def _require_readings(rows: Tensor, names: Sequence[str], argument: str) -> None:
+    for name, count in zip(names, (~rows.isnan()).sum(0).tolist(), strict=True):
+        if count < _FEWEST_READINGS:
+            raise ValueError(
+                f"{argument} must have at least {_FEWEST_READINGS} values in each column, and {name} has {count} "
+                f"(it was read as {len(rows):,} rows of {len(names):,} columns)"
+            )
+
+
+def _require_held_out(records: Records, names: Sequence[str]) -> None:
+    for name, marks in zip(names, records.counted.T, strict=True):
+        if (
+            marks.sum() < _FEWEST_READINGS / 2
+            or not marks[records.held].any()
+            or marks[records.held].sum() == marks.sum()
+        ):
+            raise ValueError(
+                f"{name} has too few readings to both fit and check a model: the first {2 * records.order} after the "
+                "start of a log or a gap in u only set the state. Give longer logs, fill the gaps, or lower the order"
+            )
+
+
+def _warn_of_constants(units: Units, names: Sequence[str], consequence: str) -> None:
+    for name in _marked(names, ~units.varies):
+        warn(f"{name} never changes in the log, so the model {consequence}")
+
+
+def _warn_of_poor_fits(fits: dict[str, float], order: int) -> None:
+    if poor := [f"{name} ({fit:.0f}%)" for name, fit in fits.items() if fit < _POOR_FIT]:
+        warn(
+            f"a free run fits less than half of the held-out {', '.join(poor)}. Unless noise or an unmeasured input "
+            f"drives the system, or it is unstable or chaotic, try an order above {order}"
+        )
+
+
+def _all_outputs(values: Tensor, units: Units) -> Tensor:
+    """Standardised sizes of the outputs that vary, in the log's units and with 0 for the others."""
+    return units.spread * torch.zeros_like(units.spread).masked_scatter(units.varies, values)
+
+
+def _in_units(candidate: Candidate, outputs: Units, inputs: Units) -> StateSpaceModel:
+    f, h, plain = InUnits(candidate.f, inputs), InUnits(candidate.h, inputs, outputs), candidate.model
+    of_constants = ~outputs.varies * LEAST_VARIANCE * outputs.centre.abs().clamp(min=1) ** 2
+    R = h.output_scale.T @ plain.R @ h.output_scale + of_constants.diag()
+    is_forced = len(inputs.centre) > 0
+    maps: tuple[nn.Module, nn.Module] = (f, h) if is_forced else (Unforced(f), Unforced(h))
+    model = StateSpaceModel(*maps, Q=plain.Q, R=(R + R.T) / 2, x0=plain.x0.numpy(), P0=plain.P0).eval()
+    definition = definition_of(model)  # the maps are captured now, so that `save` knows the size of u
+    compiled = CompiledModel(definition, Inputs(inputs.centre[None] if is_forced else None), plain.x0)
+    for equation in (definition.dynamics, *definition.sensors.values()):
+        compiled.stage(equation)
+    return model

@@ -1,0 +1,179 @@
+"""From a linear model to one with networks, keeping whichever predicts the held-out rows best."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .candidate import LEAST_VARIANCE, Candidate
+from .maps import Map
+from .records import Records
+from .refinement import refine
+from .subspace import subspace_model
+
+_SEARCH_ROWS, _NOISE_ROWS = 12_000, 3000  # of a long log, that the search and its noise fits use
+_NOISE_EPOCHS, _LAST_NOISE_EPOCHS = 3, 12
+_RESTART_ROWS, _MOST_RESTARTS = 4000, 2  # a short log is cheap, and its result depends more on the first weights
+
+# Horizons in readings, each with its most steps. The filter's corrections make a smooth cost that is easy to start on,
+# and a free run weighs the slow errors that those hide.
+_WHOLE = 10**9
+_LINEAR_PLAN = (1, 25), (1, 25), (24, 25), (_WHOLE, 25)
+_NETWORK_PLAN = (1, 20), (24, 20), (_WHOLE, 60)
+_WIDER_STEPS, _LAST_STEPS = 60, 25
+
+_LEAST_MARGIN = 0.05  # in score: errors 5% smaller
+_CHANCE = 1.5  # the log of an RMS of N errors varies by 1 / √(2N), and this over √N is about twice that
+_FAR_BEHIND = math.log(2)  # in score: errors twice as large
+_LOST = 10.0  # standard deviations. A free run that is further off has diverged, and how far tells nothing.
+_FIRST_SLOPE = 0.5  # of a unit against standardised values, so that it bends gently over their range
+
+
+class _Form(NamedTuple):
+    """Where the networks are, and whether they read u as well as x."""
+
+    in_f: bool
+    in_h: bool
+    reads_inputs: bool
+
+
+_FORMS = _Form(True, False, True), _Form(False, True, True), _Form(True, True, True), _Form(True, False, False)
+
+
+class Trial(NamedTuple):
+    """A candidate, and how it did on the held-out rows."""
+
+    candidate: Candidate
+    horizon: int  # that it was last refined for
+    free_run: Tensor  # (m,), the RMS errors of a run from the start of each piece
+    score: float  # lower is better
+    readings: int  # that the score rests on
+
+
+def judged(candidate: Candidate, records: Records, horizon: int) -> Trial:
+    """Score the mean log of the held-out RMS errors at three horizons.
+
+    Those are one step, a run from the start of each held-out stretch, and a run from the start of each piece. Where
+    noise or chaos leaves a free run little to go on, models differ in the first.
+    """
+    marks = records.counted & records.held[:, None]
+    runs = [candidate.run(records, seen) for seen in (None, records.leads | ~records.held, records.leads)]
+    errors = torch.stack([run.errors if run else torch.full_like(records.z, math.inf) for run in runs])
+    rms = errors.nan_to_num(math.inf, math.inf).where(marks, math.nan).square().nanmean(1).sqrt()
+    logs = rms.clamp(100 * LEAST_VARIANCE**0.5, _LOST).log().nanmean(1)
+    return Trial(candidate, horizon, rms[-1], float(logs.mean()), int(marks.sum()))
+
+
+def _best(trials: list[Trial]) -> Trial:
+    return min(trials, key=lambda trial: trial.score)
+
+
+def _beats(larger: Trial, smaller: Trial) -> bool:
+    """Whether more weights lower the score by more than chance would."""
+    return larger.score < smaller.score - max(_LEAST_MARGIN, _CHANCE / math.sqrt(larger.readings))
+
+
+def _linear_start(records: Records) -> Candidate:
+    """The subspace model that predicts best, among windows from the shortest that can show the order."""
+    size, shortest = records.order, -(-records.order // records.z.shape[1]) + 1
+    eye, trials = torch.eye(size, dtype=torch.float64), []
+    for span in sorted({shortest, 2 * shortest, 4 * shortest, max(32, 4 * shortest)}):
+        if (linear := subspace_model(records, span)) is not None:
+            noise = linear.errors + LEAST_VARIANCE
+            spread = noise.mean() / linear.h[:, :size].square().sum().clamp(min=1)
+            candidate = Candidate(Map(linear.f), Map(linear.h), 0.1 * spread * eye, noise / 2, 0 * eye[0], eye)
+            trials.append(judged(candidate, records, 1))
+    if not trials:
+        raise ValueError(
+            f"order={size} needs more stretches of {2 * shortest} or more rows with all inputs present than the logs "
+            "have: give longer logs, or a lower order"
+        )
+    return _best(trials).candidate
+
+
+def _widened(candidate: Candidate, form: _Form, width: int, generator: torch.Generator) -> Candidate:
+    """The same model, with `width` more tanh units in each network of the form.
+
+    Many systems are nonlinear in one output or one input, so half of the units start out reading mostly one of those.
+    """
+    size = len(candidate.f.linear)
+    inputs = candidate.f.linear.shape[1] - size - 1 if form.reads_inputs else 0
+    signals = torch.block_diag(candidate.h.first_linear[:, :size], torch.eye(inputs, dtype=torch.float64))
+
+    def widened(part: Map) -> Map:
+        slopes = torch.randn(width, size + inputs, generator=generator, dtype=torch.float64) / math.sqrt(size + inputs)
+        slopes[::2] = 0.1 * slopes[::2] + signals[torch.arange(len(slopes[::2])) % len(signals)]
+        offsets = 2 * torch.rand(width, 1, generator=generator, dtype=torch.float64) - 1
+        return part.widened(torch.cat([_FIRST_SLOPE * slopes, offsets], 1))
+
+    f, h = candidate.f, candidate.h
+    return candidate.with_maps(widened(f) if form.in_f else f, widened(h) if form.in_h else h)
+
+
+class _Search:
+    """Refines candidates on some records, and reports each trial as it ends."""
+
+    def __init__(self, records: Records, report: Callable[[Trial], None]) -> None:
+        self._records, self._noise_records, self._report = records, records.excerpt(_NOISE_ROWS), report
+
+    def best_of(self, candidate: Candidate, plan: Sequence[tuple[int, int]], rival: float = math.inf) -> Trial:
+        """Go through a plan of horizons and steps, unless two stages leave it far behind the `rival`'s score."""
+        trials: list[Trial] = []
+        for horizon, steps in plan:
+            if len(trials) >= 2 and _best(trials).score > rival + _FAR_BEHIND:
+                break
+            candidate = candidate.copy()
+            refine(candidate, self._records, horizon, steps)
+            candidate.fit_noise(self._noise_records, _NOISE_EPOCHS)
+            trials.append(judged(candidate, self._records, horizon))
+            self._report(trials[-1])
+        return _best(trials)
+
+    def continued(self, trial: Trial) -> Trial:
+        """A trial from other records, judged on these, or refined on these if that does better."""
+        refined = self.best_of(trial.candidate, [(trial.horizon, _LAST_STEPS)])
+        return _best([judged(trial.candidate, self._records, trial.horizon), refined])
+
+
+def _with_networks(search: _Search, linear: Trial, width: int, seed: int, restarts: int) -> Trial:
+    """The best of every form at half of the width, and of that one at the full width."""
+    start, generator = linear.candidate.whitened(), torch.Generator().manual_seed(seed)
+    forms = [form for form in _FORMS if start.is_forced or form.reads_inputs]
+    trials: list[tuple[Trial, _Form]] = []
+    for _ in range(1 + restarts):
+        for form in forms:
+            rival = min((trial.score for trial, _ in trials), default=math.inf)
+            trials.append(
+                (search.best_of(_widened(start, form, width - width // 2, generator), _NETWORK_PLAN, rival), form)
+            )
+        trials.sort(key=lambda pair: pair[0].score)
+        if not _beats(trials[0][0], linear):
+            return linear
+        forms = [form for _, form in trials[:2]]
+    best, form = trials[0]
+    if width < 2:
+        return best
+    wider = search.best_of(_widened(best.candidate, form, width // 2, generator), [(best.horizon, _WIDER_STEPS)])
+    return wider if _beats(wider, best) else best
+
+
+def select(records: Records, width: int, seed: int, report: Callable[[Trial], None]) -> tuple[Trial, Trial]:
+    """The best model, with up to `width` units in f and in h, and the best linear one. `report` gets every trial."""
+    excerpt = records.excerpt(_SEARCH_ROWS)
+    search, start = _Search(excerpt, report), _linear_start(excerpt)
+    start.fit_noise(excerpt.excerpt(_NOISE_ROWS), _NOISE_EPOCHS)
+    best = linear = search.best_of(start, _LINEAR_PLAN)
+    if width:
+        best = _with_networks(search, linear, width, seed, min(_RESTART_ROWS // len(excerpt), _MOST_RESTARTS))
+    if excerpt is not records:
+        search, has_networks = _Search(records, report), best is not linear
+        linear = search.continued(linear)
+        best = search.continued(best) if has_networks else linear
+    has_networks = _beats(best, linear)
+    chosen = best if has_networks else linear
+    chosen.candidate.fit_noise(excerpt, _LAST_NOISE_EPOCHS, correlated=True)
+    chosen.candidate.allow_for_overfitting(records)
+    chosen = judged(chosen.candidate, records, chosen.horizon)
+    return chosen, linear if has_networks else chosen

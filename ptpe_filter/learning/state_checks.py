@@ -1,0 +1,75 @@
+"""Whether what `train` learned holds beyond one step, and whether its columns were a state at all."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ..gaussian.space import Space
+from .networks import Dynamics, RecurrentDynamics
+
+_MOST_RUNS, _LONGEST_RUN = 256, 500
+_LAGS = 4
+_ROWS_PER_REGRESSOR = 4
+# Noise in recorded states lets earlier rows explain up to about half of the errors' variance, by averaging it out.
+_TELLING_SHARE = 0.65
+# A smooth path's errors always follow from earlier ones. That matters only if they are this large beside its steps.
+_LARGE_ERROR = 0.2
+
+
+def free_run_errors(
+    step: Dynamics, space: Space, before: Tensor, inputs: Tensor | None, after: Tensor, runs: Tensor, held: Tensor
+) -> Tensor:
+    """The RMS errors (2, n) of `step` and of its linear part, each running free through the held-out stretches.
+
+    The other arguments have a row for each recorded step, and the rows of an unbroken run share a number in `runs`.
+    """
+    rows = held.nonzero()[:, 0]
+    breaks = ((rows.diff() > 1) | (runs[rows].diff() > 0)).nonzero()[:, 0] + 1
+    stretches = [part for stretch in rows.tensor_split(breaks) for part in stretch.split(_LONGEST_RUN)]
+    table = nn.utils.rnn.pad_sequence(stretches[:: math.ceil(len(stretches) / _MOST_RUNS)], padding_value=-1)
+    x = linear_x = before[table[0]]
+    hidden, squares = _memory(step, before, inputs, runs, table[0]), []
+    for now in table:
+        u = None if inputs is None else inputs[now]
+        x, hidden = step(x, u, hidden) if isinstance(step, RecurrentDynamics) else (step(x, u), None)
+        linear_x = linear_x + step.linear(step.scaled(linear_x, u))
+        squares.append(torch.stack([space.minus(state, after[now])[now >= 0] ** 2 for state in (x, linear_x)]))
+    return torch.cat(squares, 1).mean(1).sqrt().nan_to_num(math.inf, math.inf)
+
+
+def _memory(
+    step: Dynamics, before: Tensor, inputs: Tensor | None, runs: Tensor, firsts: Tensor
+) -> tuple[Tensor, ...] | None:
+    """An LSTM's state after the recorded rows that lead up to each of `firsts`."""
+    if not isinstance(step, RecurrentDynamics):
+        return None
+    hidden = (before.new_zeros(1, len(firsts), step.core.lstm.hidden_size),) * 2
+    for lag in range(step.core.WINDOW, 0, -1):
+        rows = (firsts - lag).clamp(min=0)
+        in_run = ((firsts >= lag) & (runs[rows] == runs[firsts]))[:, None]
+        hidden = tuple(
+            part * in_run for part in step(before[rows], None if inputs is None else inputs[rows], hidden)[1]
+        )
+    return hidden
+
+
+def explained_by_the_past(
+    features: Tensor, changes: Tensor, rows: Tensor, errors: Tensor, runs: Tensor, held: Tensor
+) -> Tensor:
+    """The share (n,) of each state's one-step error that earlier rows predict, where that is telling, and else 0.
+
+    Given a state, the past says nothing more about the future. So the `errors` at some `rows` are regressed on the last
+    few rows of the standardised `features`, and the regression is scored on those that are `held` out.
+    """
+    has_past = (rows >= _LAGS) & (runs[rows - _LAGS] == runs[rows])
+    rows, errors = rows[has_past], errors[has_past]
+    lags = min(_LAGS, int((~held[rows]).sum()) // (_ROWS_PER_REGRESSOR * features.shape[1]) - 1)
+    if lags < 1 or held[rows].sum() < 2 * _ROWS_PER_REGRESSOR:
+        return torch.zeros_like(changes[0])
+    past = nn.functional.pad(features[rows[:, None] - torch.arange(lags + 1)].flatten(1), (0, 1), value=1.0)
+    tested = held[rows]
+    slopes = torch.linalg.lstsq(past[~tested], errors[~tested], rcond=1e-8, driver="gelsd").solution
+    variance, left = (values[tested].square().mean(0) for values in (errors, errors - past @ slopes))
+    share = 1 - left / variance
+    return share.where((share > _TELLING_SHARE) & (variance > _LARGE_ERROR**2 * changes.square().mean(0)), 0)
