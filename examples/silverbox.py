@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from recordings import fetch
 from reporting import COLOURS, save
+from training import ROOT
 
 import ptpe_filter as pf
 
@@ -24,7 +25,7 @@ WITHIN_RANGE = 32000  # test samples before the amplitude leaves that of the tra
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="for the networks' first weights")
-    parser.add_argument("--plot", type=Path, default=Path("silverbox.png"), help="where to write the figure")
+    parser.add_argument("--plot", type=Path, default=ROOT / "output" / "silverbox.png", help="default: %(default)s")
     options = parser.parse_args()
 
     log = 1000 * pd.read_csv(fetch("silverbox/SNLS80mV.csv"), usecols=["V1", "V2"])  # mV

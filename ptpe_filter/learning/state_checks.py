@@ -1,18 +1,21 @@
 """Whether what `train` learned holds beyond one step, and whether its columns were a state at all."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import warn
 from ..gaussian.space import Space
 from .networks import Dynamics, RecurrentDynamics
 
 _MOST_RUNS, _LONGEST_RUN = 256, 500
 _LAGS = 4
 _ROWS_PER_REGRESSOR = 4
-# Noise in recorded states lets earlier rows explain up to about half of the errors' variance, by averaging it out.
-_TELLING_SHARE = 0.65
+# Earlier rows also help by averaging out noise in recorded states: by half of the errors' variance for a random walk,
+# and by three quarters for a resonance. A share between these two is telling only if the free run has failed too.
+_CLEAR_SHARE, _DOUBTFUL_SHARE, _FAILED_FIT = 0.8, 0.5, 30
 # A smooth path's errors always follow from earlier ones. That matters only if they are this large beside its steps.
 _LARGE_ERROR = 0.2
 
@@ -57,7 +60,7 @@ def _memory(
 def explained_by_the_past(
     features: Tensor, changes: Tensor, rows: Tensor, errors: Tensor, runs: Tensor, held: Tensor
 ) -> Tensor:
-    """The share (n,) of each state's one-step error that earlier rows predict, where that is telling, and else 0.
+    """The share (n,) of each state's one-step error that earlier rows predict, or 0 where that error is small.
 
     Given a state, the past says nothing more about the future. So the `errors` at some `rows` are regressed on the last
     few rows of the standardised `features`, and the regression is scored on those that are `held` out.
@@ -71,5 +74,17 @@ def explained_by_the_past(
     tested = held[rows]
     slopes = torch.linalg.lstsq(past[~tested], errors[~tested], rcond=1e-8, driver="gelsd").solution
     variance, left = (values[tested].square().mean(0) for values in (errors, errors - past @ slopes))
-    share = 1 - left / variance
-    return share.where((share > _TELLING_SHARE) & (variance > _LARGE_ERROR**2 * changes.square().mean(0)), 0)
+    return torch.where(variance > _LARGE_ERROR**2 * changes.square().mean(0), 1 - left / variance, 0).nan_to_num(0)
+
+
+def warn_if_not_a_state(shares: Tensor, validation: Any) -> None:
+    """From each column's share of `explained_by_the_past`, and the table of their free runs."""
+    for share, (name, fit) in sorted(zip(shares.tolist(), validation["fit"].items(), strict=True), reverse=True):
+        if share > (_DOUBTFUL_SHARE if fit < _FAILED_FIT else _CLEAR_SHARE) and not math.isnan(fit):
+            warn(
+                f"these columns seem not to be a state: earlier rows explain {share:.0%} of the error in the next "
+                f"{name}, and a free run fits {fit:.0f}% of it. If they are only outputs, or very noisy, use identify. "
+                "Otherwise add the missing states, such as rates, and check that each row's input is the one that led "
+                "to it"
+            )
+            return

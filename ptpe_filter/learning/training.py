@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arrays import ArrayLike
-from ..errors import require_integer, require_memory, warn
+from ..errors import require_integer, require_memory
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs
 from ..model.state_space import StateSpaceModel, definition_of
@@ -18,7 +18,7 @@ from .descent import require_rate, schedule
 from .logs import column_names, on_the_cpu, paired_logs
 from .networks import Dynamics, Memory, RecurrentDynamics, as_dynamics, deviation, features_of, mlp
 from .progress import progress_bar
-from .state_checks import explained_by_the_past, free_run_errors
+from .state_checks import explained_by_the_past, free_run_errors, warn_if_not_a_state
 from .validation import validation_table
 
 _FEWEST_PAIRS, _MOST_SAMPLES = 25, 4096
@@ -217,17 +217,5 @@ def train(
             rmse = free_run_errors(step, space, before, inputs, after, runs, held)
         spread = torch.where(after.amax(0) > after.amin(0), after.std(0), 0)
         model.validation = validation_table(model.state_names, spread, *rmse)
-    _warn_if_not_a_state(model, shares)
+    warn_if_not_a_state(shares, model.validation)
     return model
-
-
-def _warn_if_not_a_state(model: StateSpaceModel, shares: Tensor) -> None:
-    """`shares` (n,) are those of the one-step errors that earlier rows explain, or 0."""
-    if shares.any():
-        worst = int(shares.argmax())
-        warn(
-            f"these columns seem not to be a state: earlier rows explain {shares[worst]:.0%} of the error in the next "
-            f"{model.state_names[worst]}, and a free run fits {model.validation['fit'].iloc[worst]:.0f}% of it. If "
-            "they are only outputs, use identify. Otherwise add the missing states, such as rates, and check that "
-            "each row's input is the one that led to it"
-        )

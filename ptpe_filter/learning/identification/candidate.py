@@ -94,7 +94,7 @@ class Candidate:
         is_free[: linear.numel()].view_as(linear)[:, : len(linear)] = self.is_linear
         return is_free.nonzero()[:, 0]
 
-    def run(self, records: Records, seen: Tensor | None = None) -> Run | None:
+    def run(self, records: Records, seen: Tensor | None = None, method: str = "ekf") -> Run | None:
         """Filter the rows marked `seen` (T,), or all, and run free through the rest. None if the state overflows."""
         z = records.z if seen is None else records.z.masked_fill(~seen[:, None], math.nan)
         size = records.order
@@ -104,7 +104,7 @@ class Candidate:
             rows = nn.utils.rnn.pad_sequence(list(group), batch_first=True, padding_value=-1)
             is_real, u = rows >= 0, records.u[rows] if self.is_forced else None
             try:
-                track = filter(self.model, z[rows], u, method="ekf", readings=True)
+                track = filter(self.model, z[rows], u, method=method, readings=True)
             except FilterError:
                 return None
             results = track.mean, track.cov, records.z[rows] - track.z_mean, track.z_cov.diagonal(0, -2, -1)

@@ -15,11 +15,13 @@ from .subspace import subspace_model
 
 _SEARCH_ROWS, _NOISE_ROWS = 12_000, 3000  # of a long log, that the search and its noise fits use
 _NOISE_EPOCHS, _LAST_NOISE_EPOCHS = 3, 12
+_MOST_LAGS = 40  # of an ARX model, unless the order needs more
 _RESTART_ROWS, _MOST_RESTARTS = 4000, 2  # a short log is cheap, and its result depends more on the first weights
 
 # Horizons in readings, each with its most steps. The filter's corrections make a smooth cost that is easy to start on,
 # and a free run weighs the slow errors that those hide.
 _WHOLE = 10**9
+_SCREENING = 24, 12
 _LINEAR_PLAN = (1, 25), (1, 25), (24, 25), (_WHOLE, 25)
 _NETWORK_PLAN = (1, 20), (24, 20), (_WHOLE, 60)
 _WIDER_STEPS, _LAST_STEPS = 60, 25
@@ -56,10 +58,11 @@ def judged(candidate: Candidate, records: Records, horizon: int) -> Trial:
     """Score the mean log of the held-out RMS errors at three horizons.
 
     Those are one step, a run from the start of each held-out stretch, and a run from the start of each piece. Where
-    noise or chaos leaves a free run little to go on, models differ in the first.
+    noise or chaos leaves a free run little to go on, models differ in the first. The method is the one that users get by
+    default: its forecast averages over the state's spread, and can lie far from the one path that the EKF follows.
     """
     marks = records.counted & records.held[:, None]
-    runs = [candidate.run(records, seen) for seen in (None, records.leads | ~records.held, records.leads)]
+    runs = [candidate.run(records, seen, "ptpe") for seen in (None, records.leads | ~records.held, records.leads)]
     errors = torch.stack([run.errors if run else torch.full_like(records.z, math.inf) for run in runs])
     rms = errors.nan_to_num(math.inf, math.inf).where(marks, math.nan).square().nanmean(1).sqrt()
     logs = rms.clamp(100 * LEAST_VARIANCE**0.5, _LOST).log().nanmean(1)
@@ -76,19 +79,21 @@ def _beats(larger: Trial, smaller: Trial) -> bool:
 
 
 def _linear_start(records: Records) -> Candidate:
-    """The subspace model that predicts best, among windows from the shortest that can show the order."""
-    size, shortest = records.order, -(-records.order // records.z.shape[1]) + 1
+    """The subspace model that predicts best after a few steps, among lags from the fewest that can show the order."""
+    size, fewest = records.order, math.ceil(records.order / records.z.shape[1])
     eye, trials = torch.eye(size, dtype=torch.float64), []
-    for span in sorted({shortest, 2 * shortest, 4 * shortest, max(32, 4 * shortest)}):
+    for span in sorted({fewest, 2 * fewest + 1, 4 * fewest + 4, max(_MOST_LAGS, 4 * fewest + 4)}):
         if (linear := subspace_model(records, span)) is not None:
-            noise = linear.errors + LEAST_VARIANCE
-            spread = noise.mean() / linear.h[:, :size].square().sum().clamp(min=1)
-            candidate = Candidate(Map(linear.f), Map(linear.h), 0.1 * spread * eye, noise / 2, 0 * eye[0], eye)
+            # Until the noise is fitted, the state and the readings each account for half of the one-step errors.
+            R = linear.errors / 2 + LEAST_VARIANCE
+            Q = eye * R.sum() / linear.h[:, :size].square().sum().clamp(min=1)
+            candidate = Candidate(Map(linear.f), Map(linear.h), Q, R, 0 * eye[0], eye)
+            refine(candidate, records, *_SCREENING)
             trials.append(judged(candidate, records, 1))
     if not trials:
         raise ValueError(
-            f"order={size} needs more stretches of {2 * shortest} or more rows with all inputs present than the logs "
-            "have: give longer logs, or a lower order"
+            f"order={size} needs more stretches of over {fewest} rows with all inputs present than the logs have: "
+            "give longer logs, or a lower order"
         )
     return _best(trials).candidate
 
@@ -100,7 +105,8 @@ def _widened(candidate: Candidate, form: _Form, width: int, generator: torch.Gen
     """
     size = len(candidate.f.linear)
     inputs = candidate.f.linear.shape[1] - size - 1 if form.reads_inputs else 0
-    signals = torch.block_diag(candidate.h.first_linear[:, :size], torch.eye(inputs, dtype=torch.float64))
+    outputs = torch.nn.functional.normalize(candidate.h.first_linear[:, :size])
+    signals = torch.block_diag(outputs, torch.eye(inputs, dtype=torch.float64))
 
     def widened(part: Map) -> Map:
         slopes = torch.randn(width, size + inputs, generator=generator, dtype=torch.float64) / math.sqrt(size + inputs)
@@ -171,9 +177,13 @@ def select(records: Records, width: int, seed: int, report: Callable[[Trial], No
         search, has_networks = _Search(records, report), best is not linear
         linear = search.continued(linear)
         best = search.continued(best) if has_networks else linear
-    has_networks = _beats(best, linear)
-    chosen = best if has_networks else linear
-    chosen.candidate.fit_noise(excerpt, _LAST_NOISE_EPOCHS, correlated=True)
-    chosen.candidate.allow_for_overfitting(records)
-    chosen = judged(chosen.candidate, records, chosen.horizon)
-    return chosen, linear if has_networks else chosen
+    has_networks, linear = _beats(best, linear), _with_final_noise(linear, records)
+    if has_networks and _beats(best := _with_final_noise(best, records), linear):
+        return best, linear
+    return linear, linear
+
+
+def _with_final_noise(trial: Trial, records: Records) -> Trial:
+    trial.candidate.fit_noise(records.excerpt(_SEARCH_ROWS), _LAST_NOISE_EPOCHS, correlated=True)
+    trial.candidate.allow_for_overfitting(records)
+    return judged(trial.candidate, records, trial.horizon)

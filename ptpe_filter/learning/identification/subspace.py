@@ -1,12 +1,14 @@
-"""A linear model with no first guess and no iteration, by canonical variate analysis.
+"""A linear model with no first guess and no iteration, by predictor-based subspace identification.
 
-The state ξ[t] is the part of the past that best predicts the future. Once it is known at each row, the matrices of
+A long ARX model says what the past adds to each coming prediction. The state ξ[t] is the largest principal components
+of that. Once it is known at each row, the matrices of
 
     ξ[t + 1] = A ξ[t] + B u[t] + a,    z[t] = C ξ[t] + D u[t] + c
 
 follow by least squares.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from .records import Records
 _ROWS_PER_REGRESSOR = 3  # the fewest that a window's regression is tried on
 _MOST_WINDOWS = 10_000  # enough for a first guess
 _NEGLIGIBLE = 1e-9  # a singular value, as a share of the largest. Data without noise have many that are only rounding.
+_ARX_COEFFICIENT = 0.1  # the standard deviation of its prior
+_SMALLEST_STATE = 1e-6  # the least size that a component is scaled up from, where the order is higher than needed
 
 
 class LinearModel(NamedTuple):
@@ -29,21 +33,27 @@ class LinearModel(NamedTuple):
 
 
 def subspace_model(records: Records, span: int) -> LinearModel | None:
-    """From `span` rows of past and as many of future, or None if too few such windows lie outside the held-out rows."""
-    needed = _ROWS_PER_REGRESSOR * (span * (records.z.shape[1] + 2 * records.u.shape[1]) + 1)
-    z, rows = records.z, _windows(records, ~records.z.isnan().any(1), span)
-    if len(rows) < max(needed, len(records) // 10):  # scattered gaps spoil most windows
-        z, rows = _interpolated(records), _windows(records, ~records.z.isnan().all(1), span, whole=False)
+    """From an ARX model of `span` lags, or None if too few windows of that length lie outside the held-out rows."""
+    z, u, is_read = records.z, records.u, ~records.z.isnan()
+    needed = _ROWS_PER_REGRESSOR * ((span + 1) * (z.shape[1] + u.shape[1]) + 1)
+    rows = _windows(records, span + 1)
+    if len(whole := rows[is_read.all(1)[rows].all(1)]) >= max(needed, len(rows) // 10):
+        rows = whole
+    else:  # scattered gaps spoil most windows
+        z, rows = _interpolated(records), rows[is_read.any(1)[rows].any(1)]
     if len(rows) < needed:
         return None
-    rows, u = rows[:: -(-len(rows) // _MOST_WINDOWS)], records.u
-    ones, signals = z.new_ones(len(rows), 1), torch.cat([z, u], 1)
-    past, next_past = (signals[rows[:, shift : span + shift]].flatten(1) for shift in (0, 1))
-    future = rows[:, span:]
-    weights = _state_weights(past, z[future].flatten(1), torch.cat([u[future].flatten(1), ones], 1), records.order)
-    state, next_state = ((values - past.mean(0)) @ weights for values in (past, next_past))
-    whitener = _whitener(state)
-    state, next_state, now = state @ whitener, next_state @ whitener, rows[:, span]
+    rows = rows[:: math.ceil(len(rows) / _MOST_WINDOWS)]
+    ones, now, windows = z.new_ones(len(rows), 1), rows[:, span], torch.cat([z, u], 1)[rows]
+    past, next_past = windows[:, :-1].flatten(1), windows[:, 1:].flatten(1)
+    arx = _regress_with_prior(torch.cat([past, u[now], ones], 1), z[now])[: past.shape[1]]
+    # Some steps later the same rows are older lags, and the oldest have left the window.
+    shifts = range(0, len(arx), windows.shape[2])
+    effects = torch.cat([torch.nn.functional.pad(arx[: len(arx) - shift], (0, 0, shift, 0)) for shift in shifts], 1)
+    centre = past.mean(0)
+    _, sizes, axes = torch.linalg.svd((past - centre) @ effects / math.sqrt(len(rows)), full_matrices=False)
+    weights = (effects @ axes.T / sizes.clamp(min=_SMALLEST_STATE))[:, : records.order]
+    state, next_state = (past - centre) @ weights, (next_past - centre) @ weights
 
     regressors = torch.cat([state, u[now], ones], 1)
     f, predicted = _regress(regressors, next_state), regressors @ _regress(regressors, z[now])
@@ -52,11 +62,10 @@ def subspace_model(records: Records, span: int) -> LinearModel | None:
     return LinearModel(f.T, h.T, (z[now] - predicted).square().mean(0))
 
 
-def _windows(records: Records, is_read: Tensor, span: int, *, whole: bool = True) -> Tensor:
-    """Row numbers (count, 2 span) that lie in one piece, with none held out, and with all or else any of them read."""
-    rows = torch.arange(max(len(records) - 2 * span + 1, 0))[:, None] + torch.arange(2 * span)
-    has_readings = is_read[rows].all(1) if whole else is_read[rows].any(1)
-    return rows[has_readings & ~records.held[rows].any(1) & ~records.starts[rows[:, 1:]].any(1)]
+def _windows(records: Records, length: int) -> Tensor:
+    """Row numbers (count, length) that lie in one piece, with none held out."""
+    rows = torch.arange(max(len(records) - length + 1, 0))[:, None] + torch.arange(length)
+    return rows[~records.held[rows].any(1) & ~records.starts[rows[:, 1:]].any(1)]
 
 
 def _interpolated(records: Records) -> Tensor:
@@ -66,18 +75,13 @@ def _interpolated(records: Records) -> Tensor:
     return torch.from_numpy(np.stack(filled, 1))
 
 
-def _state_weights(past: Tensor, future: Tensor, known: Tensor, order: int) -> Tensor:
-    """The `order` combinations of the past that correlate most with the future, once both are rid of what is known."""
-    past, future = (values - known @ _regress(known, values) for values in (past, future))
-    past_whitener = _whitener(past)
-    directions = torch.linalg.svd((past @ past_whitener).T @ (future @ _whitener(future, floor=1e-4))).U
-    return past_whitener @ directions[:, :order]
-
-
-def _whitener(rows: Tensor, floor: float = 1e-6) -> Tensor:
-    """A matrix that gives the rows unit covariance, except along directions under `floor` times the widest."""
-    _, values, axes = torch.linalg.svd(rows / len(rows) ** 0.5, full_matrices=False)
-    return axes.T / values.clamp(min=floor * max(float(values[0]), _NEGLIGIBLE))
+def _regress_with_prior(regressors: Tensor, targets: Tensor) -> Tensor:
+    """Ridge regression. The lags of a smooth input nearly repeat, and would get huge coefficients that fit noise."""
+    noise = (targets - regressors @ _regress(regressors, targets)).square().mean().sqrt()
+    prior = noise / _ARX_COEFFICIENT * torch.eye(regressors.shape[1], dtype=torch.float64)
+    return _regress(
+        torch.cat([regressors, prior]), torch.cat([targets, targets.new_zeros(len(prior), targets.shape[1])])
+    )
 
 
 def _regress(regressors: Tensor, targets: Tensor) -> Tensor:
