@@ -31,6 +31,8 @@ def _tracks(value: ArrayLike, name: str, ragged: bool) -> list[Tensor]:
             raise ValueError(
                 f"{name} has the columns {headers[0]} in one log and {header} in another: order them alike"
             )
+    if len({len(item) for item in _items(value) if getattr(item, "ndim", None) == 1}) > 1:
+        raise ValueError(f"{name} is a list of vectors of different lengths: give each log the shape (T, 1)")
     tracks = []
     for item in _items(value) if ragged else [value]:
         array = require_finite(_KIND.take(item, name).detach(), name, missing=True)

@@ -1,6 +1,7 @@
 """`identify` against systems whose response and noise are known."""
 
 import io
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from scipy.signal import lfilter
 
 import ptpe_filter as pf
 from ptpe_filter.cli import command
+from ptpe_filter.learning.identification import selection
 from ptpe_filter.learning.identification.candidate import Candidate
 from ptpe_filter.learning.identification.maps import Map
 from ptpe_filter.learning.identification.records import Records
@@ -46,9 +48,14 @@ def saturating(u):
     return np.tanh(2 * lfilter([0.6], [1, -0.8], u, axis=0))
 
 
+def identify_saturating(**options):
+    with mock.patch.object(selection, "_MOST_RESTARTS", 0):  # only to save time
+        return pf.identify(*recorded(saturating, 500), order=1, width=1, seed=1, **options)
+
+
 @pytest.fixture(scope="module")
 def wiener():
-    return pf.identify(*recorded(saturating, 500), order=1, width=1, seed=1), *recorded(saturating, 1000, seed=1)
+    return identify_saturating(), *recorded(saturating, 1000, seed=1)
 
 
 def test_a_network_learns_what_a_linear_model_cannot_and_the_report_holds_on_new_data(wiener):
@@ -128,7 +135,7 @@ def test_an_order_that_is_too_low_is_reported():
 def test_the_seed_decides_the_model_and_the_global_generators_are_untouched(wiener, capsys):
     state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
     with torch.inference_mode():
-        again = pf.identify(*recorded(saturating, 500), order=1, width=1, seed=1, progress=True)
+        again = identify_saturating(progress=True)
     assert has_networks(again)
     assert all(map(torch.equal, again.state_dict().values(), wiener[0].state_dict().values()))
     assert torch.equal(state, torch.get_rng_state())
@@ -167,6 +174,7 @@ def test_the_slopes_are_those_of_the_filters_predictions(sees_readings):
         ({"z": np.column_stack([Z, Z * np.nan])}, "z1 has 0"),
         ({"z": 0 * Z + 0.1}, "z never changes"),
         ({"z": Z + np.inf}, "z must be finite"),
+        ({"z": [Z[:, 0], Z[:50, 0]]}, "give each log the shape"),
         ({"u": U[1:]}, "u must have a row"),
         ({"u": np.where(np.arange(300)[:, None] % 3, U, np.nan)}, "fill the gaps"),
         ({"z": [pd.DataFrame(Z * [1, 2], columns=list(names)) for names in ("ab", "ba")]}, "order them alike"),

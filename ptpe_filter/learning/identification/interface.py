@@ -126,7 +126,7 @@ def _warn_of_constants(units: Units, names: Sequence[str], consequence: str) -> 
 
 
 def _warn_of_poor_fits(fits: dict[str, float], order: int) -> None:
-    if poor := [f"{name} ({fit:.0f}%)" for name, fit in fits.items() if fit < _POOR_FIT]:
+    if poor := [f"{name} ({fit:.3g}%)" for name, fit in fits.items() if fit < _POOR_FIT]:
         warn(
             f"a free run fits less than half of the held-out {', '.join(poor)}. Unless noise or an unmeasured input "
             f"drives the system, or it is unstable or chaotic, try an order above {order}"

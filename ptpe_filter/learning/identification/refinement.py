@@ -26,6 +26,7 @@ _MOST_CORRELATION = 0.9  # counted between errors, since a misfit is smooth and 
 _PATIENCE = 20  # steps without a lower held-out error
 _SMALL_GAIN = 2e-4  # as a share of the mean square error
 _SLOW_STEPS = 4  # with such a gain, in a row
+_FIRST_DAMPING, _LEAST_DAMPING = 1e-4, 1e-15  # as shares of the largest curvature. The second is its rounding.
 _TRIES = 12  # dampings for one step
 
 
@@ -123,7 +124,7 @@ def refine(candidate: Candidate, records: Records, horizon: int, steps: int) -> 
         values, axes = torch.linalg.eigh(curvature[free][:, free])
         values, slopes = values.clamp(min=0) + precision, (descent - precision * (point - usual))[free] @ axes
         largest = float(values[-1])
-        damping = 1e-4 * largest if math.isnan(damping) else max(damping, 1e-15 * largest)
+        damping = _FIRST_DAMPING * largest if math.isnan(damping) else max(damping, _LEAST_DAMPING * largest)
         for _ in range(_TRIES):
             candidate.weights = trial = point.index_add(0, free, axes @ (slopes / (values + damping)))
             tried = candidate.run(records, seen)

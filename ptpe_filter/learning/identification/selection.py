@@ -29,6 +29,7 @@ _WIDER_STEPS, _LAST_STEPS = 60, 25
 _LEAST_MARGIN = 0.05  # in score: errors 5% smaller
 _CHANCE = 1.5  # the log of an RMS of N errors varies by 1 / √(2N), and this over √N is about twice that
 _FAR_BEHIND = math.log(2)  # in score: errors twice as large
+_EXACT = 100 * LEAST_VARIANCE**0.5  # standard deviations. Errors below this tie, so rounding chooses no network.
 _LOST = 10.0  # standard deviations. A free run that is further off has diverged, and how far tells nothing.
 _FIRST_SLOPE = 0.5  # of a unit against standardised values, so that it bends gently over their range
 
@@ -58,14 +59,14 @@ def judged(candidate: Candidate, records: Records, horizon: int) -> Trial:
     """Score the mean log of the held-out RMS errors at three horizons.
 
     Those are one step, a run from the start of each held-out stretch, and a run from the start of each piece. Where
-    noise or chaos leaves a free run little to go on, models differ in the first. The method is the one that users get by
-    default: its forecast averages over the state's spread, and can lie far from the one path that the EKF follows.
+    noise or chaos leaves a free run little to go on, models differ in the first. The method is the users' default,
+    whose forecast averages over the state's spread, and can lie far from the one path that the EKF follows.
     """
     marks = records.counted & records.held[:, None]
     runs = [candidate.run(records, seen, "ptpe") for seen in (None, records.leads | ~records.held, records.leads)]
     errors = torch.stack([run.errors if run else torch.full_like(records.z, math.inf) for run in runs])
     rms = errors.nan_to_num(math.inf, math.inf).where(marks, math.nan).square().nanmean(1).sqrt()
-    logs = rms.clamp(100 * LEAST_VARIANCE**0.5, _LOST).log().nanmean(1)
+    logs = rms.clamp(_EXACT, _LOST).log().nanmean(1)
     return Trial(candidate, horizon, rms[-1], float(logs.mean()), int(marks.sum()))
 
 
@@ -151,9 +152,8 @@ def _with_networks(search: _Search, linear: Trial, width: int, seed: int, restar
     for _ in range(1 + restarts):
         for form in forms:
             rival = min((trial.score for trial, _ in trials), default=math.inf)
-            trials.append(
-                (search.best_of(_widened(start, form, width - width // 2, generator), _NETWORK_PLAN, rival), form)
-            )
+            candidate = _widened(start, form, width - width // 2, generator)
+            trials.append((search.best_of(candidate, _NETWORK_PLAN, rival), form))
         trials.sort(key=lambda pair: pair[0].score)
         if not _beats(trials[0][0], linear):
             return linear
