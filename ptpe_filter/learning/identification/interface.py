@@ -1,6 +1,7 @@
 """`identify`: check the logs, and give the chosen model their units."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ def identify(
     require_integer("width", width, 0, 256)
     require_integer("seed", seed, 0, 2**63 - 1)
     order, width, seed = int(order), int(width), int(seed)
-    with torch.inference_mode(False), torch.no_grad(), on_the_cpu():
+    with torch.inference_mode(False), torch.no_grad(), on_the_cpu(), _one_thread():
         output_logs, input_logs = paired_logs(z, "z", u)
         outputs, inputs = torch.cat(output_logs), torch.cat(input_logs)
         z_names, u_names = _names(z, "z", outputs), _names(u, "u", inputs)
@@ -88,6 +89,17 @@ def identify(
     if u_units.varies.any():
         _warn_of_poor_fits(model.validation["fit"].to_dict(), order)
     return model
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Most of the work is sequential. Further threads would only spin, and their number would change the rounding."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _names(value: ArrayLike, letter: str, rows: Tensor) -> list[str]:
