@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .io.files import load as load
     from .io.files import save as save
     from .learning import fit as fit
+    from .learning import identify as identify
     from .learning import train as train
     from .model.belief import Belief as Belief
     from .model.state_space import StateSpaceModel as StateSpaceModel
@@ -55,7 +56,7 @@ _EXPORTS = {
     "model.timeline": ("align",),
     "filters.track": ("Track",),
     "onnx": ("from_onnx",),
-    "learning": ("fit", "train"),
+    "learning": ("fit", "identify", "train"),
     "diagnostics": ("compare", "diagnose", "forecast", "simulate", "summary"),
     "io.files": ("load", "save"),
     "export": ("export_c",),

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from .demo import demo
-from .learning import fit, train
+from .learning import fit, identify, train
 from .models import export, inspect
 from .running import compare, run
 from .shared import examples, say
@@ -38,7 +38,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[train, fit, run, compare, inspect, export, demo],
+    commands=[train, identify, fit, run, compare, inspect, export, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=examples(
         "demo",

@@ -1,6 +1,7 @@
-"""Learn a model from logs: `fit` through the filter from readings, and `train` directly from recorded states."""
+"""Learn a model from logs: `train` from recorded states, `identify` from outputs, and `fit` through the filter."""
 
 from .fitting import fit
+from .identification import identify
 from .training import train
 
-__all__ = ["fit", "train"]
+__all__ = ["fit", "identify", "train"]

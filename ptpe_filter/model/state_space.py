@@ -68,6 +68,7 @@ class StateSpaceModel(nn.Module):
     measurement_angles: Any
     bounds: Any
     state_names: Any
+    validation: Any = None  # the held-out errors that `train` and `identify` leave, which are not saved
 
     def __init__(
         self,
