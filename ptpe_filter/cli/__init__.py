@@ -11,7 +11,7 @@ import click
 
 from .demo import demo
 from .diagnosing import diagnose
-from .learning import fit, train
+from .learning import fit, identify, train
 from .models import export, inspect
 from .running import compare, run
 from .shared import examples, say
@@ -39,7 +39,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[train, fit, run, diagnose, compare, inspect, export, demo],
+    commands=[train, identify, fit, run, diagnose, compare, inspect, export, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=examples(
         "demo",

@@ -1,7 +1,8 @@
-"""Learn a model from logs: `fit` through the filter from readings, and `train` directly from recorded states."""
+"""Learn a model from logs: `train` from recorded states, `identify` from outputs, and `fit` through the filter."""
 
 from .fitting import fit
+from .identification import identify
 from .training import train
 from .uncertainty import standard_errors
 
-__all__ = ["fit", "standard_errors", "train"]
+__all__ = ["fit", "identify", "standard_errors", "train"]

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,9 @@ from .parts import (
     slot_of,
 )
 from .unknowns import Unknown, Unknowns
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _CONVERTERS = {"f": as_map, "h": as_map, "Q": as_noise, "R": as_noise} | dict.fromkeys(
     ("P0", "input_noise"), as_stored_covariance
@@ -77,6 +80,9 @@ class StateSpaceModel(nn.Module):
     bounds: Any
     state_names: Any
     unknowns: Any
+    validation: "pd.DataFrame | None" = (
+        None  # the held-out errors that `train` and `identify` leave, which are not saved
+    )
 
     def __init__(
         self,
