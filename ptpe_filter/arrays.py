@@ -41,8 +41,12 @@ class Kind(NamedTuple):
         return device_constant((), self.dtype, self.device)
 
     def take(self, value: ArrayLike, name: str) -> Tensor:
-        """`value` as a tensor of this kind. It may share the caller's memory."""
+        """`value` as a tensor of this kind. It may share the caller's memory.
+
+        While a graph is kept, an array is copied, since autograd could not see that it has changed since.
+        """
         tensor = as_tensor(value, name)
+        tensor = tensor.clone() if torch.is_grad_enabled() and not isinstance(value, Tensor) else tensor
         return (
             tensor if (tensor.dtype, tensor.device) == (self.dtype, self.device) else tensor.to(self.device, self.dtype)
         )

@@ -12,7 +12,7 @@ from .arrays import ArrayLike
 from .diagnostics import Diagnosis, free_runs
 from .diagnostics.calls import FilterCall
 from .diagnostics.residuals import PLAIN, flat, one_component, true_states
-from .filters.track import Track
+from .filters.track import Track, unknown_columns
 from .model.state_space import StateSpaceModel
 
 if TYPE_CHECKING:
@@ -50,26 +50,28 @@ def states(
         readings: By a state's name or position, the readings (..., T) or (..., T, 1) that measure it directly, such as
             `{"angle": z}`. They are drawn as dots.
         t: Times or dates (T,). By default, the steps' numbers.
-        states: Which to draw, by name or position. By default all, up to 48.
+        states: Which to draw, by name or position. By default all, up to 48. The entries of any unknowns follow them,
+            under names such as "mass" or "weight[0,1]", and are drawn only on request.
         index: Which track of a batch.
         probability: Of the band.
         label: For the legend.
         axes: One for each state, such as an earlier figure's `axes`, to draw on.
     """
     mean, cov, true = _one_track(track, truth, index)
-    chosen, radius = _positions(states, track.state_names, "states"), _radius(probability, 1)
+    names, means, stds = _with_unknowns(track, mean, np.sqrt(cov.diagonal(0, 1, 2).clip(0)), index)
+    wanted = range(len(track.state_names)) if states is None else states
+    chosen, radius = _positions(wanted, names, "states"), _radius(probability, 1)
     times, measured = _times(t, len(mean)), _readings_by_state(track, {} if readings is None else readings, index)
     figure, panels = _panels(len(chosen), axes, "step" if t is None else "time")
     entries: dict[str, object] = {}
     for ax, i in zip(panels, chosen, strict=True):
-        margin = radius * np.sqrt(cov[:, i, i].clip(0))
-        entries[f"{label}, {100 * probability:g}% band"] = _draw_band(ax, times, mean[:, i], margin)
-        if true is not None:
+        entries[f"{label}, {100 * probability:g}% band"] = _draw_band(ax, times, means[i], radius * stds[i])
+        if true is not None and i < len(track.state_names):
             entries["truth"] = _draw_truth(ax, times, true[:, i])
         if i in measured:
             (entries["readings"],) = ax.plot(times, measured[i], **_READINGS)
         ax.autoscale_view()
-        ax.set_ylabel(track.state_names[i], **_AS_TYPED)
+        ax.set_ylabel(names[i], **_AS_TYPED)
     _extend_legend(panels[0], entries)
     return figure
 
@@ -211,6 +213,16 @@ def _one_track(track: Track, truth: ArrayLike, index: Index) -> tuple[np.ndarray
     row = _row(index, track.mean.shape[:-2])
     true = None if truth is None else true_states(truth, track.mean.shape)[row].numpy()
     return flat(track.mean, 2)[row].numpy(), flat(track.cov, 3)[row].numpy(), true
+
+
+def _with_unknowns(
+    track: Track, mean: np.ndarray, std: np.ndarray, index: Index
+) -> tuple[list[str], list[np.ndarray], list[np.ndarray]]:
+    """The names, means (T,) and deviations (T,) of one track's states, and then of each entry of its unknowns."""
+    row, columns = _row(index, track.mean.shape[:-2]), list(unknown_columns(track))
+    series, count = [values.reshape(-1, len(mean))[row] for _, values in columns], len(columns) // 2
+    names = [*track.state_names, *(name for name, _ in columns[:count])]
+    return names, [*mean.T, *series[:count]], [*std.T, *series[count:]]
 
 
 def _readings_by_state(track: Track, readings: Mapping[int | str, ArrayLike], index: Index) -> dict[int, np.ndarray]:

@@ -26,7 +26,7 @@ from .capture.function import Function
 from .errors import FilterError
 from .moments.base import Site, central_differences
 from .moments.linearise import lineariser_for, warn_if_fallback
-from .moments.methods import Method, PointMethod, native_obstacle, resolve_method
+from .moments.methods import EKF, Method, PointMethod, native_obstacle, resolve_method
 from .native.autograd import NO_GRADIENT, through_core
 from .native.kernels import check_engine, choose_engine, kernel_for
 from .native.transform import NativeTransform
@@ -34,6 +34,7 @@ from .native.weights import WeightGradients, gradient_obstacle
 
 _MOST_LIGHT_INPUTS = 256  # in one light call, which holds the GIL
 _MOST_LIGHT_CALLS = 16  # shapes and types for which one is kept ready
+_LARGE_EKF = 3e6  # multiplications for a pass of the batch, from which PyTorch's fixed costs no longer count
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +126,8 @@ class Transform:
             obstacle = native_obstacle(self._method) or (
                 gradient_obstacle([function], inputs, centre) if keeps_graph else ""
             )
-            if choose_engine(self._engine, kind, obstacle, [function]) == "torch":
+            prefers_torch = keeps_graph and self._engine == "auto" and _suits_torch(function, self._method, len(given))
+            if prefers_torch or choose_engine(self._engine, kind, obstacle, [function]) == "torch":
                 parts = _in_torch(function, self._method, batch, *inputs)
             elif keeps_graph:
                 parts = _Propagation(function, self._method, batch).run(*inputs)
@@ -157,6 +159,15 @@ class Transform:
             warn_if_fallback(function, self._method)
             self._captures[key] = function
         return function
+
+
+def _suits_torch(function: Function, method: Method, count: int) -> bool:
+    """Whether PyTorch is the quicker way to the gradients for `count` inputs.
+
+    Those through points are its work anyway. An EKF is only products of matrices, and it is best at large ones.
+    """
+    is_large = function.program is not None and count * function.program.multiplications > _LARGE_EKF
+    return isinstance(method, PointMethod) or (isinstance(method, EKF) and is_large)
 
 
 def _call_lightly(light: _LightCall, *arguments: ArrayLike) -> list[Array] | None:
@@ -218,8 +229,9 @@ class _Propagation:
         return [*(part.to(mean.dtype) for part in parts), sampled]
 
     def forward(self, inputs: _Inputs) -> tuple[list[Tensor], list[Tensor]]:
-        parts = _in_core(self._native, self._batch, *inputs[:3])
-        return parts, [parts[3].clone(), parts[6].clone()]
+        parts = _in_core(self._native, self._batch, inputs.mean, inputs.cov, inputs.known)
+        moments = Moments(*parts)
+        return parts, [moments.jacobian.clone(), moments.sampled.clone()]
 
     def backward(self, inputs: _Inputs, kept: Sequence[Tensor], grads: list[Tensor]) -> _Inputs | None:
         (mean, cov, known, constants), (jacobian, sampled) = inputs, kept
@@ -245,7 +257,7 @@ class _Propagation:
 
 
 def _rows(mean: Tensor, cov: Tensor, known: Tensor) -> np.ndarray:
-    """As the core takes them."""
+    """A row for each input, as the core takes it."""
     return torch.cat([mean, cov.flatten(1), known], 1).numpy(force=True)
 
 

@@ -138,3 +138,15 @@ def test_a_change_is_marked_among_the_innovations():
     diagnosis = pf.diagnose(pf.StateSpaceModel(0, 1, Q=0.5, R=0.5, x0=[0], P0=1), z, blame=False)
     (ax,) = pf.plot.innovations(diagnosis, t=np.arange(200) / 2).axes
     assert list(ax.lines[-1].get_xdata()) == [60, 60]
+
+
+def test_an_unknown_is_drawn_on_request():
+    gains = torch.tensor([0.5, 2.0], dtype=torch.float64)
+    model = pf.StateSpaceModel(
+        lambda x: gains[0] * x + gains[1], 1, Q=1, R=1, x0=0, P0=1, unknowns={"k": pf.Unknown(gains, 1)}
+    )
+    track = pf.filter(model, np.random.randn(3, 9, 1))
+    assert len(pf.plot.states(track, index=1).axes) == 1
+    _, ax = pf.plot.states(track, states=["x0", "k[1]"], truth=track.mean, index=1).axes
+    assert ax.get_ylabel() == "k[1]"
+    assert_allclose(ax.lines[0].get_ydata(), track.unknowns["k"].mean[1, :, 1])

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
@@ -127,10 +127,21 @@ class _Lowering:
     def fixed(self, ref: Ref) -> Tensor:
         """The values of a tensor that the Program's structure depends on."""
         self.guards.append(self.journal.derive(torch.clone, ref))
-        return self.journal.values[self.guards[-1].slot].cpu().requires_grad_(self.learned(ref))
+        return self.journal.values[self.guards[-1].slot].cpu()
 
-    def learned(self, ref: Ref) -> bool:
-        return ref.slot in self.tape.leaves and self.tape.leaves[ref.slot].requires_grad
+    def exponent(self, ref: Ref) -> Tensor | Value:
+        """One that can be learned stays live, as exp(exponent log base). That would not suit a whole number, to which
+        a negative base can be raised.
+        """
+        weights = Recipe.pruned(self.journal.calls, self.journal.leaves, [ref]).leaves.values()
+        values, needs_gradient = self.journal.values[ref.slot], any(weight.requires_grad for weight in weights)
+        if not values.is_floating_point() or not (needs_gradient or any(isinstance(w, nn.Parameter) for w in weights)):
+            return self.fixed(ref)
+        if (values != values.round()).all():
+            return self.builder.value(self.operand(ref))
+        if needs_gradient:
+            raise Unsupported("a learned exponent that is a whole number")
+        return self.fixed(ref)
 
     def varies(self, ref: Ref | None) -> bool:
         return ref is not None and ref.storage in self.shadows
@@ -263,7 +274,7 @@ class _Lowering:
             return self.move(call, arguments, MOVES[name])
         fixed = arguments.get(FIXED_ARGUMENTS.get(name, ""))
         if isinstance(fixed, Ref) and fixed.storage not in self.shadows:
-            arguments[FIXED_ARGUMENTS[name]] = self.fixed(fixed)
+            arguments[FIXED_ARGUMENTS[name]] = self.exponent(fixed) if name == "pow" else self.fixed(fixed)
         operands = substitute(list(arguments.values()), Ref, self.operand)
         results = rule(*operands)
         if name in ("max", "min") and isinstance(results, list):

@@ -45,8 +45,6 @@ def _power(base: Operand, exponent: Operand) -> Value:
         return _varying_power(base, exponent)
     if not isinstance(exponent, Tensor):
         return base**exponent
-    if exponent.requires_grad:
-        raise Unsupported("a learned exponent")
     exponents = exponent.cpu()
     shape = torch.broadcast_tensors(base.ids, exponents)[0].shape
     ids = torch.zeros(shape, dtype=torch.int64)

@@ -132,6 +132,7 @@ def identify(
     model = learning.identify(outputs, inputs, order=order, width=width, seed=seed)
     files.save(model, out)
     say(f"Wrote {out}, from {sum(map(len, pieces)):,} rows.")
+    assert model.validation is not None
     table = model.validation.rename(index=as_text)
     click.echo(table.to_csv(index_label="output", float_format="%.6g", lineterminator="\n"), nl=False)
 

@@ -173,7 +173,8 @@ class Changes:
                 rings = alarm.largest_sums(after).max() > limit
                 grows = np.square(after.white).mean() > _WORSE * np.square(before.white).mean()
                 strays = segments.misfit(rows[later]) > _WORSE * segments.misfit(rows[earlier])
-                is_worse = bool(rings and (grows or strays or _sticks(before, after)) and first + split.row >= settled)
+                has_fitted = first + split.row >= settled and np.ptp(before.z) > 0  # a constant reading shows nothing
+                is_worse = bool(rings and (grows or strays or _sticks(before, after)) and has_fitted)
                 step, earliest, latest = steps[[split.row, split.earliest, split.latest]].tolist()
                 yield _Change(series, step, earliest, latest, split.gain - cost, is_worse, before, after)
 

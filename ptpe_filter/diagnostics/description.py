@@ -115,7 +115,7 @@ def summary(
     lines = [f"state: {', '.join(model.state_names)}" + (f", and {hidden} hidden values" if hidden else "")]
     if unknowns := definition.unknowns:
         shapes = ", ".join(f"{name} {shape}" if shape else name for name, shape in unknowns.shapes)
-        lines.insert(0, f"unknowns: {shapes}; their {unknowns.size} values count among the states of each function")
+        lines.insert(0, f"unknowns: {shapes}; they add {unknowns.size} to the states of each function")
     if certain:
         lines.append(f"  known inputs alone drive {len(certain)} of those, so they carry no covariance")
     if rank and not isinstance(model.f, NARX):  # each lag has its own noise, so no few directions stand for them all

@@ -16,6 +16,7 @@ from .calls import FilterCall
 from .changes import Changes
 from .checks import Check
 from .findings import Evidence, change_finding, findings_of
+from .inputs import exact_inputs
 from .residuals import PLAIN, StateErrors, flat, innovations, sampled_share
 from .trials import innovations_without
 
@@ -130,7 +131,7 @@ def diagnose(
         changes = Changes(sensors, inputs, lambda marks: innovations_without(plain(), call.options, marks), tail)
         has_changed = (changes.changed_at >= 0).any()
         sound = whole.until(changes.sound_until) if has_changed else whole
-        findings = findings_of(call, plain() if blame else None, sound, inputs)
+        findings = findings_of(call, plain() if blame else None, sound, exact_inputs(problem.readings))
     if has_changed:
         findings.insert(0, change_finding(changes, whole, is_alone=not findings))
     else:

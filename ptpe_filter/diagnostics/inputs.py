@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import chi2
 
+from ..model.readings import Readings
 from .checks import LAGS
-from .residuals import Masks, Sensors, component_names
+from .residuals import Masks, Sensors, component_names, flat
 
 _NOTABLE_SHARE = 0.03  # of the variance that earlier innovations leave unexplained
 _FEWEST_READINGS = 5 * (LAGS + 1)  # five for each lag of the input
@@ -34,6 +35,14 @@ class Link(NamedTuple):
             f"The innovations of {self.reading} follow {self.input}, most of all {when} ({self.correlation:+.2f}): the "
             "model's response to that input has the wrong gain, delay or dynamics. More noise would only hide that."
         )
+
+
+def exact_inputs(readings: Readings) -> np.ndarray | None:
+    """u (tracks, T, k), with zeros for any input that has `input_noise`. The innovations do follow that noise."""
+    if readings.inputs.u is None:
+        return None
+    u = flat(readings.inputs.u, 2)
+    return (u if readings.input_noise is None else u * (flat(readings.input_noise, 3).diagonal(0, -2, -1) == 0)).numpy()
 
 
 def input_links(sensors: Sensors, kept: Masks, u: np.ndarray | None, tail: float) -> list[Link]:

@@ -91,7 +91,7 @@ class _Filtering:
         native = NativeJob(job)
         measured = native.run.struct()
         size = core.record_size(native.filter.kernel.address, addressof(measured))
-        what = f"the gradients for {job.tracks:,} tracks of {job.steps:,} steps and {native.filter.size:,} states"
+        what = f"the gradients for {job.tracks * job.steps:,} steps of {native.filter.size:,} states"
         require_memory(job.tracks * job.steps * size, what)
         records = job.kind.like.new_empty(job.tracks, job.steps, size // 8)
         result = native.result(lambda piece: structs.RecordedJob(piece, stream(records)))
@@ -178,10 +178,14 @@ def _unpacked(rows: Tensor, start: Distribution) -> Distribution:
 def _feed_gradients(
     stage: NativeStage, feed: Feed, results: Sequence[Tensor | None], weights: Sequence[WeightGradients]
 ) -> structs.FeedGradients:
-    sums = [each.new_sums() for each in weights]
-    noise = sums[1] if stage.stage.noise_function else structs.WeightGradients()
-    forward = sums[-1] if stage.split.forward else structs.WeightGradients()
-    return structs.FeedGradients(*map(stream, [*map(dense_rows, feed), *results]), sums[0], noise, forward)
+    """`results` are against its reports, means and covariances, and `weights` for its `SplitStage.functions`."""
+    sums = (each.new_sums() for each in weights)
+    return structs.FeedGradients(
+        *map(stream, [*map(dense_rows, feed), *results]),
+        function=next(sums),
+        noise_function=next(sums) if stage.stage.noise_function else structs.WeightGradients(),
+        forward=next(sums) if stage.split.forward else structs.WeightGradients(),
+    )
 
 
 def _report_gradients(stage: Stage, grads: Report, reports: Tensor) -> Tensor | None:

@@ -62,7 +62,7 @@ class NativeJob:
         self.run = Run(self.filter, job.stages, feeds, job.options.method, job.steps, job.lengths, job.smooth)
 
     def result(self, recording: Recording | None = None) -> Result:
-        """Run it."""
+        """Run the job, which advances `beliefs`."""
         totals = torch.from_numpy(self.run.on(self.beliefs.numpy(), recording)).to(self.beliefs.dtype)
         (means, covs, sampled), reports = self._shown, list(map(_report, self.reports, self._job.stages))
         return Result(means, covs, totals, self.filter.belief_in(self.beliefs), sampled, reports)

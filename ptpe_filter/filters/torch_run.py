@@ -258,7 +258,7 @@ class _Run:
         with graph.measuring() if t in (1, 2) and job.steps > 2 and torch.is_grad_enabled() else nullcontext():
             yield
         if t == 2:
-            what = f"the gradients for {job.tracks:,} tracks of {job.steps:,} steps, on the torch engine,"
+            what = f"the gradients for {job.tracks * job.steps:,} steps on the torch engine"
             require_memory(job.steps * graph.added, what, self.device)
 
     def failure(self, failures: Tensor, steps: Tensor) -> StageFailed:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..arrays import Array
+from ..linalg import deviations
 from ..model.belief import Belief
 from ..model.unknowns import UnknownEstimate
 
@@ -52,6 +53,8 @@ class Track:
     @property
     def std(self) -> Array:
         """(..., T, n), the standard deviations."""
+        if isinstance(self.cov, Tensor):
+            return deviations(self.cov)
         return self.cov.diagonal(0, -2, -1).clip(min=0) ** 0.5
 
     def to_frame(self) -> Any:

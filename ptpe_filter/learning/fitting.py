@@ -25,6 +25,7 @@ _ADAM_WINDOWS, _EXACT_WINDOWS = 64, 1024  # side by side, at most
 _UPDATES = 300  # unless `epochs` says otherwise. Native gradients are cheap enough for more.
 _NATIVE_UPDATES = {"lbfgs": 600, "adam": 3000}
 _LONG_LOG = 50_000  # steps, from which Adam's updates come to less than a fifth of L-BFGS's work
+_VALUES_FOR_A_WEIGHT = 3  # readings' values, with fewer of which a network that is fitted to the end overfits
 _ROUNDS = 10  # of fitting and gating in turn, at most
 
 
@@ -76,9 +77,9 @@ def fit(
         rank: As for `filter`.
         optimiser: "scoring" (Fisher scoring by finite differences), "lbfgs" or "adam". "auto" takes scoring for up to
             100 parameters on the native engine, and otherwise L-BFGS. It takes Adam if `learning_rate` is given, and
-            for more than 100 weights on the torch engine or on a log of over 50,000 steps.
-        epochs: How often to go through the log. By default Adam makes about 3,000 updates, or 300 on the torch engine,
-            and the others run until they converge.
+            for more than 100 weights on the torch engine, on over 50,000 steps, or with under 3 readings for each.
+        epochs: How often to go through the log. By default Adam makes about 3,000 updates, or 300 on the torch engine
+            or with so few readings, and the others run until they converge.
         learning_rate: Adam's, at its peak. By default 0.01.
         window: On the torch engine, how many steps of a track are differentiated at a time. Adam's gradients reach
             back three windows there. On either engine, one of its updates takes 64 windows.
@@ -150,16 +151,33 @@ def likelihood_of(
     return Likelihood(problem, parameters, options, window)
 
 
-def _default_optimiser(likelihood: Likelihood, options: Options) -> str:
+class _Plan(NamedTuple):
+    optimiser: str
+    updates: int  # at most, unless `epochs` is given
+
+
+def _has_many_weights(parameters: Parameters) -> bool:
+    return len(parameters.origin) - parameters.first_weight > _FEW
+
+
+def _plan(likelihood: Likelihood, settings: _Settings) -> _Plan:
     """Scoring where a run is cheap or autograd may be blind, Adam where a whole gradient is costly, and else L-BFGS."""
     parameters, readings, stages = likelihood.parameters, likelihood.readings, likelihood.stages
-    count = len(parameters.origin)
-    if count - parameters.first_weight > _FEW:
-        is_cheap = likelihood.has_native_gradients and sum(readings.track_lengths) <= _LONG_LOG
-        return "lbfgs" if is_cheap else "adam"
-    if not all(function.program for stage in stages for function in stage.weighted):
-        return "scoring"  # what capture cannot see through, autograd may not either
-    return "scoring" if count <= _FEW and options.engine_for(readings.kind, stages) == "native" else "lbfgs"
+    count, is_native = len(parameters.origin), likelihood.has_native_gradients
+    if settings.optimiser != "auto" or settings.learning_rate:
+        optimiser = "adam" if settings.learning_rate else settings.optimiser
+    elif _has_many_weights(parameters):
+        optimiser = "lbfgs" if is_native and sum(readings.track_lengths) <= _LONG_LOG else "adam"
+    elif not all(function.program for stage in stages for function in stage.weighted):
+        optimiser = "scoring"  # what capture cannot see through, autograd may not either
+    else:
+        runs_natively = settings.options.engine_for(readings.kind, stages) == "native"
+        optimiser = "scoring" if count <= _FEW and runs_natively else "lbfgs"
+    values = sum(int(z.isfinite().sum()) for z in readings.z.values())
+    if _has_many_weights(parameters) and values < _VALUES_FOR_A_WEIGHT * count:
+        # The maximum then fits the noise. A short search stops well before it.
+        return _Plan("adam" if settings.optimiser == "auto" else optimiser, _UPDATES)
+    return _Plan(optimiser, _NATIVE_UPDATES.get(optimiser, _UPDATES) if is_native else _UPDATES)
 
 
 def _maximise(
@@ -167,9 +185,7 @@ def _maximise(
 ) -> tuple[Search, bool]:
     """Fit once, without the `rejected` readings. Also returns whether the fit converged."""
     likelihood = likelihood_of(model, problem, settings.learn, settings.options, settings.window)
-    parameters, optimiser = likelihood.parameters, settings.optimiser
-    if optimiser == "auto":
-        optimiser = "adam" if settings.learning_rate else _default_optimiser(likelihood, settings.options)
+    parameters, (optimiser, updates) = likelihood.parameters, _plan(likelihood, settings)
     by_adam = optimiser == "adam"
     if optimiser == "scoring":
         likelihood.plan_for_differences()
@@ -178,7 +194,6 @@ def _maximise(
     if settings.options.gate:  # any gate rejects an impossible reading, so not even the first fit counts those
         likelihood.leave_out(rejected or likelihood.impossible())
     first, converged = likelihood.run(None), True
-    updates = _NATIVE_UPDATES.get(optimiser, _UPDATES) if likelihood.has_native_gradients else _UPDATES
     epochs = settings.epochs or (math.ceil(updates / len(likelihood.blocks)) if by_adam else None)
     with progress_bar("Fitting", epochs, "epochs", settings.progress) as bar:
         search = Search(likelihood, first, bar)
@@ -187,7 +202,7 @@ def _maximise(
                 adam(search, epochs, settings.learning_rate or 0.01, settings.seed)
             else:
                 converged = converge(search, epochs or updates, score if optimiser == "scoring" else lbfgs)
-                converged |= len(parameters.origin) - parameters.first_weight > _FEW and search.has_levelled_off
+                converged |= _has_many_weights(parameters) and search.has_levelled_off
         finally:
             parameters.keep(search.improvement)
     if not by_adam:

@@ -269,7 +269,8 @@ class Parameters:
     def quantities(self) -> tuple[list[str], Tensor, Tensor]:
         """What the vector stands for, in the user's terms: names, the values as given, and their slopes against it.
 
-        A covariance has a quantity for each entry that is free, on or below its diagonal.
+        A covariance has a quantity for each entry that is free, on or below its diagonal. An entry of a weight that is
+        one of the model's unknowns has none.
         """
         names, values, slopes = list[str](), list[Tensor](), list[Tensor]()
         for name, part in self._parts.items():
@@ -281,9 +282,13 @@ class Parameters:
             values.append(given.flatten()[is_free])
             slopes.append(jacobian(part.value, part.origin).reshape(len(is_free), -1)[is_free])
         for i, weight in enumerate(self.weights):
-            names += entry_names(self._name_of(weight) or f"weights {i}", weight.shape)
-        weights = self.origin[self.first_weight :]
-        return names, torch.cat([*values, weights]), torch.block_diag(*slopes, torch.ones_like(weights).diag())
+            is_free, given = ~self._unknowns.entries_in(weight).flatten(), weight.detach().flatten().to(self._like)
+            names += itertools.compress(
+                entry_names(self._name_of(weight) or f"weights {i}", weight.shape), is_free.tolist()
+            )
+            values.append(given[is_free])
+            slopes.append(torch.ones_like(given).diag()[is_free])
+        return names, torch.cat(values), torch.block_diag(*slopes)
 
     def _name_of(self, weight: Tensor) -> str | None:
         for each in self._chosen:

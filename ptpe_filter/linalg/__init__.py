@@ -28,6 +28,12 @@ def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
+def deviations(cov: Tensor) -> Tensor:
+    """The roots (..., n) of the variances, with the gradient 0 where one is 0. NaN stays."""
+    variances = diagonal(cov)
+    return torch.where(variances <= 0, 1, variances).sqrt().masked_fill(variances <= 0, 0)
+
+
 def identity(size: int, like: Tensor) -> Tensor:
     """(batch, size, size), for a batch as long as `like`."""
     return torch.eye(size, dtype=like.dtype, device=like.device).expand(len(like), size, size)

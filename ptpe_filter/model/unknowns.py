@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ..arrays import Array, ArrayLike, Kind, as_covariance, as_tensor, check_covariance, require_finite
-from ..capture.aliases import addresses, shares_memory
+from ..capture.aliases import addresses, positions_among, shares_memory
 from ..capture.augmented import Augmentation, AugmentedFunction, flat_covariance
 from ..capture.function import Function
 from ..gaussian.covariance import CovGaussian
 from ..gaussian.space import Space
+from ..linalg import deviations
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -96,7 +97,7 @@ class Unknowns(Mapping[str, Unknown]):
     """A model's unknowns by name, each with one tensor. It never changes.
 
     Attributes:
-        tensors: Each one's, in order.
+        tensors: The tensor of each unknown, in order.
         size: How many values they have in all.
     """
 
@@ -149,7 +150,7 @@ class Unknowns(Mapping[str, Unknown]):
         return [unknown.Q for unknown in self._unknowns.values()]
 
     def augmentation(self) -> Augmentation:
-        """As a capture takes them."""
+        """The unknowns in the form that a capture takes."""
         return Augmentation(tuple(self), tuple(self.tensors), self.drifts)
 
     def reaches(self, tensor: Tensor) -> bool:
@@ -158,9 +159,12 @@ class Unknowns(Mapping[str, Unknown]):
 
     def covers(self, tensor: Tensor) -> bool:
         """Whether every entry of `tensor` is unknown."""
-        if not self.reaches(tensor):
-            return False
-        return bool(torch.isin(addresses(tensor), torch.cat([addresses(own).flatten() for own in self.tensors])).all())
+        return self.reaches(tensor) and bool(self.entries_in(tensor).all())
+
+    def entries_in(self, tensor: Tensor) -> Tensor:
+        """For each entry of `tensor`, whether it is unknown."""
+        positions = positions_among(tensor, self.tensors)
+        return torch.zeros(tensor.shape, dtype=torch.bool, device="cpu") if positions is None else positions >= 0
 
     def unused_by(self, functions: Iterable[Function]) -> list[str]:
         """The names of those on which none of the functions' own results depend."""
@@ -173,7 +177,8 @@ class Unknowns(Mapping[str, Unknown]):
             raise ValueError(
                 f"neither f nor h uses the unknown {unused[0]!r}. It must be the very tensor that they read each "
                 "time they run: not a copy, not one that has been replaced since, and not one from which their values "
-                "were computed beforehand. For a matrix, name model.f or model.h"
+                "were computed beforehand. For a matrix, name model.f or model.h. A weight of Q or R alone cannot be "
+                "an unknown: learn it with pf.fit"
             )
 
     # Joining. Each gives its argument back if there are no unknowns.
@@ -216,7 +221,7 @@ class Unknowns(Mapping[str, Unknown]):
         found, end = {}, mean.shape[-1] - self.size
         for name, shape in self.shapes:
             rows = slice(end, end := end + torch.Size(shape).numel())
-            parts = mean[..., rows].clone(), cov.diagonal(0, -2, -1)[..., rows].clamp(min=0).sqrt()
+            parts = mean[..., rows].clone(), deviations(cov[..., rows, rows])
             found[name] = UnknownEstimate(*(kind.give(part.reshape((*mean.shape[:-1], *shape))) for part in parts))
         return found
 

@@ -194,3 +194,15 @@ def test_a_slight_link_leaves_a_wrong_sensor_noise_to_be_found():
     assert " follow u" in findings[0]
     assert re.fullmatch(r"R is about 1\d times too small\.", findings[-1])
     assert not any(line.startswith("Q") for line in findings)
+
+
+def test_a_right_model_of_a_noisy_input_has_no_finding():
+    u = np.random.randn(2000, 1)
+    z = pf.simulate(lag(), u=u, seed=0).z
+    assert pf.diagnose(lag(input_noise=0.25), z, u + np.random.normal(0, 0.5, u.shape)).findings == ()
+
+
+def test_a_coarse_sensor_that_leaves_its_first_level_is_no_change():
+    walk = pf.StateSpaceModel(1, 1, Q=1e-5, R=1e-4, x0=20, P0=0)
+    z = pf.simulate(walk, 600, seed=0).z.round(1)
+    assert pf.diagnose(pf.StateSpaceModel(1, 1, Q=1e-5, R=0.1**2 / 12 + 1e-4, x0=20, P0=1), z).changed_at == -1

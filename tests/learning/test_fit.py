@@ -486,3 +486,13 @@ def test_the_default_for_many_weights_finds_the_noise_of_the_readings():
     pf.fit(model, z, u, learn=["f", "Q", "R"], epochs=200)
     assert model.R[0, 0].sqrt().item() == pytest.approx(0.03, rel=0.1)
     assert np.std(pf.filter(model, z, u).mean - x) < 0.015
+
+
+def test_the_default_stops_short_of_fitting_the_noise_with_more_weights_than_readings():
+    true = pf.StateSpaceModel(lambda x, u: 0.8 * x + u.tanh(), 1, Q=0.01, R=0.02, x0=[0], P0=0.1)
+    u = np.random.randn(2, 150, 1)
+    net, z = mlp(2, 24, 24, 1), pf.simulate(true, u=u, seed=0).z
+    model = pf.StateSpaceModel(lambda x, u: net(torch.cat([x, u], -1)), 1, Q=0.1, R=0.1, x0=[0], P0=0.1)
+    pf.fit(model, z[0], u[0], learn=["f", "Q", "R"])
+    fitted, best = (pf.filter(each, z[1], u[1]).log_likelihood / 150 for each in (model, true))
+    assert fitted > best - 0.25

@@ -105,3 +105,11 @@ def test_names_of_matrices_sensors_and_the_start_and_a_gate():
         "h['a'][0,1]",
     ]
     assert np.isfinite(table["std"]).all()
+
+
+@QUIET
+def test_an_entry_that_the_filter_estimates_has_no_row():
+    u = np.random.randn(200, 2)
+    model, z = regression(u, [2, 1], [2, 1])
+    model.unknowns = {"first": pf.Unknown(model.f.slopes[0], P0=1)}
+    assert list(pf.standard_errors(model, z, u, learn="f").index) == ["f.slopes[1]"]

@@ -285,5 +285,37 @@ def test_the_memory_limit_counts_what_either_engine_keeps(engine, monkeypatch):
     z = np.zeros((4000, 1))
     monkeypatch.setenv("PTPE_FILTER_MEMORY_GB", "0.2")
     assert pf.filter(model, z[:9], differentiable=True, engine=engine).log_likelihood.requires_grad
-    with pytest.raises(ModelTooLargeError, match="the gradients for 1 tracks of 4,000 steps"):
+    with pytest.raises(ModelTooLargeError, match="the gradients for 4,000 steps"):
         pf.filter(model, z, differentiable=True, engine=engine)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_exponent_that_is_derived_from_a_weight_has_its_gradient(engine, is_frozen):
+    a = nn.Parameter(torch.tensor(1.5, dtype=torch.float64), requires_grad=not is_frozen)
+    model = pf.StateSpaceModel(lambda x: 0.3 * a * (1 + x * x) ** (a / 4), 1, Q=0.1, R=0.1, x0=0, P0=0.1)
+    problem = Problem(model, np.random.randn(5, 1))
+    direction = [torch.ones_like(leaf) * (leaf is a) for leaf in problem.leaves]
+    (grad,) = torch.autograd.grad(track_loss(problem.run(engine=engine)), a)
+    close(grad, problem.difference(direction), 1e-6)
+
+
+def test_a_deviation_of_zero_spoils_no_gradient(engine):
+    F, found = tracked([[0.9, 0.1], [0.2, 0.8]]), []
+    for root in (lambda track: track.std[:, 1], lambda track: track.cov[:, 1, 1].sqrt()):
+        model = pf.StateSpaceModel(F, np.eye(2), Q=0.1, R=[0, 0.1], x0=[0, 0], P0=1)
+        found += torch.autograd.grad(
+            root(pf.filter(model, np.ones((3, 2)), differentiable=True, engine=engine)).sum(), F
+        )
+    close(*found)
+
+
+def test_arrays_may_be_reused_before_the_backward_pass(engine):
+    gain, found = tracked(0.7), []
+    for is_reused in (False, True):
+        z, u = np.ones((4, 1)), np.full((4, 1), 2.0)
+        model = pf.StateSpaceModel(lambda x, u: 0.5 * x + gain * u, 1, Q=0.1, R=0.1, x0=0, P0=1)
+        total = pf.filter(model, z, u, differentiable=True, engine=engine).log_likelihood
+        if is_reused:
+            z[:], u[:] = np.nan, 0
+        found += torch.autograd.grad(total, gain)
+    close(*found)
