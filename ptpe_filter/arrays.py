@@ -74,6 +74,8 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
         if array.dtype.kind not in "fiubO":
             raise TypeError(f"{array.dtype} values")
         if array.dtype.kind == "O" and hasattr(value, "to_numpy"):  # pandas, with its own missing value
+            if array.ndim == 2 and (times := [dtype for dtype in value.dtypes if dtype.kind in "mM"]):
+                raise TypeError(f"{times[0]} values")
             array = value.to_numpy(dtype=float, na_value=np.nan)
         array = array.astype(np.float64, copy=not array.flags.writeable or any(s < 0 or s % 8 for s in array.strides))
     except (TypeError, ValueError, RuntimeError) as error:

@@ -13,6 +13,8 @@ from .shared import Command, examples, say
 if TYPE_CHECKING:
     from ..io.logs.reading import Chunk
 
+_RATE_TOLERANCE, _FEWEST_STEPS = 0.05, 20  # between logs' typical steps, and how many it takes to tell one
+
 _out_option = click.option("--out", required=True, metavar="FILE", help="The model to write, a .safetensors file.")
 
 
@@ -81,6 +83,7 @@ def train(
     files.save(model, out, u=pieces[0].u[0] if u else None)
     errors = ", ".join(f"{name} {std:.3g}" for name, std in zip(state_names, model.Q.diagonal().sqrt(), strict=True))
     say(f"Wrote {out}, from {sum(map(len, pieces)):,} rows. One-step error on held-out rows (RMS): {errors}")
+    assert model.validation is not None
     say("\n".join(validation_lines(model.validation)))
 
 
@@ -175,6 +178,8 @@ def _even_stretches(tables: dict[str, "Chunk"]) -> list["Chunk"]:
     steps = {name: table.dt[1:] for name, table in tables.items() if table.dt is not None}
     usual, pieces = float(np.median(np.concatenate([*steps.values(), [0.0]]))), []
     for name, table in tables.items():
+        if len(steps[name]) >= _FEWEST_STEPS and abs((own := np.median(steps[name])) - usual) > _RATE_TOLERANCE * usual:
+            raise ValueError(f"{name} has steps of {own:g} s among logs with {usual:g} s: resample them to one rate")
         cuts = np.flatnonzero(np.abs(steps[name] - usual) >= usual / 2) + 1
         if len(cuts):
             where = f"{name}: line {table.lines[cuts[0]]}: a step of {steps[name][cuts[0] - 1]:g} s"

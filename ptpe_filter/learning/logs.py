@@ -49,9 +49,9 @@ def _items(value: ArrayLike) -> list[ArrayLike]:
 
 
 def column_names(value: ArrayLike) -> list[str] | None:
-    """The columns of a frame or the name of a series, or those of the first in a list, if they are distinct texts."""
+    """The name of a series, or the columns of a frame or of the first in a list, if they are distinct texts."""
     first = _items(value)[0]
-    names = list(getattr(first, "columns", [getattr(first, "name", None)]))
+    names = list(getattr(first, "columns", [getattr(value, "name", None)]))
     usable = all(isinstance(name, str) and name for name in names)
     return names if names and usable and len(set(names)) == len(names) else None
 

@@ -209,13 +209,14 @@ def train(
         _train_core(core, examples, batch, updates, learning_rate, progress)
         errors = examples.held_out_errors(core) * unit
         probed = _thinned(torch.arange(count))
-        shares = explained_by_the_past(scaled, changes, probed, examples.errors_at(core, probed) * unit, runs, held)
-        model.f, model.Q = as_dynamics(step, inputs is not None), errors.T @ errors / len(errors)
+        probed_errors, is_forced = examples.errors_at(core, probed) * unit, inputs is not None
+        shares = explained_by_the_past(scaled, changes, probed, probed_errors, runs, held, is_forced=is_forced)
+        model.f, model.Q = as_dynamics(step, is_forced), errors.T @ errors / len(errors)
         definition = definition_of(model)  # f is captured now, so that `save` knows the size of u
         CompiledModel(definition, Inputs(inputs), before).stage(definition.dynamics)
         with torch.no_grad():
             rmse = free_run_errors(step, space, before, inputs, after, runs, held)
         spread = torch.where(after.amax(0) > after.amin(0), after.std(0), 0)
         model.validation = validation_table(model.state_names, spread, *rmse)
-    warn_if_not_a_state(shares, model.validation)
+    warn_if_not_a_state(shares, model.validation, is_forced=is_forced)
     return model

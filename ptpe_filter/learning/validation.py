@@ -1,13 +1,16 @@
 """The report that `train` and `identify` leave in `model.validation`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def validation_table(names: Sequence[str], spread: Tensor, rmse: Tensor, linear_rmse: Tensor) -> Any:
+
+def validation_table(names: Sequence[str], spread: Tensor, rmse: Tensor, linear_rmse: Tensor) -> "pd.DataFrame":
     """A pandas frame of held-out free-run errors, with a row for each signal.
 
     A fit is 100 (1 − RMSE / spread), where `spread` is the signal's standard deviation. A constant has none.
@@ -21,7 +24,7 @@ def validation_table(names: Sequence[str], spread: Tensor, rmse: Tensor, linear_
     return pd.DataFrame(columns, index=list(names))
 
 
-def validation_lines(table: Any) -> list[str]:
+def validation_lines(table: "pd.DataFrame") -> list[str]:
     """The same in words."""
     return [
         f"Held-out free run of {row.Index}: RMSE {row.rmse:.3g}, a fit of {row.fit:.1f}% "

@@ -1,6 +1,7 @@
 """`identify` against systems whose response and noise are known."""
 
 import io
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -127,6 +128,45 @@ def test_constant_columns_are_named_and_change_nothing():
     np.testing.assert_allclose(free_run_rmse(model, z, u), [0, NOISE], rtol=0.15, atol=1e-12)
 
 
+@pytest.mark.parametrize(("steps", "at"), [(1000, 500), (1000, 350), (1000, 20), (300, 10)])
+def test_one_step_gives_the_overshoot_wherever_it_lies_in_the_log(steps, at):
+    u = (np.arange(steps) >= at)[:, None] * 1.0
+    z = resonance(u) + np.random.default_rng(0).normal(0, NOISE, u.shape)
+    model = pf.identify(z, u, order=2, width=0)
+    run = pf.forecast(model, pf.filter(model, z[:8], u[:8]).final, u=u[8:])
+    assert np.abs(run.z_mean - resonance(u)[8:]).max() < 2 * NOISE
+
+
+def test_an_excerpt_does_not_miss_the_only_step():
+    rows = torch.arange(8000)
+    z = torch.randn(8000, 1).double()
+    assert len(Records.of(z, z, rows == 0, 1).excerpt(800)) == pytest.approx(800, abs=8)
+    assert len(Records.of(z, (rows[:, None] > 4000).double(), rows == 0, 1).excerpt(800)) == 8000
+
+
+def changed(values, rows, value):
+    values = values.copy()
+    values[rows] = value
+    return values
+
+
+@pytest.mark.parametrize(
+    ("z", "u", "message"),
+    [
+        (changed(Z, 100, -999), U, "such as -999, make most of the variance of z0"),
+        (Z, changed(U, slice(100, None), np.nan), "gaps in u leave 95 of 300"),
+        (Z, -2 * Z - 0.3 * Z.cumsum(0), "u0 follows exactly from the outputs"),
+        (Z, changed(0 * U + 0.3, slice(None, None, 3), 0.1 + 0.2), "u0 never changes"),
+    ],
+    ids=["outlier", "lost input", "regulator", "rounding"],
+)
+def test_a_log_that_would_mislead_is_reported_before_the_work(z, u, message):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match=message):
+            pf.identify(z, u, order=2)
+
+
 def test_an_order_that_is_too_low_is_reported():
     with pytest.warns(UserWarning, match="try an order above 1"):
         pf.identify(Z, U, order=1, width=0)
@@ -175,6 +215,8 @@ def test_the_slopes_are_those_of_the_filters_predictions(sees_readings):
         ({"z": 0 * Z + 0.1}, "z never changes"),
         ({"z": Z + np.inf}, "z must be finite"),
         ({"z": [Z[:, 0], Z[:50, 0]]}, "give each log the shape"),
+        ({"z": [pd.Series(Z[:, 0], name="y")] * 2, "u": None}, "2 rows of 300 columns"),
+        ({"z": pd.DataFrame({"t": pd.date_range("2020", periods=300), "y": Z[:, 0]})}, "datetime64"),
         ({"u": U[1:]}, "u must have a row"),
         ({"u": np.where(np.arange(300)[:, None] % 3, U, np.nan)}, "fill the gaps"),
         ({"z": [pd.DataFrame(Z * [1, 2], columns=list(names)) for names in ("ab", "ba")]}, "order them alike"),
@@ -195,3 +237,11 @@ def test_the_command_saves_a_model_and_prints_its_report_as_csv(tmp_path):
     assert result.exit_code == 0, result.stderr
     assert pd.read_csv(io.StringIO(result.stdout), index_col="output").rmse["'=angle"] == pytest.approx(NOISE, rel=0.3)
     assert free_run_rmse(pf.load(out), *recorded(resonance, 500, seed=1)) < 1.2 * NOISE
+
+
+def test_the_command_refuses_logs_of_different_rates(tmp_path):
+    logs = [str(tmp_path / name) for name in ("quick.csv", "slow.csv")]
+    for log, step, rows in zip(logs, (0.1, 0.14), (300, 100), strict=True):
+        pd.DataFrame({"t": np.arange(rows) * step, "y": Z[:rows, 0]}).to_csv(log, index=False)
+    options = ["--z", "y", "--time", "t", "--order", "2", "--out", str(tmp_path / "model.safetensors")]
+    assert "slow.csv has steps of 0.14 s" in CliRunner().invoke(command, ["identify", *logs, *options]).stderr

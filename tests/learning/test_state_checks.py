@@ -19,6 +19,14 @@ def test_an_output_that_is_no_state_is_reported():
     assert model.validation.fit.item() < 30
 
 
+@pytest.mark.parametrize("noise", [0.03, 0.1])
+def test_noise_does_not_hide_that_a_finely_sampled_output_lacks_its_rate(noise):
+    u = np.repeat(U[:120], 25, 0)
+    y = lfilter([1], [1, -1.983, 0.9842], u, axis=0)
+    with pytest.warns(UserWarning, match="not to be a state"):
+        pf.train(y / y.std() + np.random.default_rng(1).normal(0, noise, y.shape), u, width=4, updates=20)
+
+
 def test_inputs_that_are_a_row_early_are_reported():
     with pytest.warns(UserWarning, match="each row's input"):
         pf.train(STATES[:-1], U[1:], width=4, updates=20)

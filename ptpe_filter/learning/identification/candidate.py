@@ -120,8 +120,8 @@ class Candidate:
         model, eye = self.model, torch.eye(records.order, dtype=torch.float64)
         if (run := self.run(records)) is None:
             return
-        spread = torch.atleast_2d(run.mean.T.cov()) + run.cov.mean(0)
-        model.x0, model.P0 = run.mean.mean(0), spread + _LEAST_SPREAD * (spread.diagonal().diag() + eye)
+        cov = torch.atleast_2d(run.mean.T.cov()) + run.cov.mean(0)
+        model.x0, model.P0 = run.mean.mean(0), cov + _LEAST_SPREAD * (cov.diagonal().diag() + eye)
         # A variance that is far off has little slope, so first match their common scale, and lift the smallest.
         scale = run.mean_nis(records.counted)
         model.Q = scale * (model.Q + _LIFT * model.Q.diagonal().diag()) + LEAST_VARIANCE * eye

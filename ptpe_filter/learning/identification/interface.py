@@ -1,6 +1,6 @@
 """`identify`: check the logs, and give the chosen model their units."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -16,11 +16,11 @@ from ..networks import Unforced
 from ..progress import progress_bar
 from ..validation import validation_lines, validation_table
 from .candidate import LEAST_VARIANCE, Candidate
+from .log_checks import checked_columns, require_held_out, warn_of_doubtful_logs
 from .maps import InUnits
 from .records import Records, Units
 from .selection import Trial, select
 
-_FEWEST_READINGS = 40  # of each output, so that a fifth of them says something
 _POOR_FIT = 50  # per cent
 
 
@@ -35,7 +35,8 @@ def identify(
 
     Args:
         z: Outputs (T,) or (..., T, m), or a list of logs (T_i, m), in any units, with NaN where missing.
-        u: Known inputs (..., T, k), or a list of them. Row t may act on `z[t]`. A log is cut where one is NaN.
+        u: Known inputs (..., T, k), or a list of them. Row t may act on `z[t]`, and must not have been computed from
+            it. A log is cut where one is NaN.
         order: The number of states. Add one for each step of pure delay.
         width: The most units in each network. With 0 the model is linear.
         seed: For the networks' first weights. No global generator is used or changed.
@@ -53,24 +54,15 @@ def identify(
     order, width, seed = int(order), int(width), int(seed)
     with torch.inference_mode(False), torch.no_grad(), on_the_cpu(), _one_thread():
         output_logs, input_logs = paired_logs(z, "z", u)
-        outputs, inputs = torch.cat(output_logs), torch.cat(input_logs)
-        z_names, u_names = _names(z, "z", outputs), _names(u, "u", inputs)
-        _require_readings(outputs, z_names, "z")
-        _require_readings(inputs, u_names, "u")
-        z_units, u_units = Units.of(outputs), Units.of(inputs)
-        if not z_units.varies.any():
+        outputs = checked_columns(column_names(z), torch.cat(output_logs), "z")
+        inputs = checked_columns(column_names(u), torch.cat(input_logs), "u")
+        if not outputs.varying_names:
             raise ValueError("z never changes, so there is nothing to identify")
-        _warn_of_constants(z_units, z_names, "predicts that value")
-        _warn_of_constants(u_units, u_names, "ignores it")
-        signals = order + outputs.shape[1] + inputs.shape[1] + 1
-        weights = (signals + 2 * width) * signals
-        require_memory(
-            8 * (4 * len(outputs) * signals**2 + 6 * weights**2), f"order={order} with {len(outputs):,} rows"
-        )
-
+        _require_room(order, width, len(outputs.rows), len(outputs.names) + len(inputs.names))
         starts = torch.cat([torch.arange(len(log)) == 0 for log in output_logs])
-        records = Records.of(z_units.standardised(outputs), u_units.standardised(inputs), starts, order)
-        _require_held_out(records, _marked(z_names, z_units.varies))
+        records = Records.of(outputs.standardised, inputs.standardised, starts, order)
+        require_held_out(records, outputs)
+        warn_of_doubtful_logs(records, outputs, inputs)
         with progress_bar("Identifying", None, "models", progress) as bar:
             errors: list[tuple[float, float]] = []
 
@@ -81,13 +73,13 @@ def identify(
 
             best, linear = select(records, width, seed, report)
             is_shown = not bar.disable
-        model = _in_units(best.candidate, z_units, u_units)
-        rmse = (_all_outputs(trial.free_run, z_units) for trial in (best, linear))
-        model.validation = validation_table(z_names, z_units.spread, *rmse)
+        model = _in_units(best.candidate, outputs.units, inputs.units)
+        rmse = (_all_outputs(trial.free_run, outputs.units) for trial in (best, linear))
+        model.validation = validation_table(outputs.names, outputs.units.spread, *rmse)
     if is_shown:
         bar.write("\n".join(validation_lines(model.validation)), file=bar.fp)
-    if u_units.varies.any():
-        _warn_of_poor_fits(model.validation["fit"].to_dict(), order)
+    if inputs.varying_names:
+        _warn_of_poor_fits(dict(zip(outputs.names, model.validation["fit"], strict=True)), order)
     return model
 
 
@@ -102,39 +94,11 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _names(value: ArrayLike, letter: str, rows: Tensor) -> list[str]:
-    return column_names(value) or [f"{letter}{i}" for i in range(rows.shape[1])]
-
-
-def _marked(names: Sequence[str], marks: Tensor) -> list[str]:
-    return [name for name, mark in zip(names, marks.tolist(), strict=True) if mark]
-
-
-def _require_readings(rows: Tensor, names: Sequence[str], argument: str) -> None:
-    for name, count in zip(names, (~rows.isnan()).sum(0).tolist(), strict=True):
-        if count < _FEWEST_READINGS:
-            raise ValueError(
-                f"{argument} must have at least {_FEWEST_READINGS} values in each column, and {name} has {count} "
-                f"(it was read as {len(rows):,} rows of {len(names):,} columns)"
-            )
-
-
-def _require_held_out(records: Records, names: Sequence[str]) -> None:
-    for name, marks in zip(names, records.counted.T, strict=True):
-        if (
-            marks.sum() < _FEWEST_READINGS / 2
-            or not marks[records.held].any()
-            or marks[records.held].sum() == marks.sum()
-        ):
-            raise ValueError(
-                f"{name} has too few readings to both fit and check a model: the first {2 * records.order} after the "
-                "start of a log or a gap in u only set the state. Give longer logs, fill the gaps, or lower the order"
-            )
-
-
-def _warn_of_constants(units: Units, names: Sequence[str], consequence: str) -> None:
-    for name in _marked(names, ~units.varies):
-        warn(f"{name} never changes in the log, so the model {consequence}")
+def _require_room(order: int, width: int, rows: int, columns: int) -> None:
+    """For the filter's covariances at each row, and for the curvature of the weights and its eigenvectors."""
+    signals = order + columns + 1
+    weights = (signals + 2 * width) * signals
+    require_memory(8 * (4 * rows * signals**2 + 6 * weights**2), f"order={order} with {rows:,} rows")
 
 
 def _warn_of_poor_fits(fits: dict[str, float], order: int) -> None:
@@ -152,7 +116,7 @@ def _all_outputs(values: Tensor, units: Units) -> Tensor:
 
 def _in_units(candidate: Candidate, outputs: Units, inputs: Units) -> StateSpaceModel:
     f, h, plain = InUnits(candidate.f, inputs), InUnits(candidate.h, inputs, outputs), candidate.model
-    of_constants = ~outputs.varies * LEAST_VARIANCE * outputs.centre.abs().clamp(min=1) ** 2
+    of_constants = torch.where(outputs.varies, 0, LEAST_VARIANCE * outputs.centre.abs().clamp(min=1) ** 2)
     R = h.output_scale.T @ plain.R @ h.output_scale + of_constants.diag()
     is_forced = len(inputs.centre) > 0
     maps: tuple[nn.Module, nn.Module] = (f, h) if is_forced else (Unforced(f), Unforced(h))

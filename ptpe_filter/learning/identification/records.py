@@ -1,6 +1,6 @@
 """The logs that a model is identified from: standardised, joined end to end, and partly held out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,11 @@ from torch import Tensor
 
 _HELD_SHARE = 0.2
 _STRETCHES = 8  # held out: with fewer, a short log's choice of model rests on luck
+_PHASES = 0.6, 0.25, 0.85  # where a stretch may lie in its part of the log, the usual place first
+_FAIR_SHARE = 0.6  # of an input's excitation, that is enough in the fitted rows
+_LEAST_TYPICAL = 0.1  # the excitation in an excerpt's fitted rows, as a share of that in any row
+_RESPONSE_ROWS = 16  # after an input changes, that show most about its effect
+_ROUNDING = 1e-14  # a standard deviation below this share of the mean is that of a constant
 _LONGEST_LEAD = 50  # readings that may set the state before any is predicted
 
 
@@ -23,7 +28,8 @@ class Units(NamedTuple):
         """From rows (T, columns), with NaN where missing."""
         typical = rows.nanmedian(0).values  # subtracted first, so that a constant comes out as exactly 0
         centre = typical + (rows - typical).nanmean(0)
-        return cls(centre, (rows - centre).square().nanmean(0).sqrt())
+        spread = (rows - centre).square().nanmean(0).sqrt()
+        return cls(centre, spread.where(spread > _ROUNDING * centre.abs(), 0))
 
     @property
     def varies(self) -> Tensor:
@@ -53,14 +59,18 @@ class Records:
 
     @classmethod
     def of(cls, z: Tensor, u: Tensor, starts: Tensor, order: int) -> "Records":
-        """Cut the logs where an input is missing, and hold out evenly spaced stretches of what can be predicted."""
+        """Cut the logs where an input is missing, and hold out evenly spaced stretches of what can be predicted.
+
+        The stretches move aside if they would hide most of what an input does, such as the one step of a step test.
+        """
         if not (complete := ~u.isnan().any(1)).any():
             raise ValueError("u has no row in which every input is present")
         whole = cls(z, u, starts, torch.zeros_like(starts), order).select(complete)
         usable = whole.counted.any(1)
         count = int(usable.sum())
         phase = (usable.cumsum(0) * _STRETCHES / max(count, 1)) % 1
-        return cls(whole.z, whole.u, whole.starts, (phase - 0.6).abs() < _HELD_SHARE / 2, order)
+        choices = [replace(whole, held=(phase - middle).abs() < _HELD_SHARE / 2) for middle in _PHASES]
+        return max(choices, key=lambda choice: min([_FAIR_SHARE, *choice.fitted_excitation.tolist()]))
 
     def __len__(self) -> int:
         return len(self.z)
@@ -71,13 +81,29 @@ class Records:
         return Records(self.z[kept], self.u[kept], starts[kept], self.held[kept], self.order)
 
     def excerpt(self, rows: int) -> "Records":
-        """About that many rows with readings, from around the start of each held-out stretch, or all if no more."""
+        """About that many rows with readings, from around the start of each held-out stretch.
+
+        It is all of them if there are no more, or if the excerpt would miss what an input does.
+        """
         place = self._is_read.cumsum(0)
         if place[-1] <= rows:
             return self
         firsts = place[self.held & ~self.held.roll(1)]
         offset = (place[:, None] - firsts) * len(firsts) / rows
-        return self.select(((offset >= _HELD_SHARE - 1) & (offset < _HELD_SHARE)).any(1))
+        part = self.select(((offset >= _HELD_SHARE - 1) & (offset < _HELD_SHARE)).any(1))
+        is_typical = part.excitation[part.is_fitted].mean(0) >= _LEAST_TYPICAL * self.excitation.mean(0)
+        return part if is_typical.all() else self
+
+    def windows(self, length: int) -> Tensor:
+        """Row numbers (count, length) that lie in one piece, with none held out."""
+        rows = torch.arange(max(len(self) - length + 1, 0))[:, None] + torch.arange(length)
+        return rows[~self.held[rows].any(1) & ~self.starts[rows[:, 1:]].any(1)]
+
+    @cached_property
+    def fitted_excitation(self) -> Tensor:
+        """(k,), the share of each input's changes whose first effects are in rows that weights are fitted to."""
+        total = self.excitation.sum(0)
+        return torch.where(total > 0, self.excitation[self.is_fitted].sum(0) / total, 1)
 
     @cached_property
     def pieces(self) -> tuple[Tensor, ...]:
@@ -91,10 +117,14 @@ class Records:
 
     @cached_property
     def leads(self) -> Tensor:
-        """(T,), the rows that set the state: a twentieth of a piece, within limits."""
-        read = [self._is_read[piece] for piece in self.pieces]
-        sizes = [max(2 * self.order, min(int(marks.sum()) // 20, _LONGEST_LEAD)) for marks in read]
-        return torch.cat([marks.cumsum(0) <= size for marks, size in zip(read, sizes, strict=True)])
+        """(T,), the rows that set the state: a twentieth of a piece, or the fewest if an input does much there."""
+        leads = []
+        for piece in self.pieces:
+            readings, excitation = self._is_read[piece].cumsum(0), self.excitation[piece]
+            shortest, usual = readings <= 2 * self.order, readings <= min(int(readings[-1]) // 20, _LONGEST_LEAD)
+            hides_input = (excitation[usual].sum(0) > _HELD_SHARE * excitation.sum(0)).any()
+            leads.append(shortest if hides_input else shortest | usual)
+        return torch.cat(leads)
 
     def seen_every(self, horizon: int) -> Tensor:
         """(T,), the rows that the filter gets, if it is to run free for `horizon` readings at a time."""
@@ -105,3 +135,15 @@ class Records:
     @cached_property
     def _is_read(self) -> Tensor:
         return ~self.z.isnan().all(1)
+
+    @property
+    def is_fitted(self) -> Tensor:
+        """(T,), the rows whose outputs the weights are fitted to."""
+        return ~self.held & ~self.leads
+
+    @cached_property
+    def excitation(self) -> Tensor:
+        """(T, k), the sum of each input's squared changes over the last few rows."""
+        changes = self.u.diff(dim=0, prepend=self.u[:1]).masked_fill(self.starts[:, None], 0)
+        padded = torch.nn.functional.pad(changes**2, (0, 0, _RESPONSE_ROWS - 1, 0))
+        return padded.unfold(0, _RESPONSE_ROWS, 1).sum(-1)

@@ -42,7 +42,12 @@ class _Form(NamedTuple):
     reads_inputs: bool
 
 
-_FORMS = _Form(True, False, True), _Form(False, True, True), _Form(True, True, True), _Form(True, False, False)
+_FORMS = (
+    _Form(in_f=True, in_h=False, reads_inputs=True),
+    _Form(in_f=False, in_h=True, reads_inputs=True),
+    _Form(in_f=True, in_h=True, reads_inputs=True),
+    _Form(in_f=True, in_h=False, reads_inputs=False),
+)
 
 
 class Trial(NamedTuple):
@@ -53,6 +58,7 @@ class Trial(NamedTuple):
     free_run: Tensor  # (m,), the RMS errors of a run from the start of each piece
     score: float  # lower is better
     readings: int  # that the score rests on
+    whole_score: float  # the same over the fitted rows too
 
 
 def judged(candidate: Candidate, records: Records, horizon: int) -> Trial:
@@ -65,13 +71,16 @@ def judged(candidate: Candidate, records: Records, horizon: int) -> Trial:
     marks = records.counted & records.held[:, None]
     runs = [candidate.run(records, seen, "ptpe") for seen in (None, records.leads | ~records.held, records.leads)]
     errors = torch.stack([run.errors if run else torch.full_like(records.z, math.inf) for run in runs])
-    rms = errors.nan_to_num(math.inf, math.inf).where(marks, math.nan).square().nanmean(1).sqrt()
-    logs = rms.clamp(_EXACT, _LOST).log().nanmean(1)
-    return Trial(candidate, horizon, rms[-1], float(logs.mean()), int(marks.sum()))
+    squares = errors.nan_to_num(math.inf, math.inf).square()
+    held_out, whole = (squares.where(rows, math.nan).nanmean(1).sqrt() for rows in (marks, records.counted))
+    score, whole_score = (float(rms.clamp(_EXACT, _LOST).log().nanmean()) for rms in (held_out, whole))
+    return Trial(candidate, horizon, held_out[-1], score, int(marks.sum()), whole_score)
 
 
 def _best(trials: list[Trial]) -> Trial:
-    return min(trials, key=lambda trial: trial.score)
+    """Linear models hardly overfit, so all rows choose among them. The held-out ones may all be at a steady state."""
+    are_linear = all(trial.candidate.is_linear for trial in trials)
+    return min(trials, key=lambda trial: trial.whole_score if are_linear else trial.score)
 
 
 def _beats(larger: Trial, smaller: Trial) -> bool:

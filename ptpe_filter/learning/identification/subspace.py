@@ -36,7 +36,7 @@ def subspace_model(records: Records, span: int) -> LinearModel | None:
     """From an ARX model of `span` lags, or None if too few windows of that length lie outside the held-out rows."""
     z, u, is_read = records.z, records.u, ~records.z.isnan()
     needed = _ROWS_PER_REGRESSOR * ((span + 1) * (z.shape[1] + u.shape[1]) + 1)
-    rows = _windows(records, span + 1)
+    rows = records.windows(span + 1)
     if len(whole := rows[is_read.all(1)[rows].all(1)]) >= max(needed, len(rows) // 10):
         rows = whole
     else:  # scattered gaps spoil most windows
@@ -56,16 +56,10 @@ def subspace_model(records: Records, span: int) -> LinearModel | None:
     state, next_state = (past - centre) @ weights, (next_past - centre) @ weights
 
     regressors = torch.cat([state, u[now], ones], 1)
-    f, predicted = _regress(regressors, next_state), regressors @ _regress(regressors, z[now])
+    f, predicted = regress(regressors, next_state), regressors @ regress(regressors, z[now])
     # A filter's x[t] has taken in u[t], so it is ξ[t + 1], and z[t] must be written in terms of that.
-    h = _regress(torch.cat([regressors @ f, u[now], ones], 1), predicted)
+    h = regress(torch.cat([regressors @ f, u[now], ones], 1), predicted)
     return LinearModel(f.T, h.T, (z[now] - predicted).square().mean(0))
-
-
-def _windows(records: Records, length: int) -> Tensor:
-    """Row numbers (count, length) that lie in one piece, with none held out."""
-    rows = torch.arange(max(len(records) - length + 1, 0))[:, None] + torch.arange(length)
-    return rows[~records.held[rows].any(1) & ~records.starts[rows[:, 1:]].any(1)]
 
 
 def _interpolated(records: Records) -> Tensor:
@@ -77,12 +71,13 @@ def _interpolated(records: Records) -> Tensor:
 
 def _regress_with_prior(regressors: Tensor, targets: Tensor) -> Tensor:
     """Ridge regression. The lags of a smooth input nearly repeat, and would get huge coefficients that fit noise."""
-    noise = (targets - regressors @ _regress(regressors, targets)).square().mean().sqrt()
+    noise = (targets - regressors @ regress(regressors, targets)).square().mean().sqrt()
     prior = noise / _ARX_COEFFICIENT * torch.eye(regressors.shape[1], dtype=torch.float64)
-    return _regress(
+    return regress(
         torch.cat([regressors, prior]), torch.cat([targets, targets.new_zeros(len(prior), targets.shape[1])])
     )
 
 
-def _regress(regressors: Tensor, targets: Tensor) -> Tensor:
+def regress(regressors: Tensor, targets: Tensor) -> Tensor:
+    """The least-squares coefficients (regressors, targets), from a row of each for every case."""
     return torch.linalg.lstsq(regressors, targets, rcond=_NEGLIGIBLE, driver="gelsd").solution
