@@ -154,9 +154,12 @@ def test_results_follow_the_type_of_the_mean():
         close(pf.propagate(net, torch.ones(2), 1).cov, out.cov, 1e-4, 1e-6)
 
 
-def test_gradients_reach_weights_and_closures():
+def test_gradients_reach_weights_and_closures(engine):
     net, scale = mlp(2, 5, 5, 2), torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
-    transform, mean = pf.Transform(lambda x: scale.exp() * net(x) * x), torch.ones(2, dtype=torch.float64)
+    transform, mean = (
+        pf.Transform(lambda x: scale.exp() * net(x) * x, engine=engine),
+        torch.ones(2, dtype=torch.float64),
+    )
     assert torch.autograd.gradcheck(lambda *_: transform(mean, 0.3).cov, (scale, net[0].weight), fast_mode=True)
 
 

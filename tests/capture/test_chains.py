@@ -149,8 +149,8 @@ def test_a_registered_module_inside_a_chain_stays_live(engine):
         close(transform([-1.0], 1e-10).mean, [np.tanh(-leak)], 1e-8)
 
 
-def test_gradients_pass_through_a_chain_with_its_pole_at_the_mean():
-    transform = pf.Transform(sinc)
+def test_gradients_pass_through_a_chain_with_its_pole_at_the_mean(engine):
+    transform = pf.Transform(sinc, engine=engine)
     mean = torch.tensor([[0.0], [0.7]], dtype=torch.float64, requires_grad=True)
     s = torch.tensor([[[0.3]], [[1.5]]], dtype=torch.float64, requires_grad=True)
 

@@ -82,7 +82,7 @@ def test_hard_linear_cases(case, call):
             agrees(call(built, z, method=method, engine=engine), truth, 1e-7 if case in HARD else 1e-5)
         if case in HARD:
             with torch.no_grad():
-                agrees(call(built, z, method=method, differentiable=True), truth, 1e-7)
+                agrees(call(built, z, method=method, differentiable=True, engine="torch"), truth, 1e-7)
 
 
 @pytest.mark.parametrize("case", HARD)

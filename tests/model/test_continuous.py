@@ -145,10 +145,10 @@ def test_a_function_that_is_not_captured_passes_its_noise_too():
     assert_allclose(predicted(built, 1.0, method="ukf")[1], van_loan(SPRING, RATE, 1.0)[1], rtol=0.02)
 
 
-def test_gradients_pass_through_the_substeps():
+def test_gradients_pass_through_the_substeps(engine):
     def log_likelihood(gain, Q):
         built = model(lambda x: gain * swing(x), 3, Q=Q, P0=0.1)
-        return pf.filter(built, Z[:2], dt=0.5, differentiable=True).log_likelihood
+        return pf.filter(built, Z[:2], dt=0.5, differentiable=True, engine=engine).log_likelihood
 
     given = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (1.2, [0.1, 0.3])]
     assert torch.autograd.gradcheck(log_likelihood, given, fast_mode=True)

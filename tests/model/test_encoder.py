@@ -109,10 +109,10 @@ def test_its_weights_are_the_models_and_stay_live(parts):
         close(pf.filter(each, Z, U).mean, pf.filter(fixed(net, encoder), Z, U).mean)
 
 
-def test_gradients_reach_the_encoder_and_x0_through_it(parts):
+def test_gradients_reach_the_encoder_and_x0_through_it(parts, engine):
     def log_likelihood(x0, bias):
         built = model(parts[0], lambda x: parts[1](x + bias), x0)
-        return pf.filter(built, Z[:2], U[:2], differentiable=True).log_likelihood
+        return pf.filter(built, Z[:2], U[:2], differentiable=True, engine=engine).log_likelihood
 
     assert torch.autograd.gradcheck(log_likelihood, [torch.tensor(x, requires_grad=True) for x in (X0, OTHER)])
 

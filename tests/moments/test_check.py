@@ -272,7 +272,7 @@ def test_every_way_to_filter_gives_the_same_and_says_so(runs, engine):
         assert kf.sampled == was_sampled
     close(kf.x, track.mean[-1]), close(drop_in.x, track.mean[-1])
     assert np.array_equal(kf.smoothed().sampled, track.sampled)
-    same_track(pf.filter(model, z, differentiable=True), track)
+    same_track(pf.filter(model, z, differentiable=True, engine="torch"), track)
 
 
 def test_the_share_of_sampled_steps_is_reported(runs):
@@ -318,18 +318,20 @@ def test_the_moments_have_no_jump_where_the_points_come_in():
 
 
 @pytest.mark.parametrize("rate", np.linspace(0.02, 0.6, 5))
-def test_gradients_match_differences(rate, runs):
+def test_gradients_match_differences(rate, runs, engine):
     def log_likelihood(x0, deviations):
-        return pf.filter(turning(x0=x0, P0=deviations**2), runs.z[0, :2], differentiable=True).log_likelihood
+        return pf.filter(
+            turning(x0=x0, P0=deviations**2), runs.z[0, :2], differentiable=True, engine=engine
+        ).log_likelihood
 
     given = [torch.tensor(x, requires_grad=True) for x in (np.r_[STRAIGHT[:4], rate], SPREAD)]
     assert torch.autograd.gradcheck(log_likelihood, given, eps=1e-7, atol=1e-5, fast_mode=True)
 
 
-def test_gradients_survive_a_closed_form_that_overflows_and_a_singular_belief():
+def test_gradients_survive_a_closed_form_that_overflows_and_a_singular_belief(engine):
     weight, mean = torch.ones(2, dtype=torch.float64, requires_grad=True), torch.zeros(3, 2, dtype=torch.float64)
     cov = torch.diag_embed(torch.tensor([[1600.0, 1600], [9, 0], [0.01, 0.01]], dtype=torch.float64)).requires_grad_()
-    transform = pf.Transform(lambda x: (y := (weight * x + 1).exp())[..., :1] / y.sum(-1, keepdim=True))
+    transform = pf.Transform(lambda x: (y := (weight * x + 1).exp())[..., :1] / y.sum(-1, keepdim=True), engine=engine)
     out = transform(mean, cov)
     assert out.sampled.tolist() == [True, True, False]
     (slope,) = torch.autograd.grad(out.cov.sum(), weight, retain_graph=True)

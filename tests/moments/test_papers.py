@@ -241,7 +241,7 @@ def test_the_filter_and_the_smoother_are_those_of_the_moments(method):
     close(kf.x, mean), close(kf.P, cov)
     for track in (
         pf.filter(model, z, method=method),
-        pf.filter(model, torch.tensor(z), method=method, differentiable=True),
+        pf.filter(model, torch.tensor(z), method=method, differentiable=True, engine="torch"),
     ):
         close(track.mean[1, -1], mean), close(track.cov[1, -1], cov)
     earlier, _, predicted, back = past[-1]

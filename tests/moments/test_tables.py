@@ -178,8 +178,8 @@ def test_an_accelerator_spreads_its_cuts_over_a_belief_that_covers_more_edges(mo
 
 
 @pytest.mark.parametrize("function", [REGISTERED["kinks"], REGISTERED["jump"], one_unit("floor")])
-def test_gradients_match_differences_even_with_the_mean_on_an_edge(function):
-    transform = pf.Transform(function)
+def test_gradients_match_differences_even_with_the_mean_on_an_edge(function, engine):
+    transform = pf.Transform(function, engine=engine)
     mean = torch.tensor([[0.0], [0.1], [0.6], [2.0]], dtype=torch.float64, requires_grad=True)
     s = torch.tensor([0.3, 0.05, 0.8, 2.0], dtype=torch.float64, requires_grad=True)
 

@@ -127,8 +127,8 @@ def test_the_capped_exponential_keeps_its_digits_in_the_tail(s, dtype, depth, to
     assert (np.abs(out.cov[:, 0, 0].numpy() - var) <= 30 * tolerance * var + rounding).all()
 
 
-def test_the_capped_exponential_has_sound_gradients():
-    transform = pf.Transform(one_unit("capped_exp"))
+def test_the_capped_exponential_has_sound_gradients(engine):
+    transform = pf.Transform(one_unit("capped_exp"), engine=engine)
     mean = torch.tensor([[-20.0], [-0.7], [0.4]], dtype=torch.float64, requires_grad=True)
     s = torch.tensor([[[3.0]], [[0.5]], [[1.2]]], dtype=torch.float64, requires_grad=True)
 
@@ -178,8 +178,8 @@ def test_a_clamp_of_a_huge_belief_keeps_within_its_range(engine):
 
 
 @pytest.mark.parametrize("name", UNITS)
-def test_gradients_match_differences_and_are_finite_at_zero_variance(name):
-    transform = pf.Transform(UNITS[name])
+def test_gradients_match_differences_and_are_finite_at_zero_variance(name, engine):
+    transform = pf.Transform(UNITS[name], engine=engine)
     mean = torch.tensor([0.0, -1.3], dtype=torch.float64, requires_grad=True)
     root = torch.tensor([[0.6, 0], [1.5, 1.1]], dtype=torch.float64, requires_grad=True)
 

@@ -108,7 +108,7 @@ def test_wide_networks_by_monomials_agree_with_sums_over_pairs(ways, size, order
     def f(x):
         return net(x) * x[..., :1]
 
-    by_pairs = pf.propagate(f, torch.tensor(mean, requires_grad=True), cov, method=pf.PTPE(order=order))
+    by_pairs = pf.propagate(f, torch.tensor(mean, requires_grad=True), cov, method=pf.PTPE(order=order), engine="torch")
     by_monomials = pf.propagate(f, mean, cov, method=pf.PTPE(order=order), engine="native")
     assert ways == ["monomials"]
     close(by_monomials.residual_cov, by_pairs.residual_cov, 1e-6)

@@ -27,9 +27,8 @@ def assert_exact(fn, size, truth=None):
     points = 1.5 * np.random.randn(6, size)
     values = np.array([plain(x) for x in points])
     slopes = np.array([(plain(points[0] + d) - plain(points[0] - d)) / (2 * _STEP) for d in _STEP * np.eye(size)]).T
-    transform = pf.Transform(fn, "ekf")
-    for given in (points, torch.tensor(points, requires_grad=True)):  # gradients call for the torch engine
-        out = transform(given, 0.1)
+    for engine in ("auto", "torch"):
+        out = pf.Transform(fn, "ekf", engine=engine)(points, 0.1)
         close(out.mean, values, 1e-7, 1e-8)
         close(out.jacobian[0], slopes, 1e-5, 1e-7)
 

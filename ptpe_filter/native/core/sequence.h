@@ -106,7 +106,7 @@ static ptpe_data data_at(const ptpe_job *job, const ptpe_feed *feed, int64_t t, 
 }
 
 /* `sampled` says whether any stage has been since the last feed that shows that. */
-INLINE void note_sampled(const ptpe_job *job, const ptpe_feed *feed, const real *report, int *sampled) {
+INLINE void write_sampled_flag(const ptpe_job *job, const ptpe_feed *feed, const real *report, int *sampled) {
     *sampled |= report[PTPE_SAMPLED] != 0;
     if (feed->sampled.data) *byte_at_step(job, feed->sampled, job->step) = (char)*sampled, *sampled = 0;
 }
@@ -130,7 +130,7 @@ static int run_forward(const sequence *q, real *belief) {
             if (failure) return failure;
             total += (double)((const real *)data.report)[PTPE_LOG_LIKELIHOOD];
             if (q->relinearises) q->rejected[segment] = ((const real *)data.report)[PTPE_REJECTED] != 0;
-            note_sampled(job, feed, (const real *)data.report, &sampled);
+            write_sampled_flag(job, feed, (const real *)data.report, &sampled);
             if (!ends_segment(q, job->feed)) continue;
             if (job->smooth) {
                 record_segment(&q->smoother, ++segment, state, belief);

@@ -80,7 +80,7 @@ static int record_track(const recorded_sequence *q, real *belief, int64_t length
             write_record(r, &room->recording, q->augmented, (const real *)data.report);
             write_marginal(belief, q->augmented, 2 * filter->size, filter->size);
             job->log_likelihoods[job->track] += r.report[PTPE_LOG_LIKELIHOOD];
-            note_sampled(job, feed, (const real *)data.report, &sampled);
+            write_sampled_flag(job, feed, (const real *)data.report, &sampled);
             write_state(filter, belief, NULL, at_step(job, feed->means, job->step),
                         at_step(job, feed->covs, job->step));
         }

@@ -300,7 +300,8 @@ def test_gradients_of_a_whole_filter(launches):
     model, z = small_model("mlp")
 
     def gradients():
-        return torch.autograd.grad(pf.filter(model, z, differentiable=True).log_likelihood.sum(), [*model.parameters()])
+        track = pf.filter(model, z, differentiable=True, engine="torch")
+        return torch.autograd.grad(track.log_likelihood.sum(), [*model.parameters()])
 
     assert_close(gradients(), plain(gradients))
     assert {"moments.gpu.coefficients.THROUGH_UNITS", "moments.gpu.pairs.CONTRACT"} <= set(launches)
