@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,10 +46,9 @@ class Kind(NamedTuple):
         While a graph is kept, an array is copied, since autograd could not see that it has changed since.
         """
         tensor = as_tensor(value, name)
-        tensor = tensor.clone() if torch.is_grad_enabled() and not isinstance(value, Tensor) else tensor
-        return (
-            tensor if (tensor.dtype, tensor.device) == (self.dtype, self.device) else tensor.to(self.device, self.dtype)
-        )
+        if (tensor.dtype, tensor.device) != (self.dtype, self.device):
+            return tensor.to(self.device, self.dtype)
+        return tensor.clone() if torch.is_grad_enabled() and not isinstance(value, Tensor) else tensor
 
     def give(self, tensor: Tensor) -> Array:
         """A result, as the user gets it."""
@@ -227,3 +226,14 @@ def flatten_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor
     if tensor.ndim <= trailing + 1 and len(batch) < 2:
         return tensor.expand(math.prod(batch), *tail)
     return tensor.expand((*batch, *tail)).reshape(math.prod(batch), *tail)
+
+
+def on_the_cpu() -> AbstractContextManager[object]:
+    """New tensors and layers go there, whatever the default device."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
+def entry_names(name: str, shape: Iterable[int]) -> list[str]:
+    """Such as "Q[0,1]", for each entry of an array in turn. One number has the plain name."""
+    indices = list(np.ndindex(*shape))
+    return [name] if len(indices) == 1 else [f"{name}[{','.join(map(str, index))}]" for index in indices]

@@ -7,13 +7,13 @@ view of the storage is the same view of the shadow, and a write is a write of id
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..arrays import on_the_cpu
 from ..nests import leaves_of, substitute
 from ..program.ir import Program
 from . import dtypes, systems
@@ -351,7 +351,7 @@ def lower(
     The `unknowns` are weights that join the Program's uncertain input, right after the first of the tape's.
     `completed` gives the Program's output from the tape's, which is flat.
     """
-    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    with on_the_cpu():
         if unknowns:
             tape = with_leaves_apart(tape, {slot for slot, x in tape.leaves.items() if shares_memory(x, unknowns)})
         lowering = _Lowering(tape, inputs, uncertain, unknowns)

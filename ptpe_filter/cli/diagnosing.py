@@ -86,15 +86,8 @@ def diagnose(
 def _read(binding: "Binding", log: "Log") -> "Chunk":
     """The whole log, by way of a run, which notes uneven steps and names the line at which the filter fails."""
     from ..fleet.single import Run
-    from ..io.logs.reading import Chunk
 
-    chunks = []
-    with log, shared.progress(log) as advance:
-        for chunk, _ in Run(binding, log):
-            chunks.append(chunk)
-            advance()
-    shared.report(log.notes)
-    return Chunk.join(chunks)
+    return shared.read_whole(log, (chunk for chunk, _ in Run(binding, log)))
 
 
 def _columns(binding: "Binding") -> dict[str, str]:
@@ -148,7 +141,7 @@ def _figure(
     count = len(states) + 2 * len(names)
     figure, axes = plt.subplots(count, sharex=True, figsize=(10, 1 + 1.7 * count), layout="constrained")
     top, middle, bottom = axes[: len(states)], axes[len(states) : -len(names)], axes[-len(names) :]
-    readings = {state: rows.z[:, column] for state, column in direct_readings(binding).items()}
+    readings = direct_readings(binding, rows.z)
     plot.states(diagnosis.track, truth=true, readings=readings, t=rows.time, states=states, axes=top)
     plot.innovations(diagnosis, t=rows.time, readings=names, axes=middle)
     try:

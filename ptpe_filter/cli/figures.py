@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import Tensor
 
 from ..fleet.binding import Binding
@@ -32,14 +33,14 @@ def figure_file(path: str) -> Iterator[Callable[["Figure"], None]]:
         yield save
 
 
-def direct_readings(binding: Binding) -> dict[int, int]:
-    """For each state that a row of a matrix `h` picks out, the place of the first such reading among a log's."""
+def direct_readings(binding: Binding, z: np.ndarray) -> dict[int, np.ndarray]:
+    """For each state that a row of a matrix `h` picks out, the first such column of a log's readings `z` (T, m)."""
     sensors, first = definition_of(binding.model).sensors, 0
-    found: dict[int, int] = {}
+    found: dict[int, np.ndarray] = {}
     for name, columns in binding.z.items():
         h = sensors[name].function
         for i, row in enumerate(h.tolist() if isinstance(h, Tensor) and h.ndim == 2 else []):
             if [weight for weight in row if weight] == [1]:
-                found.setdefault(row.index(1), first + i)
+                found.setdefault(row.index(1), z[:, first + i])
         first += len(columns)
     return found

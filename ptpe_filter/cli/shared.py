@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -152,12 +152,13 @@ def progress(log: "Log", *, wanted: bool = True) -> Iterator[Callable[[], object
         yield lambda: bar.update((log.fraction or 0) - bar.n)
 
 
-def read_whole(log: "Log") -> "Chunk":
+def read_whole(log: "Log", source: "Iterable[Chunk] | None" = None) -> "Chunk":
+    """`source` gives its chunks, if they pass through something else on the way."""
     from ..io.logs.reading import Chunk
 
     chunks = []
     with log, progress(log) as advance:
-        for chunk in log:
+        for chunk in log if source is None else source:
             chunks.append(chunk)
             advance()
     report(log.notes)

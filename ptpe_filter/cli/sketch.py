@@ -43,7 +43,7 @@ def sketching(path: str, binding: Binding) -> Iterator[Sketch]:
         yield (sketch := Sketch())
         assert sketch.last is not None
         times, mean, cov, z = sketch.kept
-        readings = {state: z[:, column] for state, column in direct_readings(binding).items()}
+        readings = direct_readings(binding, z)
         figure = plot.states(dataclasses.replace(sketch.last, mean=mean, cov=cov), readings=readings, t=times)
         figure.axes[-1].set_xlabel("time" if sketch.timed else "row")
         save(figure)

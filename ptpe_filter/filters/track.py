@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..arrays import Array
+from ..arrays import Array, entry_names
 from ..linalg import deviations
 from ..model.belief import Belief
 from ..model.unknowns import UnknownEstimate
@@ -85,9 +85,8 @@ def unknown_columns(track: Track) -> Iterator[tuple[str, np.ndarray]]:
         for name, estimate in track.unknowns.items():
             values = as_array(getattr(estimate, part))
             shape = values.shape[track.mean.ndim - 1 :]
-            for index in np.ndindex(shape):
-                entry = f"[{','.join(map(str, index))}]" if np.prod(shape) > 1 else ""
-                yield f"{name}{entry}{suffix}", values[(..., *index)]
+            for entry, index in zip(entry_names(name, shape), np.ndindex(shape), strict=True):
+                yield entry + suffix, values[(..., *index)]
 
 
 def unused(name: str, taken: Container[str]) -> str:

@@ -1,8 +1,5 @@
 """Logs as `train` and `identify` take them."""
 
-from contextlib import AbstractContextManager, nullcontext
-
-import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike, Kind, require_finite
@@ -54,8 +51,3 @@ def column_names(value: ArrayLike) -> list[str] | None:
     names = list(getattr(first, "columns", [getattr(value, "name", None)]))
     usable = all(isinstance(name, str) and name for name in names)
     return names if names and usable and len(set(names)) == len(names) else None
-
-
-def on_the_cpu() -> AbstractContextManager[object]:
-    """New tensors and layers go there, whatever the default device."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")

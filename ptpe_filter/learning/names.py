@@ -1,18 +1,11 @@
-"""What to call each number that is learned."""
+"""What to call each tensor that is learned."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import numpy as np
 from torch import Tensor, nn
 
 from ..capture.function import Function
-
-
-def entry_names(name: str, shape: Iterable[int]) -> list[str]:
-    """Such as "Q[0,1]", for each entry of an array in turn. One number has the plain name."""
-    indices = list(np.ndindex(*shape))
-    return [name] if len(indices) == 1 else [f"{name}[{','.join(map(str, index))}]" for index in indices]
 
 
 def weight_name(weight: Tensor, label: str, part: object, function: Function) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.functional import jacobian
 
-from ..arrays import as_covariance, covariance_matrix
+from ..arrays import as_covariance, covariance_matrix, entry_names
 from ..capture.function import Function, learnable
 from ..linalg import gram
 from ..model.definition import Equation, Form, Part
@@ -19,7 +19,7 @@ from ..model.problem import Problem
 from ..model.stage import Stage
 from ..model.state_space import StateSpaceModel
 from ..model.unknowns import NO_UNKNOWNS, Unknowns
-from .names import entry_names, weight_name
+from .names import weight_name
 
 Values = dict[str, Tensor]  # x0, P0 and each constant noise, by a name such as "R['gps']"
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..arrays import ArrayLike
+from ..arrays import ArrayLike, on_the_cpu
 from ..errors import require_integer, require_memory
 from ..model.compiled import CompiledModel
 from ..model.inputs import Inputs
 from ..model.state_space import StateSpaceModel, definition_of
 from .descent import require_rate, schedule
-from .logs import column_names, on_the_cpu, paired_logs
+from .logs import column_names, paired_logs
 from .networks import Dynamics, Memory, RecurrentDynamics, as_dynamics, deviation, features_of, mlp
 from .progress import progress_bar
 from .state_checks import explained_by_the_past, free_run_errors, warn_if_not_a_state

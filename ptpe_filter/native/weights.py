@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from ..capture.function import Function
+from ..program.ir import KINDS_WITH_WEIGHTS
 from . import structs
 from .autograd import NO_GRADIENT, is_transformed
 from .kernels import Kernel
 from .packing import address
-
-_KINDS_WITH_WEIGHTS = ("dense", "constant")
 
 
 def gradient_obstacle(functions: Sequence[Function], data: Sequence[Tensor], like: Tensor) -> str:
@@ -38,7 +37,7 @@ class WeightGradients:
         self._starts: dict[tuple[int, bool], int] = {}  # by a constant's position, and whether it is transposed
         self._size, self._sums = 0, list[np.ndarray]()
         for block, op in enumerate(function.program.ops):
-            for which, position in enumerate(op.constants if op.kind in _KINDS_WITH_WEIGHTS else ()):
+            for which, position in enumerate(op.constants if op.kind in KINDS_WITH_WEIGHTS else ()):
                 if constants[position].requires_grad:
                     self._places[block, which] = self._start(position, op.kind == "dense" and which == 0)
 

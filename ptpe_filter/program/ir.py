@@ -13,6 +13,8 @@ from .shield import shielded
 
 PRODUCTS = ("product", "mask")  # the kinds of operation that multiply two values
 
+KINDS_WITH_WEIGHTS = ("dense", "constant")  # of operations. Indices and tables count as none.
+
 
 class Level(IntEnum):
     """How a value depends on the uncertain input."""

@@ -20,17 +20,8 @@ from ptpe_filter.model.state_space import definition_of
 from tests.io.checkpoint_cases import state_of
 from tests.support import FIXTURES
 from tests.support import model_zoo as zoo
+from tests.support.files import reloaded
 from tests.support.operation_cases import CASES, MEAN
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.safetensors"
-
-
-def reloaded(model, path, **examples):
-    pf.save(model, path, **examples)
-    return pf.load(path)
 
 
 def assert_same_track(a, b):

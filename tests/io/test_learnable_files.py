@@ -15,19 +15,10 @@ from ptpe_filter.cli import command
 from ptpe_filter.io.files import container
 from tests.support import FIXTURES
 from tests.support.adaptive_cases import CASES, inputs, joined, readings, tensor
+from tests.support.files import reloaded
 from tests.support.oracles import Stepping, close, mlp
 
 NOISES = {"Q": 0.01, "R": 0.1, "x0": [0.3, 0], "P0": 0.1}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.safetensors"
-
-
-def reloaded(model, path, **examples):
-    pf.save(model, path, **examples)
-    return pf.load(path)
 
 
 def edited(path, edit):

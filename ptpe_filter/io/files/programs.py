@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ...capture.stored import Assembly
 from ...errors import require_memory
-from ...program.ir import Level, Op, Program, Span, level_of
+from ...program.ir import KINDS_WITH_WEIGHTS, Level, Op, Program, Span, level_of
 from ...program.pointwise import UNITS
 from ...program.tables import DEGREE, TableKind
 from . import schema
 from .schema import require
 from .tensors import Tensors
-from .weights import WeightReader, may_hold_weights
+from .weights import WeightReader
 
 _HIGHEST_POWER = 170  # whose factorial is the last finite one
 _BYTES_PER_VALUE = 8 * 600  # a capture tries a batch of up to 258 rows
@@ -86,7 +86,7 @@ def restore(
             level = level_of(op.kind, op.unit, [ops[span.block].level for span in inputs])
         except ValueError as fault:
             raise ValueError(f"operation {number} ({entry.unit or entry.kind!r}): {fault}") from None
-        is_learnable = may_hold_weights(op)
+        is_learnable = op.kind in KINDS_WITH_WEIGHTS
         for name, constant in zip(entry.constants, operands, strict=True):
             if (name, is_learnable) not in positions:
                 positions[name, is_learnable] = len(constants)

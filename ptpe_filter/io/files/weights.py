@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...capture.function import Function, learnable
 from ...capture.stored import Assembly
-from ...program.ir import Op
+from ...program.ir import KINDS_WITH_WEIGHTS
 from . import schema
 from .schema import require
 from .tensors import Tensors
@@ -23,11 +23,6 @@ FIXED = -1  # as an entry's source
 _PROBES, _MOVE = 3, 0.01
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses no bits
 _PLAIN_ENTRIES = (0.0, 1.0, -1.0)  # of a matrix that selects or sums. Training never ends on one exactly.
-
-
-def may_hold_weights(op: Op | schema.Op) -> bool:
-    """Indices and tables never do."""
-    return op.kind in ("dense", "constant")
 
 
 class WeightWriter:
@@ -60,7 +55,7 @@ class WeightWriter:
             runs = [function.constants(like), *(function.constants_with(like, probe) for probe in self._probes)]
         except torch.linalg.LinAlgError:  # a weight is so near to singular that it cannot move
             return {}
-        for position in (i for op in function.program.ops if may_hold_weights(op) for i in op.constants):
+        for position in (i for op in function.program.ops if op.kind in KINDS_WITH_WEIGHTS for i in op.constants):
             # Adding zero makes −0 and 0 the same bits.
             first, *others = bits = [(run[position] + 0.0).contiguous().numpy().view(np.uint64) for run in runs]
             if (moves := np.any([other != first for other in others], 0)).any():

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ...arrays import ArrayLike
+from ...arrays import ArrayLike, on_the_cpu
 from ...errors import require_integer, require_memory, warn
 from ...model.compiled import CompiledModel
 from ...model.inputs import Inputs
 from ...model.state_space import StateSpaceModel, definition_of
-from ..logs import column_names, on_the_cpu, paired_logs
+from ..logs import column_names, paired_logs
 from ..networks import Unforced
 from ..progress import progress_bar
 from ..validation import validation_lines, validation_table
